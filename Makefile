@@ -1,0 +1,41 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+CXX_SOURCES := $(shell find kernels -name '*.cpp' -o -name '*.h')
+
+.PHONY: setup demo test lint format
+
+setup: $(VENV)/.built
+
+# torch goes in first, or a dependency would bring in whichever release is newest.
+# Of pythran we need only the xsimd headers, and its dependencies conflict with torch's.
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "pip>=25.1"
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --group dev
+	$(BIN)/pip install --quiet --no-deps "pythran>=0.19,<0.20"
+	touch $@
+
+$(VENV)/.built: $(VENV)/.installed CMakeLists.txt $(CXX_SOURCES) $(wildcard tiling/*.py)
+	$(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=build/cmake --editable .
+	touch $@
+
+demo: setup
+	$(BIN)/python examples/five_operators.py
+	$(BIN)/atb generate HuggingFaceTB/SmolLM2-135M-Instruct "What is a tensor? Answer in two sentences."
+
+test: setup
+	$(BIN)/pytest -q
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(VENV)/.installed
+	$(BIN)/ruff format --quiet .
+	$(BIN)/ruff check --quiet --fix .
+	$(BIN)/clang-format -i $(CXX_SOURCES)

@@ -1,0 +1,89 @@
+// The elementary functions on hot paths. Each lane's result depends on that lane alone.
+#pragma once
+
+#include <cmath>
+
+#include "common/lanes.h"
+
+namespace atb {
+
+// Adding this leaves the nearest integer in the low bits of the sum.
+inline constexpr float kRoundingShift = 0x1.8p23f;
+
+template <class... Rest>
+ATB_INLINE Vec polynomial(Vec x, float constant, Rest... rest) {
+  if constexpr (sizeof...(rest) == 0) {
+    return constant;
+  } else {
+    return fma(polynomial(x, rest...), x, Vec(constant));
+  }
+}
+
+// exp(x) for x <= 0, which cannot overflow. Results below the normal range become zero.
+ATB_INLINE Vec exp_negative(Vec x) {
+  const Vec shifted = fma(x, Vec(1.44269504f), Vec(kRoundingShift));
+  const Vec k = shifted - kRoundingShift;
+  const Vec r = fnma(k, Vec(-2.12194440e-4f), fnma(k, Vec(0.693359375f), x));
+  const Vec power = as_floats((as_bits(shifted) + 127u) << 23);
+  const Vec series = polynomial(r, 1.f, 1.f, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f);
+  return select(x < -87.f, Vec(0.f), series * power);
+}
+
+// xsimd's own overflows a little early, at 88.4. Halving the argument first does not.
+ATB_INLINE Vec exp_any(Vec x) {
+  const Vec root = exp(x * 0.5f);
+  return root * root;
+}
+
+ATB_INLINE Vec log_any(Vec x) { return select(isnan(x), x, log(x)); }
+
+ATB_INLINE Vec sigmoid(Vec x) {
+  const Vec e = exp_negative(-abs(x));
+  return select(x < 0.f, e, Vec(1.f)) / (e + 1.f);
+}
+
+ATB_INLINE Vec silu(Vec x) { return x * sigmoid(x); }
+
+struct SinCos {
+  Vec sin, cos;
+
+  Vec tan() const { return sin / cos; }
+};
+
+// Up to here, three terms of pi/2 reduce an angle to full precision, even next to a pole of the tangent.
+inline constexpr float kLargestFastAngle = 0x1p20f;
+
+// Replaces the lanes whose angles are larger.
+SinCos sin_cos_of_huge(Vec x, SinCos fast);
+
+// x - k * pi/2.
+ATB_INLINE Vec reduce_angle(Vec x, Vec k) {
+  if constexpr (kHasFma) {
+    return fnma(k, Vec(-0x1.ee59dap-50f), fnma(k, Vec(-0x1.777a5cp-25f), fnma(k, Vec(0x1.921fb6p0f), x)));
+  } else {
+    float angles[kLanes], turns[kLanes];
+    store(angles, x), store(turns, k);
+    for (int i = 0; i < kLanes; ++i) {
+      angles[i] = float(angles[i] - turns[i] * 0x1.921fb544p0 - turns[i] * 0x1.0b4611a626331p-34);
+    }
+    return load(angles);
+  }
+}
+
+ATB_INLINE SinCos sin_cos(Vec x) {
+  const Vec shifted = fma(x, Vec(0.636619772f), Vec(kRoundingShift));
+  const Vec r = reduce_angle(x, shifted - kRoundingShift), r2 = r * r;
+  const Vec sin = r * polynomial(r2, 1.f, -1 / 6.f, 1 / 120.f, -1 / 5040.f, 1 / 362880.f);
+  const Vec cos = polynomial(r2, 1.f, -1 / 2.f, 1 / 24.f, -1 / 720.f, 1 / 40320.f, -1 / 3628800.f);
+  // Odd quadrants exchange the two, and the next bit up gives the sign.
+  const Bits quadrant = as_bits(shifted);
+  const auto even = xsimd::batch_bool_cast<float>((quadrant & 1u) == 0u);
+  const SinCos result{select(even, sin, cos) ^ as_floats((quadrant & 2u) << 30),
+                      select(even, cos, sin) ^ as_floats(((quadrant + 1u) & 2u) << 30)};
+  if (any(abs(x) > kLargestFastAngle)) [[unlikely]] {
+    return sin_cos_of_huge(x, result);
+  }
+  return result;
+}
+
+}  // namespace atb

@@ -1,0 +1,137 @@
+// Vector types, and the few operations that xsimd lacks. No other file names an instruction set.
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <cstring>
+#include <xsimd/xsimd.hpp>
+
+#define ATB_INLINE inline __attribute__((always_inline))
+#define ATB_UNROLL _Pragma("GCC unroll 16")
+
+namespace atb {
+
+using Vec = xsimd::batch<float>;
+using Bits = xsimd::batch<uint32_t>;
+using Ints = xsimd::batch<int32_t>;
+
+inline constexpr int64_t kLanes = Vec::size;
+
+struct bf16 {
+  uint16_t bits;
+};
+
+struct f16 {
+  uint16_t bits;
+};
+
+ATB_INLINE Bits as_bits(Vec v) { return xsimd::bitwise_cast<uint32_t>(v); }
+ATB_INLINE Vec as_floats(Bits b) { return xsimd::bitwise_cast<float>(b); }
+
+// Each instruction set defines:
+//   load_halves, store_halves   16-bit values to and from the low halves of the lanes
+//   store_shorts                lanes, already within range, as int16
+//   load_byte_pairs             two int8 values to a lane, widened to two int16
+//   dot_pairs                   a.low * b.low + a.high * b.high, in each lane
+//   load and store for f16
+#if defined(__AVX512F__)
+
+inline constexpr bool kHasFma = true;
+inline constexpr int kRegisters = 32;
+
+ATB_INLINE __m256i load_256(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
+ATB_INLINE void store_256(void* p, __m256i v) { _mm256_storeu_si256(static_cast<__m256i*>(p), v); }
+
+ATB_INLINE Bits load_halves(const void* p) { return _mm512_cvtepu16_epi32(load_256(p)); }
+ATB_INLINE void store_halves(void* p, Bits b) { store_256(p, _mm512_cvtepi32_epi16(b)); }
+ATB_INLINE void store_shorts(void* p, Ints v) { store_256(p, _mm512_cvtepi32_epi16(v)); }
+ATB_INLINE Ints load_byte_pairs(const void* p) { return _mm512_cvtepi8_epi16(load_256(p)); }
+ATB_INLINE Ints dot_pairs(Ints a, Ints b) { return _mm512_madd_epi16(a, b); }
+ATB_INLINE Vec load(const f16* p) { return _mm512_cvtph_ps(load_256(p)); }
+ATB_INLINE void store(f16* p, Vec v) { store_256(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+#elif defined(__AVX2__)
+
+inline constexpr bool kHasFma = true;
+inline constexpr int kRegisters = 16;
+
+ATB_INLINE __m128i load_128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
+ATB_INLINE void store_128(void* p, __m128i v) { _mm_storeu_si128(static_cast<__m128i*>(p), v); }
+
+ATB_INLINE Bits load_halves(const void* p) { return _mm256_cvtepu16_epi32(load_128(p)); }
+ATB_INLINE void store_halves(void* p, Bits b) {
+  store_128(p, _mm_packus_epi32(_mm256_castsi256_si128(b), _mm256_extracti128_si256(b, 1)));
+}
+ATB_INLINE void store_shorts(void* p, Ints v) {
+  store_128(p, _mm_packs_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1)));
+}
+ATB_INLINE Ints load_byte_pairs(const void* p) { return _mm256_cvtepi8_epi16(load_128(p)); }
+ATB_INLINE Ints dot_pairs(Ints a, Ints b) { return _mm256_madd_epi16(a, b); }
+ATB_INLINE Vec load(const f16* p) { return _mm256_cvtph_ps(load_128(p)); }
+ATB_INLINE void store(f16* p, Vec v) { store_128(p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+
+#elif defined(__aarch64__)
+
+inline constexpr bool kHasFma = true;
+inline constexpr int kRegisters = 32;
+
+ATB_INLINE Bits load_halves(const void* p) { return vmovl_u16(vld1_u16(static_cast<const uint16_t*>(p))); }
+ATB_INLINE void store_halves(void* p, Bits b) { vst1_u16(static_cast<uint16_t*>(p), vmovn_u32(b)); }
+ATB_INLINE void store_shorts(void* p, Ints v) { vst1_s16(static_cast<int16_t*>(p), vmovn_s32(v)); }
+ATB_INLINE Ints load_byte_pairs(const void* p) {
+  return vreinterpretq_s32_s16(vmovl_s8(vld1_s8(static_cast<const int8_t*>(p))));
+}
+ATB_INLINE Ints dot_pairs(Ints a, Ints b) {
+  const int16x8_t x = vreinterpretq_s16_s32(a), y = vreinterpretq_s16_s32(b);
+  return vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
+}
+ATB_INLINE Vec load(const f16* p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&p->bits))); }
+ATB_INLINE void store(f16* p, Vec v) { vst1_u16(&p->bits, vreinterpret_u16_f16(vcvt_f16_f32(v))); }
+
+#else  // SSE2
+
+inline constexpr bool kHasFma = false;
+inline constexpr int kRegisters = 16;
+
+ATB_INLINE __m128i load_64(const void* p) { return _mm_loadl_epi64(static_cast<const __m128i*>(p)); }
+
+ATB_INLINE Bits load_halves(const void* p) { return _mm_unpacklo_epi16(load_64(p), _mm_setzero_si128()); }
+ATB_INLINE void store_shorts(void* p, Ints v) { _mm_storel_epi64(static_cast<__m128i*>(p), _mm_packs_epi32(v, v)); }
+ATB_INLINE void store_halves(void* p, Bits b) { store_shorts(p, _mm_srai_epi32(_mm_slli_epi32(b, 16), 16)); }
+ATB_INLINE Ints load_byte_pairs(const void* p) {
+  return _mm_srai_epi16(_mm_unpacklo_epi8(_mm_setzero_si128(), load_64(p)), 8);
+}
+ATB_INLINE Ints dot_pairs(Ints a, Ints b) { return _mm_madd_epi16(a, b); }
+
+// Without conversion instructions, fp32 arithmetic moves the exponent and rounds the subnormals.
+ATB_INLINE Vec load(const f16* p) {
+  const Bits half = load_halves(p);
+  const Vec magnitude = as_floats((half & 0x7fffu) << 13) * 0x1p112f;
+  const Vec special = as_floats(as_bits(magnitude) | 0x7f800000u);
+  return select(magnitude >= 65536.f, special, magnitude) | as_floats((half & 0x8000u) << 16);
+}
+
+ATB_INLINE void store(f16* p, Vec v) {
+  const Vec magnitude = min(abs(v), Vec(65536.f));
+  const Bits bits = as_bits(magnitude);
+  const Vec normal = as_floats((bits - (112u << 23) + 0xfffu + ((bits >> 13) & 1u)) >> 13);
+  const Vec subnormal = as_floats(as_bits(magnitude + 0.5f) & 0x7ffu);
+  const Vec half = select(isnan(v), as_floats(0x7e00u), select(magnitude < 0x1p-14f, subnormal, normal));
+  store_halves(p, as_bits(half) | ((as_bits(v) >> 16) & 0x8000u));
+}
+
+#endif
+
+ATB_INLINE Vec load(const float* p) { return Vec::load_unaligned(p); }
+ATB_INLINE void store(float* p, Vec v) { v.store_unaligned(p); }
+
+ATB_INLINE Vec load(const bf16* p) { return as_floats(load_halves(p) << 16); }
+
+// Rounds to nearest even. The carry could turn a NaN into a zero or an infinity, so NaNs become all ones.
+ATB_INLINE void store(bf16* p, Vec v) {
+  const Bits bits = as_bits(v);
+  const Bits rounded = bits + 0x7fffu + ((bits >> 16) & 1u);
+  store_halves(p, (rounded | as_bits(xsimd::bitwise_cast(isnan(v)))) >> 16);
+}
+
+}  // namespace atb

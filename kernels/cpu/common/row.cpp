@@ -1,0 +1,50 @@
+#include "common/row.h"
+
+namespace atb {
+namespace {
+
+template <class T>
+T saturate(float value) {
+  using Limits = std::numeric_limits<T>;
+  if (value >= float(Limits::max())) return Limits::max();
+  return value > float(Limits::min()) ? T(value) : Limits::min();
+}
+
+}  // namespace
+
+void widen_into(float* buffer, Row row, int64_t n) {
+  if (!is_float(row.dtype)) return visit_integers(row, [&](auto* in) { std::copy_n(in, n, buffer); });
+  visit(row, [&](auto* in) { write(buffer, n, [=](auto at) ATB_FORMULA { return at(in); }); });
+}
+
+void narrow(Row out, const float* values, int64_t n) {
+  if (is_float(out.dtype) || out.dtype == DType::Q16) {
+    write(out, n, [=](auto at) ATB_FORMULA { return at(values); });
+  } else if (out.dtype == DType::BOOL) {
+    std::copy_n(values, n, out.as<bool>());
+  } else {
+    visit_integers(out, [&]<class T>(T* typed) { std::transform(values, values + n, typed, saturate<T>); });
+  }
+}
+
+void convert(Row out, Row in, int64_t n, float* buffer) {
+  if (out.dtype == in.dtype) {
+    std::copy_n(in.data, in.bytes(n), out.data);
+  } else {
+    narrow(out, widen(in, n, buffer), n);
+  }
+}
+
+void quantize(QuantizedGroup& group, const float* values) {
+  constexpr float kLargest = 32767;
+  const float peak = maximum(kQ16Group, [=](auto at) ATB_FORMULA { return abs(at(values)); });
+  // Zero, unless a value is NaN or infinite: then the scale carries that on.
+  const float poison = sum(kQ16Group, [=](auto at) ATB_FORMULA { return at(values) * 0.f; });
+  const float inverse = peak > 1e-30f ? kLargest / peak : 0.f;
+  group.scale = peak / kLargest + poison;
+  for (int64_t i = 0; i < kQ16Group; i += kLanes) {
+    store_shorts(group.values + i, nearbyint_as_int(load(values + i) * inverse));
+  }
+}
+
+}  // namespace atb

@@ -1,0 +1,29 @@
+// cache[slot / block size, slot % block size] = the token's heads.
+#include "tiling/reshape_and_cache.h"
+
+#include "common/checks.h"
+
+namespace atb {
+namespace {
+
+struct ReshapeAndCache : ReshapeAndCacheArguments {
+  Fault check(Block block) const { return check_slots(slots, key_cache, block); }
+
+  void run(Block block) const {
+    float* const buffer = block.take(std::max(key.size(2), value.size(2)));
+    for (const int64_t t : block.items(tiling)) {
+      const int64_t slot = slots.integer(t);
+      if (slot < 0) continue;
+      const int64_t page = slot / key_cache.size(1), line = slot % key_cache.size(1);
+      for (int64_t h = 0; h < key.size(1); ++h) {
+        convert(key_cache.row(page, line, h), key.row(t, h), key.size(2), buffer);
+        if (value) convert(value_cache.row(page, line, h), value.row(t, h), value.size(2), buffer);
+      }
+    }
+  }
+};
+
+Registered<ReshapeAndCache> registered;
+
+}  // namespace
+}  // namespace atb

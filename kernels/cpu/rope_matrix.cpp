@@ -1,0 +1,131 @@
+// out = x * cos + (x @ y) * sin. A y that is a signed permutation runs as a shuffle.
+#include "tiling/rope_matrix.h"
+
+#include "common/matmul.h"
+
+namespace atb {
+namespace {
+
+// x @ y for a signed permutation y. Each vector of the result is picked from windows of x, usually from one.
+class Shuffle {
+ public:
+  Shuffle(Block& block, int64_t width)
+      : width_(width),
+        sources_(block.take<int32_t>(width)),
+        signs_(block.take(width)),
+        windows_(block.take<Window>(round_up(width, kLanes))) {}
+
+  // False unless every column of y has a single 1 or -1, and zeros elsewhere.
+  bool adopt(const float* y, int64_t stride) {
+    std::fill_n(sources_, width_, -1);
+    for (int64_t i = 0; i < width_; ++i) {
+      for (int64_t first = 0; first < width_; first += kLanes) {
+        for (uint64_t found = (load(y + i * stride + first) != 0.f).mask(); found; found &= found - 1) {
+          const int64_t j = first + std::countr_zero(found);
+          signs_[j] = y[i * stride + j];
+          if (sources_[j] >= 0 || std::abs(signs_[j]) != 1) return false;
+          sources_[j] = i;
+        }
+      }
+    }
+    if (std::count(sources_, sources_ + width_, -1)) return false;
+    for (int64_t first = 0; first < width_; first += kLanes) add_windows(first);
+    return true;
+  }
+
+  // Rows of x and of out are padded to whole vectors.
+  void apply(float* out, const float* x, int64_t rows, int64_t stride) const {
+    for (const Window* w = windows_; w < windows_ + count_; ++w) {
+      const Window window = *w;
+      for (int64_t at = 0; at < rows * stride; at += stride) {
+        const Vec picked = swizzle(load(x + at + window.source), window.lanes) * window.signs;
+        float* const place = out + at + window.target;
+        store(place, window.first ? picked : select(window.signs != 0.f, picked, load(place)));
+      }
+    }
+  }
+
+ private:
+  struct Window {
+    Bits lanes;
+    Vec signs;  // zero in the lanes that another window fills
+    int64_t source, target;
+    bool first;
+  };
+
+  void add_windows(int64_t target) {
+    const int64_t n = std::min(kLanes, width_ - target), last_start = round_up(width_, kLanes) - kLanes;
+    int32_t* const wanted = sources_ + target;
+    constexpr int32_t kServed = std::numeric_limits<int32_t>::max();
+    for (bool first = true; *std::min_element(wanted, wanted + n) != kServed; first = false) {
+      const int64_t source = std::min<int64_t>(*std::min_element(wanted, wanted + n), last_start);
+      uint32_t lanes[kLanes] = {};
+      float signs[kLanes] = {};
+      for (int64_t i = 0; i < n; ++i) {
+        if (wanted[i] >= source + kLanes) continue;
+        lanes[i] = std::exchange(wanted[i], kServed) - source;
+        signs[i] = signs_[target + i];
+      }
+      windows_[count_++] = {Bits::load_unaligned(lanes), load(signs), source, target, first};
+    }
+  }
+
+  int64_t width_, count_ = 0;
+  int32_t* sources_;
+  float* signs_;
+  Window* windows_;
+};
+
+struct RopeMatrix : RopeMatrixArguments {
+  const int64_t width = x.size(3), padded = round_up(width, kPanel);
+
+  // The rows of one tile of a table, widened again only when the tile changes.
+  struct Table {
+    float* values;
+    const std::byte* source = nullptr;
+    int64_t rows = 0;
+  };
+
+  void run(Block block) const {
+    float *const values = block.take(tile_rows * padded), *const turned = block.take(tile_rows * padded);
+    Table sines{block.take(tile_rows * padded)}, cosines{block.take(tile_rows * padded)};
+    float* const matrix = block.take(width * padded);
+    for (int64_t i = 0; i < width; ++i) {
+      widen_into(matrix + i * padded, y.row(i), width);
+      std::fill(matrix + i * padded + width, matrix + (i + 1) * padded, 0.f);
+    }
+    Shuffle shuffle(block, width);
+    const bool is_shuffle = shuffle.adopt(matrix, padded);
+
+    const int64_t heads = x.size(1), tiles = ceil_div(x.size(2), tile_rows);
+    for (const int64_t item : block.items(tiling)) {
+      const int64_t b = item / heads / tiles, h = item % heads, first = item / heads % tiles * tile_rows;
+      const int64_t rows = std::min(tile_rows, x.size(2) - first);
+      refresh(sines, sin, b, h, first, rows);
+      refresh(cosines, cos, b, h, first, rows);
+      for (int64_t r = 0; r < rows; ++r) widen_into(values + r * padded, x.row(b, h, first + r), width);
+      if (is_shuffle) shuffle.apply(turned, values, rows, padded);
+      for (int64_t column = 0; column < width && !is_shuffle; column += kPanel) {
+        multiply(Operand::floats(values, padded, rows, width), Panel::plain(as_row(matrix + column), padded),
+                 {turned + column, padded, false});
+      }
+      for (int64_t r = 0, at_row = 0; r < rows; ++r, at_row += padded) {
+        write(out.row(b, h, first + r), width, [=](auto at) ATB_FORMULA {
+          return fma(at(turned + at_row), at(sines.values + at_row), at(values + at_row) * at(cosines.values + at_row));
+        });
+      }
+    }
+  }
+
+  void refresh(Table& table, Tensor source, int64_t b, int64_t h, int64_t first, int64_t rows) const {
+    const std::byte* const start = source.row(b, h, first).data;
+    if (start == table.source && rows <= table.rows) return;
+    for (int64_t r = 0; r < rows; ++r) widen_into(table.values + r * padded, source.row(b, h, first + r), width);
+    table.source = start, table.rows = rows;
+  }
+};
+
+Registered<RopeMatrix> registered;
+
+}  // namespace
+}  // namespace atb

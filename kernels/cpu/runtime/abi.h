@@ -1,0 +1,47 @@
+// What the launch loop and a kernel library agree on. Plain data only: the two are compiled apart.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace atb {
+
+inline constexpr int kMaxOperands = 32;
+
+// Every tiling struct begins with these fields.
+struct TilingHeader {
+  int64_t blocks, finish_blocks, scratch, workspace;
+};
+
+// A bad index value, found by a kernel's check.
+struct Fault {
+  const char* argument = nullptr;
+  int64_t position = 0, value = 0;
+  const char* expected = nullptr;  // with {} where the limit goes
+  int64_t limit = 0;
+
+  explicit operator bool() const { return argument != nullptr; }
+};
+
+struct Invocation {
+  const void* tiling;
+  void* const* pointers;
+  int64_t block;
+  std::byte* scratch;
+  std::byte* workspace;
+};
+
+struct KernelEntry {
+  const char* name;
+  size_t tiling_size;
+  Fault (*check)(const Invocation&);  // may be null
+  void (*run)(const Invocation&);
+  void (*finish)(const Invocation&);  // may be null
+  const KernelEntry* next;
+};
+
+// Each kernel library exports this one function, which returns the head of its list.
+using ListKernels = const KernelEntry* (*)();
+inline constexpr const char* kListKernels = "atb_list_kernels";
+
+}  // namespace atb

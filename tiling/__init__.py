@@ -1,0 +1,1 @@
+"""Host tiling, one module a kernel. Private, and standard library only: the C++ build imports it."""

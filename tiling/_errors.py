@@ -1,0 +1,34 @@
+"""The library's one error type."""
+
+import re
+
+
+class AtbError(RuntimeError):
+    """A call that atb-py cannot carry out. The message names the cause."""
+
+    __module__ = "atb_py"
+
+
+def expect(holds: object, argument: str, expected: object, got: object) -> None:
+    """Refuse `argument` unless `holds`. Callers further up add the op's and the node's names."""
+    if not holds:
+        raise AtbError(f"{argument}: expected {expected}, got {got}")
+
+
+class naming:
+    """Prefixes an AtbError raised within with where it happened. A class, as contextlib costs a microsecond."""
+
+    def __init__(self, place: str) -> None:
+        self._place = place
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, AtbError):
+            error.args = (f"{self._place}: {error}",)
+
+
+def printable(text: str) -> str:
+    """Users' text, with the characters that would steer a terminal spelled out."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)

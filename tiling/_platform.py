@@ -1,0 +1,43 @@
+"""What a tiling knows of the hardware, and the arithmetic of dividing work over it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# Waking a core costs about as much as this many element operations.
+_MIN_BLOCK_WORK = 16384
+# Blocks are claimed as cores come free, so a few per core even out their speeds.
+_BLOCKS_PER_CORE = 4
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Platform:
+    kind: Literal["cpu", "cuda", "npu"]
+    cores: int
+    local_bytes: int  # the fast memory that one core has to itself: L2, shared memory or unified buffer
+
+    def share(self, items: int, item_work: int, *, multiple: int = 1) -> int:
+        """How many of `items` one block takes, when each costs `item_work` element operations."""
+        affordable = items * item_work // _MIN_BLOCK_WORK
+        rounds = min(affordable // (16 * self.cores), _BLOCKS_PER_CORE)
+        blocks = rounds * self.cores or min(affordable, self.cores) or 1
+        return round_up(max(ceil_div(items, blocks), 1), multiple)
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def even_pieces(total: int, limit: int, *, multiple: int = 1) -> int:
+    """The size of the fewest near-equal pieces of `total` that stay within `limit`."""
+    total = max(total, 1)
+    return round_up(ceil_div(total, ceil_div(total, max(limit, 1))), multiple)
+
+
+def scratch_bytes(*words: int) -> int:
+    """Room for arrays of this many 4-byte words, as `Block::take` hands them out."""
+    return sum(round_up(4 * count, _CACHE_LINE) for count in words)

@@ -1,0 +1,34 @@
+"""NormRopeConcat: an item is one token of the query, key or value output, with all of its heads."""
+
+from dataclasses import dataclass
+from typing import Annotated, Self
+
+from ._heads import HeadNorm
+from ._platform import Platform, scratch_bytes
+from ._spec import TensorSpec
+from ._struct import RangeTiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormRopeConcatTiling(RangeTiling):
+    # Query, key and value, then the encoder's three: [batch, length, heads, width].
+    streams: Annotated[tuple[TensorSpec | None, ...], 6]
+    # These four run query, key, encoder query, encoder key.
+    weights: Annotated[tuple[TensorSpec | None, ...], 4]
+    biases: Annotated[tuple[TensorSpec | None, ...], 4]
+    means: Annotated[tuple[TensorSpec | None, ...], 4]
+    rstds: Annotated[tuple[TensorSpec | None, ...], 4]
+    sin: TensorSpec | None  # [rotated positions, rotary width]
+    cos: TensorSpec | None
+    outputs: Annotated[tuple[TensorSpec, ...], 3]  # [batch, heads, total length, width]
+    norm: HeadNorm
+    encoder_norm: HeadNorm
+    rotary_chunk: int  # values in each half of a rotated pair of chunks: 1 interleaves
+    encoder_first: bool
+    token_size: int = 0
+
+    def tile(self, platform: Platform) -> Self:
+        tokens = sum(out.shape[0] * out.shape[2] for out in self.outputs)
+        size = max(out.shape[1] * out.shape[3] for out in self.outputs)
+        scratch = scratch_bytes(*[size] * 5)  # the token, weight, bias, sin, cos
+        return self.split(platform, tokens, size, token_size=size, scratch=scratch)
