@@ -1,0 +1,1 @@
+"""The operations, one file each. Private: `atb_py` exports their Params."""

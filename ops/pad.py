@@ -1,0 +1,47 @@
+"""Pad: each sequence's last token, out of a packed batch. Despite ATB's name, it pads nothing."""
+
+from dataclasses import dataclass
+
+import torch
+
+from atb_py.ops import _checks as check
+from atb_py.ops._op import Lowering, Op
+from atb_py.ops._param import Binding, Param
+from atb_py.ops._view import View
+from atb_py.tiling._spec import TensorSpec
+from atb_py.tiling.pad import PadTiling
+
+
+class PadParam(Param):
+    """tmp_out [T, H], padding_offset [1, T], seq_len [B, 1], input_ids [B, L] -> [B, H]."""
+
+    def _bind(self) -> Binding:
+        return Binding(Pad(), ("tmp_out", "padding_offset", "seq_len", "input_ids"))
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    inputs = ("tmp_out", "seq_len", "padding_offset", "input_ids")
+    optional = ("padding_offset", "input_ids")  # ATB takes them for their shapes alone
+    kernel = PadTiling
+
+    def infer(
+        self,
+        x: TensorSpec,
+        seq_len: TensorSpec,
+        padding_offset: TensorSpec | None,
+        input_ids: TensorSpec | None,
+    ) -> list[TensorSpec]:
+        check.shape("tmp_out", x, "tokens", "hidden")
+        batch = check.column("seq_len", seq_len)
+        check.shape("padding_offset", padding_offset, 1, x.shape[0])
+        check.shape("input_ids", input_ids, batch, "length")
+        return [TensorSpec((batch, x.shape[1]), x.dtype)]
+
+    def reference(self, x: torch.Tensor, seq_len: torch.Tensor, *_: object) -> list[torch.Tensor]:
+        lengths = seq_len.flatten().long()
+        after_zeros = torch.cat([x.new_zeros(1, x.shape[1]), x])
+        return [after_zeros[lengths.cumsum(0) * (lengths > 0)]]
+
+    def lower(self, emit: Lowering, x: View, seq_len: View, _offset: object, _ids: object, out: View) -> None:
+        emit.launch(PadTiling(x=emit.rows(x), seq_len=emit.reshape(seq_len, out.shape[0]), out=out))

@@ -1,0 +1,151 @@
+"""RmsNorm, with an optional residual sum before it."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from pydantic import Field
+
+from atb_py.ops import _checks as check
+from atb_py.ops._enums import (
+    DynamicQuantType,
+    QuantType,
+)
+from atb_py.ops._heads import statistics
+from atb_py.ops._op import Lowering, wide
+from atb_py.ops._param import Binding, Choice, Fields, Param, present, unsupported
+from atb_py.ops._view import View
+from atb_py.ops.quantize import Quantizing
+from atb_py.tiling._heads import NormKind
+from atb_py.tiling._spec import DType, TensorSpec
+from atb_py.tiling.norm import NormTiling
+
+
+class RmsNormParam(Param):
+    """NORM: x, gamma -> y, {rstd}. PRENORM: x, {bias}, residual, gamma -> y, sum. POSTNORM: the same -> y."""
+
+    class RmsNormType(Choice):
+        RMS_NORM_UNDEFINED = 0
+        RMS_NORM_NORM = 1
+        RMS_NORM_PRENORM = 2
+        RMS_NORM_POSTNORM = 3
+
+    class PrecisionMode(Choice):
+        HIGH_PRECISION_MODE = 0
+        HIGH_PERFORMANCE_MODE = 1
+
+    class ModelType(Choice):
+        LLAMA_MODEL = 0
+        GEMMA_MODEL = 1
+
+    class NormParam(Fields):
+        quant_type: QuantType = QuantType.QUANT_UNQUANT
+        epsilon: float = 1e-5
+        layer_norm_eps: float = 1e-5
+        rstd: bool = False
+        precision_mode: "RmsNormParam.PrecisionMode" = Field(default=0, validate_default=True)
+        model_type: "RmsNormParam.ModelType" = Field(default=0, validate_default=True)
+        dynamic_quant_type: DynamicQuantType = DynamicQuantType.DYNAMIC_QUANT_UNDEFINED
+
+    class PreNormParam(Fields):
+        quant_type: QuantType = QuantType.QUANT_UNQUANT
+        epsilon: float = 1e-5
+        has_bias: bool = False
+
+    class PostNormParam(PreNormParam):
+        pass
+
+    layer_type: RmsNormType = RmsNormType.RMS_NORM_UNDEFINED
+    norm_param: NormParam = Field(default_factory=NormParam)
+    pre_norm_param: PreNormParam = Field(default_factory=PreNormParam)
+    post_norm_param: PostNormParam = Field(default_factory=PostNormParam)
+
+    def _bind(self) -> Binding:
+        if self.layer_type == self.RmsNormType.RMS_NORM_UNDEFINED:
+            raise unsupported("layer_type", self.layer_type)
+        if self.layer_type == self.RmsNormType.RMS_NORM_NORM:
+            self._only_default("norm_param.quant_type", "norm_param.dynamic_quant_type")
+            norm = self.norm_param
+            return Binding(RmsNorm(norm.epsilon, keep_rstd=norm.rstd, gemma=bool(norm.model_type)), ("x", "gamma"))
+        keep_sum = self.layer_type == self.RmsNormType.RMS_NORM_PRENORM
+        self._only_default("pre_norm_param.quant_type" if keep_sum else "post_norm_param.quant_type")
+        fields = self.pre_norm_param if keep_sum else self.post_norm_param
+        inputs = present(x=True, bias=fields.has_bias, residual=True, gamma=True)
+        return Binding(RmsNorm(fields.epsilon, keep_sum), inputs)
+
+
+@dataclass(frozen=True)
+class RmsNorm(Quantizing):
+    """Over the axes that gamma covers, or the last if there is no gamma."""
+
+    inputs = ("x", "gamma", "residual", "bias")
+    optional = inputs[1:]
+    kernel = NormTiling
+
+    eps: float
+    keep_sum: bool = False
+    keep_rstd: bool = False
+    gemma: bool = False  # scales by 1 + gamma
+
+    @property
+    def output_count(self) -> int:
+        return 1 + self.keep_sum + self.keep_rstd
+
+    def infer(
+        self, x: TensorSpec, gamma: TensorSpec | None, residual: TensorSpec | None, bias: TensorSpec | None
+    ) -> list[TensorSpec]:
+        check.floats(x=x, residual=residual)
+        check.epsilon("eps", self.eps)
+        check.min_rank("x", x, 1)
+        check.shape("residual", residual, *x.shape)
+        axes = normed_axes(gamma)
+        check.parameter("gamma", gamma, *x.shape[-axes:])
+        check.parameter("bias", bias, *x.shape[-axes:])
+        rstd = TensorSpec(x.shape[:-axes] + (1,) * axes, DType.FLOAT32)
+        return [self.first_output(x.shape, x.dtype), *[x] * self.keep_sum, *[rstd] * self.keep_rstd]
+
+    def reference(
+        self,
+        x: torch.Tensor,
+        gamma: torch.Tensor | None,
+        residual: torch.Tensor | None,
+        bias: torch.Tensor | None,
+    ) -> list[torch.Tensor]:
+        axes, total = normed_axes(gamma), wide(x)
+        for addend in (bias, residual):
+            total = total if addend is None else (total + addend).reshape(x.shape)
+        rows = total.flatten(-axes)
+        _, rstd = statistics(NormKind.RMS, rows, self.eps)
+        y = rows * rstd if gamma is None else rows * rstd * (wide(gamma).flatten() + self.gemma)
+        rstd = rstd.reshape(*x.shape[:-axes], *[1] * axes)
+        return [y.reshape(x.shape), *[total] * self.keep_sum, *[rstd] * self.keep_rstd]
+
+    def lower(
+        self,
+        emit: Lowering,
+        x: View,
+        gamma: View | None,
+        residual: View | None,
+        bias: View | None,
+        *outputs: View,
+    ) -> None:
+        axes, out = normed_axes(gamma), outputs[0]
+        rows, width = math.prod(x.shape[:-axes]), math.prod(x.shape[-axes:])
+        emit.launch(
+            NormTiling(
+                x=emit.rows(x, rows, width),
+                bias=emit.rows(bias, width),
+                residual=emit.rows(residual, rows, width),
+                gamma=emit.rows(gamma, width),
+                out=emit.rows(out, rows, math.prod(out.shape[-axes:])),
+                summed=emit.rows(outputs[1], rows, width) if self.keep_sum else None,
+                rstd=emit.rows(outputs[-1], rows) if self.keep_rstd else None,
+                kind=NormKind.RMS,
+                eps=self.eps,
+                gamma_offset=float(self.gemma),
+            )
+        )
+
+
+def normed_axes(gamma: TensorSpec | torch.Tensor | None) -> int:
+    return 1 if gamma is None else max(len(check.squeezed(tuple(gamma.shape))), 1)

@@ -1,0 +1,45 @@
+"""RopeMatrix: a rotary embedding whose shuffle is given as a matrix."""
+
+from dataclasses import dataclass
+
+import torch
+
+from atb_py.ops import _checks as check
+from atb_py.ops._op import Lowering, Op, wide
+from atb_py.ops._param import Binding, Param
+from atb_py.ops._view import View
+from atb_py.tiling._errors import expect
+from atb_py.tiling._spec import TensorSpec
+from atb_py.tiling.rope_matrix import RopeMatrixTiling
+
+
+class RopeMatrixParam(Param):
+    """x [B, N, S, D], y [D, D], sin and cos [1, 1, S, D] or [S, D] -> x * cos + (x @ y) * sin."""
+
+    def _bind(self) -> Binding:
+        return Binding(RopeMatrix(), RopeMatrix.inputs)
+
+
+@dataclass(frozen=True)
+class RopeMatrix(Op):
+    inputs = ("x", "y", "sin", "cos")
+    kernel = RopeMatrixTiling
+
+    def infer(self, x: TensorSpec, y: TensorSpec, sin: TensorSpec, cos: TensorSpec) -> list[TensorSpec]:
+        check.floats(x=x, y=y, sin=sin, cos=cos)
+        expect(2 <= x.rank <= 4, "x", "shape [batch, heads, positions, width], or its last 2 or 3 axes", x)
+        width = x.shape[-1]
+        expect(width % 2 == 0, "x", "an even width", x)
+        check.shape("y", y, width, width)
+        for name, table in (("sin", sin), ("cos", cos)):
+            expect(table.shape[-1:] == (width,), name, f"width {width}", table)
+            check.broadcasts(name, table, (1,) * (4 - x.rank) + x.shape)
+        return [x]
+
+    def reference(self, x: torch.Tensor, y: torch.Tensor, sin: torch.Tensor, cos: torch.Tensor) -> list[torch.Tensor]:
+        return [(wide(x) * cos + (wide(x) @ wide(y)) * sin).reshape(x.shape)]
+
+    def lower(self, emit: Lowering, x: View, y: View, sin: View, cos: View, out: View) -> None:
+        shape = (1,) * (4 - x.rank) + x.shape
+        x, sin, cos, out = (emit.rows(view).expand(shape) for view in (x, sin, cos, out))
+        emit.launch(RopeMatrixTiling(x=x, y=emit.rows(y), sin=sin, cos=cos, out=out))

@@ -1,0 +1,45 @@
+"""Transpose: any permutation of the axes."""
+
+from dataclasses import dataclass
+
+import torch
+from pydantic import Field
+
+from atb_py.ops import _checks as check
+from atb_py.ops._op import Lowering, ViewOp
+from atb_py.ops._param import Binding, Param
+from atb_py.ops._view import View
+from atb_py.tiling._errors import expect
+from atb_py.tiling._spec import TensorSpec
+
+
+class TransposeParam(Param):
+    """x -> x.permute(perm)."""
+
+    perm: list[int] = Field(default_factory=list)
+
+    def _bind(self) -> Binding:
+        return Binding(Transpose(tuple(self.perm)), Transpose.inputs)
+
+
+@dataclass(frozen=True)
+class Transpose(ViewOp):
+    perm: tuple[int, ...]
+
+    @classmethod
+    def swapping(cls, rank: int, first: int, second: int) -> "Transpose":
+        perm = list(range(rank))
+        first, second = check.axis("dim0", first, rank), check.axis("dim1", second, rank)
+        perm[first], perm[second] = second, first
+        return cls(tuple(perm))
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        axes = sorted(check.axis("perm", axis, x.rank) for axis in self.perm)
+        expect(axes == list(range(x.rank)), "perm", f"each of the {x.rank} axes once", list(self.perm))
+        return [TensorSpec([x.shape[axis] for axis in self.perm], x.dtype)]
+
+    def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
+        return [x.permute(self.perm)]
+
+    def view(self, emit: Lowering, x: View) -> View:
+        return x.permute(*self.perm)

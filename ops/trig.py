@@ -1,0 +1,42 @@
+"""Trig: sin, cos and tan in one pass."""
+
+from dataclasses import dataclass
+
+import torch
+
+from atb_py.ops import _checks as check
+from atb_py.ops._op import Lowering, Op, wide
+from atb_py.ops._param import Binding, Param
+from atb_py.ops._view import View
+from atb_py.tiling._spec import TensorSpec
+from atb_py.tiling.trig import TrigTiling
+
+
+class TrigParam(Param):
+    """x -> sin, cos, tan."""
+
+    def _bind(self) -> Binding:
+        return Binding(Trig(), Trig.inputs)
+
+
+@dataclass(frozen=True)
+class Trig(Op):
+    inputs = ("x",)
+    kernel = TrigTiling
+
+    with_tan: bool = True
+
+    @property
+    def output_count(self) -> int:
+        return 2 + self.with_tan
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        check.floats(x=x)
+        return [x] * self.output_count
+
+    def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
+        return [function(wide(x)) for function in (torch.sin, torch.cos, torch.tan)[: self.output_count]]
+
+    def lower(self, emit: Lowering, x: View, sin: View, cos: View, tan: View | None = None) -> None:
+        n = x.numel
+        emit.launch(TrigTiling(x=emit.rows(x, n), sin=emit.rows(sin, n), cos=emit.rows(cos, n), tan=emit.rows(tan, n)))
