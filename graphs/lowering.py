@@ -1,0 +1,169 @@
+"""Turns a graph into launches over buffers. Sizes may still be symbolic, so nothing is tiled yet."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import torch
+
+from atb_py.graphs.constants import Constant
+from atb_py.graphs.graph import Graph, Node, Value
+from atb_py.graphs.memory import Buffer
+from atb_py.graphs.sizes import map_fields
+from atb_py.kernels.schedule import HostTask, Launcher
+from atb_py.ops._op import Op, ViewOp
+from atb_py.ops._view import View, is_unit
+from atb_py.tiling._errors import AtbError, expect, naming
+from atb_py.tiling._spec import TensorSpec
+from atb_py.tiling._struct import Tiling, layout
+from atb_py.tiling.strided_copy import StridedCopyTiling
+
+
+class Launch(NamedTuple):
+    task: Tiling | HostTask  # with bare specs in place of views, so that equal nodes have equal tasks
+    operands: Sequence[View | None]
+    indices: Sequence[View]  # the operands whose values the kernel checks
+    label: str
+
+
+def buffer_of(view: View) -> Buffer:
+    return cast(Buffer, view.buffer)
+
+
+def _bare(view: TensorSpec) -> TensorSpec:
+    return TensorSpec(view.shape, view.dtype, view.strides)
+
+
+class Lowerer:
+    """Implements `ops._op.Lowering`."""
+
+    def __init__(self, graph: Graph, specs: Sequence[TensorSpec | None], launcher: Launcher) -> None:
+        self.launcher = launcher
+        self.launches: list[Launch] = []
+        self.inputs: list[Buffer] = []
+        self.outputs: list[TensorSpec] = []  # the tensors to allocate, which are numbered after the inputs
+        self._views: dict[Value, View] = {}
+        self._constants: dict[Constant, Buffer] = {}
+        self._label = "the graph"
+        for value, spec in zip(graph.inputs, specs, strict=True):
+            if value and spec:
+                self.inputs.append(Buffer(spec.nbytes, tensor=len(self.inputs), written=value.is_written))
+                self._views[value] = View(spec, self.inputs[-1])
+        for node in graph.nodes():
+            if not isinstance(node.op, ViewOp):
+                self._label = node.label
+                with naming(node.label):
+                    self._lower(node)
+        self._label = "the graph's outputs"
+        self.results = [self._result(value) for value in graph.outputs]
+
+    def _view(self, value: Value) -> View:
+        """Views are resolved at each use, so that one that needs a copy sees the writes made until then."""
+        if value.constant:
+            buffer = self._constants.setdefault(value.constant, Buffer(0, constant=value.constant))
+            return View(value.spec, buffer)
+        ops = []
+        while value not in self._views and not value.constant:
+            assert value.producer
+            ops.append(cast(ViewOp, value.producer.op))
+            [value] = value.producer.given
+        view = self._view(value) if value.constant else self._views[value]
+        for op in reversed(ops):
+            view = op.view(self, view)
+        return view
+
+    def _lower(self, node: Node) -> None:
+        op, inputs = node.op, [self._view(value) if value else None for value in node.inputs]
+        outputs = [self.temporary(value.spec) for value in node.outputs]
+        self._views.update(zip(node.outputs, outputs, strict=True))
+        stand_ins = []
+        for name in op.writes:
+            i = op.input_names.index(name)
+            if (value := node.inputs[i]) and (view := inputs[i]):
+                self._check_writable(name, value, view)
+                inputs[i] = usable = self.rows(view)
+                stand_ins += [] if usable.buffer is view.buffer else [(usable, view)]
+        if op.kernel and self.launcher.has_kernel(op.kernel.kernel):
+            op.lower(self, *inputs, *outputs)
+        else:
+            self.call(f"torch: {op.name}", _Reference(op), *inputs, *outputs)
+        for stand_in, view in stand_ins:
+            self.copy(stand_in, view)
+
+    def _check_writable(self, name: str, value: Value, view: View) -> None:
+        repeats = any(stride == 0 and size > 1 for size, stride in zip(view.shape, view.strides, strict=True))
+        if value.root.constant or view.buffer is not self._views[value.root].buffer or (repeats and view.numel):
+            raise AtbError(f"{name}: expected a tensor that can be written, got an expanded one or a reshaped copy")
+        buffer_of(view).written = True
+
+    def _result(self, value: Value) -> int:
+        """The number of the call's tensor that holds this output."""
+        view = self._view(value)
+        buffer = buffer_of(view)
+        if value.is_written and not value.producer and buffer.tensor is not None:
+            return buffer.tensor
+        if not (buffer.temporary and view.is_dense and view.nbytes == buffer.nbytes):
+            self.copy(view, copy := self.temporary(view))
+            buffer = buffer_of(copy)
+        buffer.tensor = len(self.inputs) + len(self.outputs)
+        self.outputs.append(value.spec)
+        return buffer.tensor
+
+    def _add(self, launch: Launch) -> None:
+        for view in launch.operands:
+            if view:
+                buffer_of(view).touch(len(self.launches))
+        self.launches.append(launch)
+
+    def launch(self, tiling: Tiling) -> None:
+        operands: list[View | None] = []
+        indices = []
+        for field in layout(type(tiling)):
+            if field.type is TensorSpec:
+                value = getattr(tiling, field.name)
+                operands += [*value, *[None] * (field.capacity - len(value))] if field.capacity else [value]
+                indices += [value] if field.indices and value else []
+        self._add(Launch(map_fields(tiling, _bare), operands, indices, self._label))
+
+    def call(self, name: str, function: Callable[..., object], *operands: View | None) -> None:
+        task = HostTask(name, function, tuple(view and _bare(view) for view in operands))
+        self._add(Launch(task, operands, (), self._label))
+
+    def temporary(self, spec: TensorSpec) -> View:
+        return View(spec.dense(), Buffer(spec.nbytes))
+
+    def copy(self, x: View, out: View) -> None:
+        if self.launcher.has_kernel(StridedCopyTiling.kernel):
+            self.launch(StridedCopyTiling(x=x, out=out))
+        else:
+            self.call("torch: copy", torch.Tensor.copy_, out, x)
+
+    def _dense(self, x: View) -> View:
+        self.copy(x, out := self.temporary(x))
+        return out
+
+    def reshape(self, x: View, *shape: int) -> View:
+        return x.reshaped(shape) or self.reshape(self._dense(x), *shape)
+
+    def rows(self, x: Any, *shape: int) -> Any:
+        if x is None:
+            return None
+        x = self.reshape(x, *shape) if shape else x
+        if not x.rank or is_unit(x.strides[-1]):
+            return x
+        return x.strided(x.shape, (*x.strides[:-1], 1)) if x.shape[-1] == 1 else self._dense(x)
+
+
+@dataclass(frozen=True)
+class _Reference:
+    """Runs an op's reference as a launch."""
+
+    op: Op
+
+    def __call__(self, *tensors: Any) -> None:
+        count = len(self.op.input_names)
+        outputs, results = tensors[count:], self.op.reference(*tensors[:count])
+        planned, got = ([list(x.shape) for x in group] for group in (outputs, results))
+        expect(got == planned, "the results", f"shapes {planned}, as planned", got)
+        for out, result in zip(outputs, results, strict=True):
+            out.copy_(result)

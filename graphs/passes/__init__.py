@@ -1,0 +1,62 @@
+"""What the planner does to a graph before it is lowered, in order. Each fusion has its own file."""
+
+from dataclasses import dataclass
+
+from atb_py.graphs.graph import Graph
+from atb_py.graphs.passes import (
+    elementwise_chain,
+    norm_rope_concat,
+    pack_weights,
+    projection_epilogue,
+    quantize_in_producer,
+    residual_norm,
+    rope_and_cache,
+    rope_matrix,
+    sibling_projections,
+    trig,
+)
+from atb_py.graphs.passes.cleanup import fold_constants, remove_dead, remove_repeated
+from atb_py.graphs.passes.rewriting import Report, Rule, apply_rule
+from atb_py.kernels.schedule import Launcher
+
+
+@dataclass(frozen=True)
+class Options:
+    fuse: bool = True
+    reuse_memory: bool = True
+    int8_weights: bool = False
+
+
+# Large patterns go before the small ones that would take their parts.
+_FUSIONS = (
+    rope_matrix.rope_matrix,
+    norm_rope_concat.norm_rope_concat,
+    trig.trig,
+    projection_epilogue.bias,
+    projection_epilogue.gate_and_up,
+    projection_epilogue.swiglu,
+    sibling_projections.sibling_projections,
+    projection_epilogue.residual,
+    residual_norm.residual_norm,
+    rope_and_cache.rope_and_cache,
+    elementwise_chain.elementwise_chain,
+)
+
+
+def optimize(graph: Graph, launcher: Launcher, options: Options) -> Report:
+    report = Report(len(graph.dag))
+    rules: list[Rule] = []
+    fold_constants(graph)
+    if options.fuse:
+        remove_repeated(graph)
+        rules += _FUSIONS
+    if launcher.packs_weights:
+        pack = pack_weights.int8_weight if options.int8_weights else pack_weights.packed_weight
+        rules.insert(0, pack_weights.embedding)
+        rules += [pack, quantize_in_producer.quantize_in_producer]
+    remove_dead(graph)
+    for rule in rules:
+        apply_rule(graph, rule, launcher, report)
+    fold_constants(graph)
+    remove_dead(graph)
+    return report

@@ -1,0 +1,69 @@
+"""Removes the nodes that need not run: dead ones, repeated ones, and those of constants alone."""
+
+from collections.abc import Hashable
+from functools import partial
+
+import torch
+
+from atb_py.graphs.constants import Undo, derive
+from atb_py.graphs.graph import Graph, Node, Value
+from atb_py.graphs.sizes import is_static
+from atb_py.kernels.schedule import TORCH_DTYPES
+from atb_py.ops._op import Op
+from atb_py.ops.reshape import Expand
+from atb_py.ops.slice import Narrow
+from atb_py.ops.transpose import Transpose
+from atb_py.tiling._spec import FLOATS, DType
+
+
+def remove_dead(graph: Graph) -> None:
+    for node in reversed(graph.nodes()):
+        if not node.has_effects and not any(value.users or value.is_output for value in node.outputs):
+            graph.remove(node)
+
+
+def _is_function_of_inputs(node: Node) -> bool:
+    return not node.has_effects and not any(value.root.is_written for value in node.given + node.outputs)
+
+
+def remove_repeated(graph: Graph) -> None:
+    seen: dict[Hashable, Node] = {}
+    for node in filter(_is_function_of_inputs, graph.nodes()):
+        first = seen.setdefault((node.op, *(value and (value.constant or value) for value in node.inputs)), node)
+        if first is not node:
+            for old, new in zip(node.outputs, first.outputs, strict=True):
+                graph.redirect(old, new)
+            graph.remove(node)
+
+
+def fold_constants(graph: Graph) -> None:
+    for node in filter(_is_foldable, graph.nodes()):
+        sources = [value.constant for value in node.given if value.constant]
+        places = tuple(value is not None for value in node.inputs)
+        for i, output in enumerate(node.outputs):
+            compute = partial(_compute, node.op, places, i, output.dtype)
+            graph.redirect(
+                output, Value.of(derive((node.op, places, i), sources, output.spec, compute, _undo(node.op)))
+            )
+        graph.remove(node)
+
+
+def _is_foldable(node: Node) -> bool:
+    # Slices and broadcasts are free as views, and would cost memory as constants. Indices are checked by kernels.
+    if isinstance(node.op, Expand | Narrow) or not all(value.constant for value in node.given):
+        return False
+    floats = all(value.dtype in FLOATS for value in node.given)
+    has_reference = type(node.op).reference is not Op.reference
+    return floats and has_reference and _is_function_of_inputs(node) and all(is_static(v.spec) for v in node.outputs)
+
+
+def _compute(op: Op, places: tuple[bool, ...], index: int, dtype: DType, *tensors: torch.Tensor) -> torch.Tensor:
+    given = iter(tensors)
+    return op.reference(*(next(given) if place else None for place in places))[index].to(TORCH_DTYPES[dtype])
+
+
+def _undo(op: Op) -> Undo | None:
+    """A weight that is transposed on its way to being packed is still held only once."""
+    if not isinstance(op, Transpose):
+        return None
+    return lambda tensor, _: tensor.movedim(tuple(range(len(op.perm))), op.perm)

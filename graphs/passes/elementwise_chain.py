@@ -1,0 +1,67 @@
+"""Any chain or tree of element-wise nodes becomes one program, and so one launch."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from atb_py.graphs.graph import Node, Value
+from atb_py.graphs.passes.rewriting import Rewrite, op_of, rule
+from atb_py.ops._view import is_unit
+from atb_py.ops.elementwise import Elementwise
+from atb_py.tiling._spec import FLOATS
+from atb_py.tiling.elementwise import MAX_INPUTS, MAX_INSTRUCTIONS, Instruction, Opcode
+
+_COSTLY = frozenset(Opcode(code) for code in range(Opcode.SQRT, Opcode.GELU_TANH + 1)) - {Opcode.RELU}
+
+
+@rule("element-wise chain", Elementwise, backwards=True)
+def elementwise_chain(root: Node, rewrite: Rewrite) -> None:
+    group = _gather(root) if _on_floats(root) else [root]
+    if len(group) == 1:
+        return
+    rewrite.take(*group)
+    inputs = _inputs(group)
+    registers = {value: i for i, value in enumerate(inputs)}
+    program: list[Instruction] = []
+    for node in reversed(group):
+        local = [registers[value] for value in node.given]
+        for instruction in op_of(node, Elementwise).program:
+            program.append(replace(instruction, a=local[instruction.a], b=local[instruction.b]))
+            local.append(len(inputs) + len(program) - 1)
+        registers[node.outputs[0]] = local[-1]
+    op = Elementwise(len(inputs), tuple(program), root.outputs[0].dtype, floating=True)
+    rewrite.replace(root.outputs, rewrite.emit(op, *inputs))
+
+
+def _on_floats(node: Node) -> bool:
+    floats = any(value.dtype in FLOATS for value in node.given)
+    return isinstance(node.op, Elementwise) and not node.op.on_integers(floats)
+
+
+def _gather(root: Node) -> list[Node]:
+    """The root and the producers that only the group reads, each after all of its users."""
+    group, members = [root], {root}
+    length = len(op_of(root, Elementwise).program)
+    for member in group:
+        for value in member.given:
+            node = value.producer
+            if not node or node in members or not _on_floats(node) or value.dtype not in FLOATS:
+                continue
+            if value.is_output or not members.issuperset(value.users) or _would_repeat_work(node, root):
+                continue
+            grown = length + len(op_of(node, Elementwise).program)
+            if grown <= MAX_INSTRUCTIONS and len(_inputs([*group, node])) <= MAX_INPUTS:
+                group.append(node)
+                members.add(node)
+                length = grown
+    return group
+
+
+def _inputs(group: Sequence[Node]) -> list[Value]:
+    members = set(group)
+    return list({value: None for node in group for value in node.given if value.producer not in members})
+
+
+def _would_repeat_work(node: Node, root: Node) -> bool:
+    """A costly function of a small tensor is better done once than for each element that it is broadcast to."""
+    axes = [sum(not is_unit(size) for size in n.outputs[0].shape) for n in (node, root)]
+    return axes[0] < axes[1] and any(i.opcode in _COSTLY for i in op_of(node, Elementwise).program)

@@ -1,0 +1,58 @@
+"""What follows a projection is done while its sums are still in cache: bias, SwiGLU, residual."""
+
+from atb_py.graphs.graph import Node, Value
+from atb_py.graphs.passes.rewriting import Rewrite, either_way, made_by, rule
+from atb_py.graphs.passes.stacking import is_plain_linear, stack_projections
+from atb_py.ops._checks import squeezed
+from atb_py.ops.activation import Swiglu
+from atb_py.ops.elementwise import Elementwise, plain
+from atb_py.ops.linear import Linear
+from atb_py.tiling._spec import FLOATS
+from atb_py.tiling.elementwise import Opcode
+
+
+def _sums_with_linear(node: Node) -> list[tuple[Node, Value]]:
+    """If the node adds something to a projection that nobody else reads: the projection, and what is added."""
+    pairs = either_way(node) if node.op == plain(Opcode.ADD) else []
+    found = [(made_by(y, Linear), other) for y, other in pairs if y is not other and other.dtype in FLOATS]
+    usable = [(linear, other) for linear, other in found if linear and not linear.input("residual")]
+    return sorted(usable, key=lambda pair: pair[0].outputs[0].only_user is not node)
+
+
+@rule("bias into the projection", Elementwise)
+def bias(node: Node, rewrite: Rewrite) -> None:
+    for linear, addend in _sums_with_linear(node):
+        x, weight = linear.given[:2]
+        if is_plain_linear(linear) and not linear.input("bias") and squeezed(addend.shape) == weight.shape[-2:-1]:
+            rewrite.take(linear)
+            rewrite.replace(node.outputs, rewrite.emit(linear.op, x, weight, addend))
+            return
+
+
+@rule("residual into the projection", Elementwise)
+def residual(node: Node, rewrite: Rewrite) -> None:
+    for linear, addend in _sums_with_linear(node)[:1]:
+        rewrite.take(linear)
+        rewrite.replace(node.outputs, rewrite.emit(linear.op, *linear.inputs[:3], addend))
+
+
+@rule("SwiGLU into the projection", Swiglu)
+def swiglu(node: Node, rewrite: Rewrite) -> None:
+    linear = node.given[0].producer
+    if linear and is_plain_linear(linear):
+        rewrite.take(linear)
+        rewrite.replace(node.outputs, rewrite.emit(Linear(swiglu=True), *linear.inputs))
+
+
+@rule("gate, up and SwiGLU into one projection", Elementwise)
+def gate_and_up(node: Node, rewrite: Rewrite) -> None:
+    for activated, other in either_way(node) if node.op == plain(Opcode.MUL) else ():
+        silu = made_by(activated, plain(Opcode.SILU))
+        gate, up = silu and silu.given[0].producer, other.producer
+        if not (gate and up and is_plain_linear(gate) and is_plain_linear(up)):
+            continue
+        if gate.given[0] is up.given[0] and gate.outputs[0].spec == up.outputs[0].spec:
+            rewrite.take(silu, gate, up)
+            weights = stack_projections([gate, up])
+            rewrite.replace(node.outputs, rewrite.emit(Linear(swiglu=True), gate.given[0], *weights))
+            return

@@ -1,0 +1,158 @@
+"""Applies a rule to a graph. A rule only proposes; what makes a rewrite safe is checked here, for all of them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar
+
+from atb_py.graphs.graph import Graph, Node, Value
+from atb_py.kernels.schedule import Launcher
+from atb_py.ops._op import Op, ViewOp
+from atb_py.tiling._errors import AtbError
+
+
+class Decline(AtbError):
+    """The pattern is there, but is not to be fused. `explain` shows the message."""
+
+
+class Rewrite:
+    """A rule fills this in: the nodes to take out, those to put in, and which new value stands for which old."""
+
+    def __init__(self, graph: Graph, root: Node) -> None:
+        self.graph = graph
+        self.old: dict[Node, None] = {root: None}
+        self.new: list[Node] = []
+        self.replacements: dict[Value, Value] = {}
+
+    def take(self, *nodes: Node | None) -> None:
+        self.old.update(dict.fromkeys(filter(None, nodes)))
+
+    def emit(self, op: Op, *inputs: Value | None) -> list[Value]:
+        """Shapes that the op refuses decline the rewrite."""
+        self.new.append(Node(op, inputs, ""))
+        return self.new[-1].outputs
+
+    def replace(self, old: Sequence[Value], new: Sequence[Value]) -> None:
+        self.replacements.update(zip(old, new, strict=True))
+
+
+class Rule(NamedTuple):
+    title: str
+    root: type[Op]
+    propose: Callable[[Node, Rewrite], None]  # emits nothing where the pattern is absent
+    backwards: bool = False  # visits consumers before their producers
+
+
+def rule(title: str, root: type[Op], *, backwards: bool = False) -> Callable[[Callable[[Node, Rewrite], None]], Rule]:
+    return lambda propose: Rule(title, root, propose, backwards)
+
+
+class Note(NamedTuple):
+    rule: str
+    nodes: tuple[str, ...]
+    reason: str = ""
+
+
+@dataclass
+class Report:
+    nodes: int  # as written
+    fused: list[Note] = field(default_factory=list)
+    declined: list[Note] = field(default_factory=list)
+
+
+def apply_rule(graph: Graph, rule: Rule, launcher: Launcher, report: Report) -> None:
+    roots = [node for node in graph.dag if isinstance(node.op, rule.root)]
+    for node in sorted(roots, key=lambda node: (node.rank, node.serial), reverse=rule.backwards):
+        if node not in graph:
+            continue
+        rewrite = Rewrite(graph, node)
+        try:
+            rule.propose(node, rewrite)
+            if not rewrite.new:
+                continue
+            _check(rewrite, launcher)
+        except AtbError as reason:
+            report.declined.append(Note(rule.title, _names(rewrite), str(reason)))
+        else:
+            report.fused.append(Note(rule.title, _names(rewrite)))
+            _commit(rewrite)
+
+
+def _names(rewrite: Rewrite) -> tuple[str, ...]:
+    nodes = sorted(rewrite.old, key=lambda node: (node.rank, node.serial))
+    return tuple(dict.fromkeys(node.name for node in nodes if not isinstance(node.op, ViewOp)))
+
+
+def _check(rewrite: Rewrite, launcher: Launcher) -> None:
+    for node in rewrite.old:
+        for value in node.outputs:
+            if new := rewrite.replacements.get(value):
+                if new.spec != value.spec:
+                    raise Decline(f"it would give {new.spec} where {node.name} gives {value.spec}")
+            elif value.is_output or any(user not in rewrite.old for user in value.users):
+                raise Decline(f"the result of {node.name} is needed elsewhere")
+    for node in rewrite.new:
+        if not isinstance(node.op, ViewOp) and not (node.op.kernel and launcher.has_kernel(node.op.kernel.kernel)):
+            raise Decline(f"{launcher.description} has no kernel for the result")
+        if any(value.producer in rewrite.old for value in node.given):
+            raise Decline("one of its own results is among its inputs")
+    if between := _node_between(rewrite):
+        raise Decline(f"{between.name} must run in between")
+
+
+def _node_between(rewrite: Rewrite) -> Node | None:
+    """A node on a path out of the old nodes and back in. Ranks keep the search near them."""
+    dag, old = rewrite.graph.dag, rewrite.old
+    last = max(node.rank for node in old)
+    waiting = list({after: None for node in old for after in dag.successors(node) if after not in old})
+    seen = set(waiting)
+    for node in waiting:
+        for after in dag.successors(node) if node.rank <= last else ():
+            if after in old:
+                return node
+            if after not in seen:
+                seen.add(after)
+                waiting.append(after)
+    return None
+
+
+def _commit(rewrite: Rewrite) -> None:
+    graph, old = rewrite.graph, rewrite.old
+    before = [a for a, _, edge in graph.dag.in_edges(old, data=True) if "ordering" in edge and a not in old]
+    after = [b for _, b, edge in graph.dag.out_edges(old, data=True) if "ordering" in edge and b not in old]
+    names, rank = _names(rewrite), min(node.rank for node in old)
+    for node in rewrite.new:
+        node.name, node.rank = (
+            names[0] if len(names) == 1 else f"{names[0]}..{names[-1].rpartition('..')[2]}",
+            rank,
+        )
+        graph.add(node)
+        if not isinstance(node.op, ViewOp):
+            for other in before:
+                graph.order(other, node)
+            for other in after:
+                graph.order(node, other)
+    for node in old:
+        graph.remove(node)
+    for value, new in rewrite.replacements.items():
+        graph.redirect(value, new)
+    graph.raise_ranks(rewrite.new)
+
+
+_O = TypeVar("_O", bound=Op)
+
+
+def made_by(value: Value | None, op: Op | type[Op]) -> Node | None:
+    """The node that makes the value, if it is that op, or of that class."""
+    node = value and value.producer
+    return node if node and (isinstance(node.op, op) if isinstance(op, type) else node.op == op) else None
+
+
+def op_of(node: Node, kind: type[_O]) -> _O:
+    assert isinstance(node.op, kind)
+    return node.op
+
+
+def either_way(node: Node) -> list[tuple[Value, Value]]:
+    """The two inputs of a commutative node, in both orders."""
+    a, b = node.given
+    return [(a, b), (b, a)]

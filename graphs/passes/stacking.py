@@ -1,0 +1,50 @@
+"""Joins constant weights along their output axis, for the fusions that merge projections."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from atb_py.graphs.constants import Constant, derive
+from atb_py.graphs.graph import Node, Value
+from atb_py.graphs.passes.rewriting import Decline
+from atb_py.ops.linear import Linear
+from atb_py.tiling._spec import DType, TensorSpec
+
+
+def stack_projections(linears: Sequence[Node]) -> tuple[Value, Value | None]:
+    """One weight, and one bias if any has one, for plain Linear nodes."""
+    weights = [linear.given[1] for linear in linears]
+    biases = [linear.input("bias") for linear in linears]
+    if not all(value.constant for linear in linears for value in linear.given[1:]):
+        raise Decline("weights that are given at the call would have to be copied on every call")
+    if len({weight.dtype for weight in weights}) > 1 or any(weight.spec.rank != 2 for weight in weights):
+        raise Decline("the weights are not matrices of one dtype")
+    sizes = [weight.shape[0] for weight in weights]
+    spec = TensorSpec((sum(sizes), weights[0].shape[1]), weights[0].dtype)
+    weight = derive("stack", _constants(weights), spec, _cat, lambda whole, i: whole.split(sizes)[i])
+    if not any(biases):
+        return Value.of(weight), None
+    present = tuple(bias is not None for bias in biases)
+    spec = TensorSpec((sum(sizes),), DType.FLOAT32)
+    bias = derive(("stack", *sizes, *present), _constants(biases), spec, partial(_cat_biases, sizes, present))
+    return Value.of(weight), Value.of(bias)
+
+
+def _constants(values: Sequence[Value | None]) -> list[Constant]:
+    return [value.constant for value in values if value and value.constant]
+
+
+def _cat(*weights: torch.Tensor) -> torch.Tensor:
+    return torch.cat(weights)
+
+
+def _cat_biases(sizes: Sequence[int], present: Sequence[bool], *biases: torch.Tensor) -> torch.Tensor:
+    given = (bias.flatten().float() for bias in biases)
+    zeros = partial(torch.zeros, dtype=torch.float32, device=biases[0].device)
+    return torch.cat([next(given) if has else zeros(size) for size, has in zip(sizes, present, strict=True)])
+
+
+def is_plain_linear(node: Node | None) -> bool:
+    """A product and perhaps a bias, with nothing fused after them."""
+    return bool(node and node.op == Linear() and not node.input("residual"))
