@@ -1,0 +1,99 @@
+"""Fused inference graphs from ATB-style operations. The names here are public; the submodules are not."""
+
+from atb_py.functional._attention import attention, paged_attention, reshape_and_cache, rope, self_attention
+from atb_py.functional._five import colwise_mul, norm_rope_concat, pad, rope_matrix, trig, unpad
+from atb_py.functional._layers import activation, elewise, layer_norm, linear, rms_norm, softmax, swiglu
+from atb_py.functional._shapes import concat, gather, slice, split, transpose
+from atb_py.graphs.builder import Builder
+from atb_py.graphs.custom_op import custom_op
+from atb_py.graphs.function_graph import graph
+from atb_py.graphs.operation import Operation
+from atb_py.graphs.plan import Plan
+from atb_py.models._decoder import Batch, Decoder
+from atb_py.models._llm import LLM
+from atb_py.ops._enums import AclDataType
+from atb_py.ops.activation import ActivationParam, ActivationType
+from atb_py.ops.colwise_mul import ColwiseMulParam
+from atb_py.ops.concat import ConcatParam
+from atb_py.ops.elewise import ElewiseParam
+from atb_py.ops.gather import GatherParam
+from atb_py.ops.layer_norm import LayerNormParam
+from atb_py.ops.linear import LinearParam
+from atb_py.ops.norm_rope_concat import ConcatOrder, NormRopeConcatParam, NormType, RopeType
+from atb_py.ops.pad import PadParam
+from atb_py.ops.paged_attention import PagedAttentionParam
+from atb_py.ops.reshape_and_cache import ReshapeAndCacheParam
+from atb_py.ops.rms_norm import RmsNormParam
+from atb_py.ops.rope import RopeParam
+from atb_py.ops.rope_matrix import RopeMatrixParam
+from atb_py.ops.self_attention import SelfAttentionParam
+from atb_py.ops.slice import SliceParam
+from atb_py.ops.softmax import SoftmaxParam
+from atb_py.ops.split import SplitParam
+from atb_py.ops.transpose import TransposeParam
+from atb_py.ops.trig import TrigParam
+from atb_py.ops.unpad import UnpadParam
+from atb_py.tiling._errors import AtbError
+from atb_py.tiling._spec import TensorSpec
+
+__all__ = [
+    "LLM",
+    "AclDataType",
+    "ActivationParam",
+    "ActivationType",
+    "AtbError",
+    "Batch",
+    "Builder",
+    "ColwiseMulParam",
+    "ConcatOrder",
+    "ConcatParam",
+    "Decoder",
+    "ElewiseParam",
+    "GatherParam",
+    "LayerNormParam",
+    "LinearParam",
+    "NormRopeConcatParam",
+    "NormType",
+    "Operation",
+    "PadParam",
+    "PagedAttentionParam",
+    "Plan",
+    "ReshapeAndCacheParam",
+    "RmsNormParam",
+    "RopeMatrixParam",
+    "RopeParam",
+    "RopeType",
+    "SelfAttentionParam",
+    "SliceParam",
+    "SoftmaxParam",
+    "SplitParam",
+    "TensorSpec",
+    "TransposeParam",
+    "TrigParam",
+    "UnpadParam",
+    "activation",
+    "attention",
+    "colwise_mul",
+    "concat",
+    "custom_op",
+    "elewise",
+    "gather",
+    "graph",
+    "layer_norm",
+    "linear",
+    "norm_rope_concat",
+    "pad",
+    "paged_attention",
+    "reshape_and_cache",
+    "rms_norm",
+    "rope",
+    "rope_matrix",
+    "self_attention",
+    "slice",
+    "softmax",
+    "split",
+    "swiglu",
+    "transpose",
+    "trig",
+    "unpad",
+]

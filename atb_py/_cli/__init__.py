@@ -1,0 +1,25 @@
+"""The `atb` command, one module a subcommand."""
+
+import sys
+
+import typer
+
+from atb_py._cli import explain, generate, ops
+from atb_py.tiling._errors import AtbError, printable
+
+app = typer.Typer(
+    help="Fused inference graphs from ATB-style operations.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(generate.generate)
+app.command()(explain.explain)
+app.command()(ops.ops)
+
+
+def main() -> None:
+    try:
+        app()
+    except (AtbError, OSError) as error:
+        sys.exit(f"atb: {printable(str(error))}")

@@ -1,0 +1,1 @@
+"""Language models as planned graphs. Private: `atb_py` exports `LLM`, `Decoder` and `Batch`."""

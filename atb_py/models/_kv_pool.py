@@ -1,0 +1,54 @@
+"""LLM's own KV memory: blocks that sequences borrow."""
+
+import heapq
+import os
+import threading
+
+import torch
+
+from atb_py.models._decoder import KVSpec
+from atb_py.tiling._errors import expect
+from atb_py.tiling._platform import ceil_div
+
+BLOCK_SIZE = 32
+
+_DEFAULT_SEQUENCES = 64
+
+
+class KVPool:
+    def __init__(self, spec: KVSpec, device: torch.device, context_length: int, size: int | None) -> None:
+        self.block_bytes = BLOCK_SIZE * spec.bytes_per_token
+        if size is None:
+            size = min(_DEFAULT_SEQUENCES * blocks_for(context_length) * self.block_bytes, _memory_size(device) // 4)
+        enough = isinstance(size, int) and size >= self.block_bytes
+        expect(enough, "kv_cache_bytes", f"an int of at least one block, {self.block_bytes}", repr(size))
+        self.blocks = size // self.block_bytes
+        # A head's keys lie together within a block. On CPU, pages that no sequence has used take no memory.
+        shape = (self.blocks, spec.kv_heads, BLOCK_SIZE, spec.head_dim)
+        with torch.inference_mode(False):
+            self.memory = [
+                tuple(torch.empty(shape, dtype=spec.dtype, device=device).transpose(1, 2) for _ in "kv")
+                for _ in range(spec.layers)
+            ]
+        self._free = list(range(self.blocks))  # a heap: the lowest go first, so the same pages are used again
+        self._lock = threading.Lock()
+
+    def take(self, count: int) -> list[int] | None:
+        with self._lock:
+            return [heapq.heappop(self._free) for _ in range(count)] if count <= len(self._free) else None
+
+    def give_back(self, blocks: list[int]) -> None:
+        with self._lock:
+            while blocks:
+                heapq.heappush(self._free, blocks.pop())
+
+
+def blocks_for(tokens: int) -> int:
+    return ceil_div(tokens, BLOCK_SIZE)
+
+
+def _memory_size(device: torch.device) -> int:
+    if device.type == "cpu":
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    free: int = torch.get_device_module(device).mem_get_info(device)[0]
+    return free

@@ -1,0 +1,94 @@
+"""A model's tokenizer and chat template. Both load on first use: token ids need neither."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from atb_py.models._files import read_json, unreadable
+from atb_py.tiling._errors import AtbError
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+class Text:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self.has_tokenizer = (folder / "tokenizer.json").exists()
+
+    @cached_property
+    def _tokenizer(self) -> "Tokenizer":
+        from tokenizers import Tokenizer
+
+        path = self._folder / "tokenizer.json"
+        try:
+            tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise unreadable(path, error) from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    @cached_property
+    def _config(self) -> dict[str, Any]:
+        special = read_json(self._folder / "special_tokens_map.json", optional=True)
+        return special | read_json(self._folder / "tokenizer_config.json", optional=True)
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        path = self._folder / "chat_template.jinja"
+        template = path.read_text("utf-8-sig") if path.exists() else self._config.get("chat_template")
+        if isinstance(template, list):
+            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        return template
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise AtbError(f"prompt: not valid Unicode at character {error.start}") from None
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids)))
+
+    def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
+        """Pieces that join up to `decode`'s text, and never end within a character."""
+        from tokenizers.decoders import DecodeStream
+
+        stream, seen, length = DecodeStream(skip_special_tokens=True), [], 0
+        for token in ids:
+            seen.append(token)
+            if piece := stream.step(self._tokenizer, token):
+                length += len(piece)
+                yield piece
+        if rest := self.decode(seen)[length:]:
+            yield rest
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        from jinja2 import TemplateError
+        from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+        if self.chat_template is None:
+            raise AtbError(f"{self._folder}: the model has no chat template; give it a plain prompt")
+
+        def refuse(message: str) -> NoReturn:
+            raise TemplateError(message)
+
+        # A template is a stranger's code, so it runs in Jinja's sandbox.
+        jinja = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+        tokens = {name: value for name, value in self._config.items() if name.endswith("_token") and value}
+        tokens = {name: value["content"] if isinstance(value, dict) else value for name, value in tokens.items()}
+        helpers = {"raise_exception": refuse, "strftime_now": datetime.now().strftime}
+        try:
+            template = jinja.from_string(self.chat_template)
+            text = template.render(messages=messages, add_generation_prompt=True, tools=None, **tokens, **helpers)
+        except (TemplateError, TypeError) as error:
+            raise AtbError(f"the chat template failed: {error}") from None
+        return self.encode(text, add_special_tokens=False)
