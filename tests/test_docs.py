@@ -1,0 +1,36 @@
+"""Runs the Python in the README and the manual: a page's blocks in order, in one namespace and an empty folder."""
+
+from pathlib import Path
+
+import pytest
+from markdown_it import MarkdownIt
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page):
+    """Each is padded with empty lines, so that a traceback points into the page."""
+    for token in MarkdownIt().parse(page.read_text("utf-8")):
+        if token.type == "fence" and token.info.startswith("py") and 'title="not run"' not in token.info:
+            yield "\n" * (token.map[0] + 1) + token.content
+
+
+def run(page):
+    namespace = {"__name__": "__main__"}
+    for block in blocks(page):
+        exec(compile(block, page, "exec"), namespace)
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page))], ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run(page)
+
+
+def test_a_failing_block_is_found_by_its_line(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text('```python\nx = 0\n```\n\n```python title="not run"\nx = 1\n```\n\n```python\n1 / x\n```\n')
+    with pytest.raises(ZeroDivisionError) as caught:
+        run(page)
+    assert caught.traceback[-1].lineno + 1 == 10
