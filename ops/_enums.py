@@ -55,6 +55,12 @@ class DynamicQuantType(Choice):
     DYNAMIC_QUANT_ASYMMETRIC = 2
 
 
+class CommMode(Choice):
+    COMM_UNDEFINED = -1
+    COMM_MULTI_PROCESS = 0
+    COMM_MULTI_THREAD = 1
+
+
 class AttentionQuantType(Choice):
     TYPE_QUANT_UNQUANT = 0
     TYPE_DEQUANT_FUSION = 1

@@ -104,17 +104,18 @@ class Param(Fields):
         """Checks the combination of fields, and freezes it."""
         raise NotImplementedError
 
-    def _only_default(self, *paths: str) -> None:
+    def _only_default(self, *paths: str, within: str = "") -> None:
         """Refuses, by name, modes that these fields would turn on. A path may reach into a struct."""
         for path in paths:
             *structs, name = path.split(".")
             owner: Fields = getattr(self, structs[0]) if structs else self
             if (value := getattr(owner, name)) != type(owner).model_fields[name].default:
-                raise unsupported(path, value)
+                raise unsupported(path, value, within)
 
 
-def unsupported(field: str, value: object) -> AtbError:
-    return AtbError(f"{field}: {getattr(value, 'name', value)} is not supported")
+def unsupported(field: str, value: object, within: str = "") -> AtbError:
+    """`within` names the mode that rules the value out, if others allow it."""
+    return AtbError(f"{field}: {getattr(value, 'name', value)} is not supported{within and f' with {within}'}")
 
 
 def present(**inputs: object) -> tuple[str, ...]:

@@ -36,7 +36,7 @@ _EXACT = (
     Opcode.MUL,
 )
 _ROUNDINGS = {DType.FLOAT16: Opcode.ROUND_FLOAT16, DType.BFLOAT16: Opcode.ROUND_BFLOAT16}
-_REAL = [dtype for dtype in DType if dtype not in (DType.NONE, DType.COMPLEX64, DType.Q16)]
+_REAL = [dtype for dtype in DType if dtype not in (DType.NONE, DType.COMPLEX64, DType.Q16, DType.UINT64)]
 
 
 @dataclass(frozen=True)

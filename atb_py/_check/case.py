@@ -21,12 +21,22 @@ LAYOUTS: tuple[Layout, ...] = ("dense", "padded", "reversed")
 
 
 class Case:
-    """`function(*tensors, **options)` is a unit call, a graph, or a Param, which takes its tensors in a list."""
+    """`function(*tensors, **options)` is a unit call, a graph, or a Param, which takes its tensors in a list.
+
+    `quantized` allows an int8 result to be one step off, as a value next to a tie may round either way.
+    """
 
     def __init__(
-        self, name: str, function: Any, *tensors: torch.Tensor | None, exact: bool = False, **options: Any
+        self,
+        name: str,
+        function: Any,
+        *tensors: torch.Tensor | None,
+        exact: bool = False,
+        quantized: bool = False,
+        **options: Any,
     ) -> None:
-        self.name, self.tensors, self.exact = name, tensors, exact
+        self.name, self.tensors, self.exact, self.quantized = name, tensors, exact, quantized
+        self.param = function if isinstance(function, Param) else None
         self.function: Callable[..., Any] = partial(function, **options) if callable(function) else _forward(function)
 
 

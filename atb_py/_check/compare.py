@@ -13,11 +13,13 @@ from atb_py.kernels.schedule import TORCH_DTYPES
 TOLERANCES = {torch.bfloat16: 2.0**-7, torch.float16: 2.0**-9, torch.float32: 2.0**-14, torch.complex64: 2.0**-14}
 
 
-def error(result: torch.Tensor, truth: torch.Tensor, *, exact: bool = False) -> float:
+def error(result: torch.Tensor, truth: torch.Tensor, *, exact: bool = False, quantized: bool = False) -> float:
     """The largest error, as a share of its tolerance: above 1 is a failure."""
     result = result.cpu()
     if result.shape != truth.shape:
         return math.inf
+    if quantized and result.dtype == torch.int8 and result.numel():
+        return float((result.int() - truth.int()).abs().max())
     rounded = truth.to(result.dtype)
     same = (result == rounded) | ((result != result) & (rounded != rounded))
     if exact or result.dtype not in TOLERANCES:
@@ -33,4 +35,5 @@ def worst_error(case: Case) -> float:
     nesting.flatten(case.function(*case.tensors), results)
     if [result.dtype for result in results] != [TORCH_DTYPES[spec.dtype] for _, spec in expected]:
         return math.inf
-    return max(error(result, truth, exact=case.exact) for result, (truth, _) in zip(results, expected, strict=True))
+    pairs = zip(results, expected, strict=True)
+    return max(error(result, truth, exact=case.exact, quantized=case.quantized) for result, (truth, _) in pairs)

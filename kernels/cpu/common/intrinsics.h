@@ -30,7 +30,7 @@ ATB_INLINE Vec as_floats(Bits b) { return xsimd::bitwise_cast<float>(b); }
 
 // Each instruction set defines:
 //   load_halves, store_halves   16-bit values to and from the low halves of the lanes
-//   store_shorts                lanes, already within range, as int16
+//   store_shorts, store_bytes   lanes, already within range, as int16 or int8
 //   load_byte_pairs             two int8 values to a lane, widened to two int16
 //   dot_pairs                   a.low * b.low + a.high * b.high, in each lane
 //   load and store for f16
@@ -45,6 +45,7 @@ ATB_INLINE void store_256(void* p, __m256i v) { _mm256_storeu_si256(static_cast<
 ATB_INLINE Bits load_halves(const void* p) { return _mm512_cvtepu16_epi32(load_256(p)); }
 ATB_INLINE void store_halves(void* p, Bits b) { store_256(p, _mm512_cvtepi32_epi16(b)); }
 ATB_INLINE void store_shorts(void* p, Ints v) { store_256(p, _mm512_cvtepi32_epi16(v)); }
+ATB_INLINE void store_bytes(void* p, Ints v) { _mm_storeu_si128(static_cast<__m128i*>(p), _mm512_cvtepi32_epi8(v)); }
 ATB_INLINE Ints load_byte_pairs(const void* p) { return _mm512_cvtepi8_epi16(load_256(p)); }
 ATB_INLINE Ints dot_pairs(Ints a, Ints b) { return _mm512_madd_epi16(a, b); }
 ATB_INLINE Vec load(const f16* p) { return _mm512_cvtph_ps(load_256(p)); }
@@ -65,6 +66,10 @@ ATB_INLINE void store_halves(void* p, Bits b) {
 ATB_INLINE void store_shorts(void* p, Ints v) {
   store_128(p, _mm_packs_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1)));
 }
+ATB_INLINE void store_bytes(void* p, Ints v) {
+  const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1));
+  _mm_storel_epi64(static_cast<__m128i*>(p), _mm_packs_epi16(shorts, shorts));
+}
 ATB_INLINE Ints load_byte_pairs(const void* p) { return _mm256_cvtepi8_epi16(load_128(p)); }
 ATB_INLINE Ints dot_pairs(Ints a, Ints b) { return _mm256_madd_epi16(a, b); }
 ATB_INLINE Vec load(const f16* p) { return _mm256_cvtph_ps(load_128(p)); }
@@ -78,6 +83,10 @@ inline constexpr int kRegisters = 32;
 ATB_INLINE Bits load_halves(const void* p) { return vmovl_u16(vld1_u16(static_cast<const uint16_t*>(p))); }
 ATB_INLINE void store_halves(void* p, Bits b) { vst1_u16(static_cast<uint16_t*>(p), vmovn_u32(b)); }
 ATB_INLINE void store_shorts(void* p, Ints v) { vst1_s16(static_cast<int16_t*>(p), vmovn_s32(v)); }
+ATB_INLINE void store_bytes(void* p, Ints v) {
+  const int8x8_t bytes = vmovn_s16(vcombine_s16(vmovn_s32(v), vmovn_s32(v)));
+  std::memcpy(p, &bytes, 4);
+}
 ATB_INLINE Ints load_byte_pairs(const void* p) {
   return vreinterpretq_s32_s16(vmovl_s8(vld1_s8(static_cast<const int8_t*>(p))));
 }
@@ -98,6 +107,10 @@ ATB_INLINE __m128i load_64(const void* p) { return _mm_loadl_epi64(static_cast<c
 ATB_INLINE Bits load_halves(const void* p) { return _mm_unpacklo_epi16(load_64(p), _mm_setzero_si128()); }
 ATB_INLINE void store_shorts(void* p, Ints v) { _mm_storel_epi64(static_cast<__m128i*>(p), _mm_packs_epi32(v, v)); }
 ATB_INLINE void store_halves(void* p, Bits b) { store_shorts(p, _mm_srai_epi32(_mm_slli_epi32(b, 16), 16)); }
+ATB_INLINE void store_bytes(void* p, Ints v) {
+  const __m128i shorts = _mm_packs_epi32(v, v), bytes = _mm_packs_epi16(shorts, shorts);
+  std::memcpy(p, &bytes, 4);
+}
 ATB_INLINE Ints load_byte_pairs(const void* p) {
   return _mm_srai_epi16(_mm_unpacklo_epi8(_mm_setzero_si128(), load_64(p)), 8);
 }
@@ -132,6 +145,11 @@ ATB_INLINE void store(bf16* p, Vec v) {
   const Bits bits = as_bits(v);
   const Bits rounded = bits + 0x7fffu + ((bits >> 16) & 1u);
   store_halves(p, (rounded | as_bits(xsimd::bitwise_cast(isnan(v)))) >> 16);
+}
+
+// Rounds to nearest even, and saturates. NaN becomes zero.
+ATB_INLINE void store(int8_t* p, Vec v) {
+  store_bytes(p, nearbyint_as_int(select(isnan(v), Vec(0.f), min(max(v, Vec(-128.f)), Vec(127.f)))));
 }
 
 }  // namespace atb
