@@ -1,6 +1,7 @@
 """Fused inference graphs from ATB-style operations. The names here are public; the submodules are not."""
 
 from atb_py.functional._attention import attention, paged_attention, reshape_and_cache, rope, self_attention
+from atb_py.functional._experts import grouped_linear, route
 from atb_py.functional._five import colwise_mul, norm_rope_concat, pad, rope_matrix, trig, unpad
 from atb_py.functional._layers import activation, elewise, layer_norm, linear, rms_norm, softmax, swiglu
 from atb_py.functional._shapes import concat, gather, slice, split, transpose
@@ -13,10 +14,14 @@ from atb_py.models._decoder import Batch, Decoder
 from atb_py.models._llm import LLM
 from atb_py.ops._enums import AclDataType
 from atb_py.ops.activation import ActivationParam, ActivationType
+from atb_py.ops.block_copy import BlockCopyParam
 from atb_py.ops.colwise_mul import ColwiseMulParam
 from atb_py.ops.concat import ConcatParam
 from atb_py.ops.elewise import ElewiseParam
+from atb_py.ops.fa_update import FaUpdateParam
 from atb_py.ops.gather import GatherParam
+from atb_py.ops.gating import GatingParam
+from atb_py.ops.group_topk import GroupTopkParam
 from atb_py.ops.layer_norm import LayerNormParam
 from atb_py.ops.linear import LinearParam
 from atb_py.ops.norm_rope_concat import ConcatOrder, NormRopeConcatParam, NormType, RopeType
@@ -43,13 +48,17 @@ __all__ = [
     "ActivationType",
     "AtbError",
     "Batch",
+    "BlockCopyParam",
     "Builder",
     "ColwiseMulParam",
     "ConcatOrder",
     "ConcatParam",
     "Decoder",
     "ElewiseParam",
+    "FaUpdateParam",
     "GatherParam",
+    "GatingParam",
+    "GroupTopkParam",
     "LayerNormParam",
     "LinearParam",
     "NormRopeConcatParam",
@@ -79,6 +88,7 @@ __all__ = [
     "elewise",
     "gather",
     "graph",
+    "grouped_linear",
     "layer_norm",
     "linear",
     "norm_rope_concat",
@@ -88,6 +98,7 @@ __all__ = [
     "rms_norm",
     "rope",
     "rope_matrix",
+    "route",
     "self_attention",
     "slice",
     "softmax",

@@ -20,7 +20,7 @@ _PAIRS = {torch.bfloat16: torch.int32, torch.int8: torch.int16}
 def pack(weight: Constant, *, swiglu: bool = False, int8: bool = False) -> Constant:
     rows, depth = weight.spec.shape
     parts, dtype = 1 + swiglu, DType.INT8 if int8 else weight.spec.dtype
-    spec = TensorSpec((parts * ceil_div(rows // parts, PANEL), round_up(depth, 2) * PANEL), dtype)
+    spec = TensorSpec(_panels_shape(parts, rows, depth), dtype)
     if int8:
         return derive(("int8 panels", parts), [weight], spec, lambda w: _to_panels(parts, _to_int8(w)))
     return derive(
@@ -32,13 +32,32 @@ def pack(weight: Constant, *, swiglu: bool = False, int8: bool = False) -> Const
     )
 
 
+def pack_experts(weights: Constant, *, swiglu: bool = False, int8: bool = False) -> Constant:
+    """[experts, rows, depth] as [experts, panels, panel]: each expert's weights stay in one piece."""
+    count, rows, depth = weights.spec.shape
+    parts, dtype = 1 + swiglu, DType.INT8 if int8 else weights.spec.dtype
+    spec = TensorSpec((count, *_panels_shape(parts, rows, depth)), dtype)
+
+    def compute(experts: torch.Tensor) -> torch.Tensor:
+        return torch.stack([_to_panels(parts, _to_int8(expert) if int8 else expert) for expert in experts])
+
+    def undo(packed: torch.Tensor, source: int) -> torch.Tensor:
+        return torch.stack([_from_panels(parts, rows, depth, panels, source) for panels in packed])
+
+    return derive(("expert panels", parts, dtype), [weights], spec, compute, None if int8 else undo)
+
+
+def _panels_shape(parts: int, rows: int, depth: int) -> tuple[int, int]:
+    return parts * ceil_div(rows // parts, PANEL), round_up(depth, 2) * PANEL
+
+
 def int8_scales(weight: Constant) -> Constant:
     """One for each output column."""
-    return derive("int8 scales", [weight], TensorSpec(weight.spec.shape[:1], DType.FLOAT32), _scales)
+    return derive("int8 scales", [weight], TensorSpec(weight.spec.shape[:-1], DType.FLOAT32), _scales)
 
 
 def _scales(weight: torch.Tensor) -> torch.Tensor:
-    return torch.maximum(weight.amax(1), -weight.amin(1)).float() / 127
+    return torch.maximum(weight.amax(-1), -weight.amin(-1)).float() / 127
 
 
 def _to_int8(weight: torch.Tensor) -> torch.Tensor:

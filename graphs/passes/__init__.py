@@ -6,6 +6,7 @@ from atb_py.graphs.graph import Graph
 from atb_py.graphs.passes import (
     elementwise_chain,
     norm_rope_concat,
+    pack_experts,
     pack_weights,
     projection_epilogue,
     quantize_in_producer,
@@ -52,8 +53,9 @@ def optimize(graph: Graph, launcher: Launcher, options: Options) -> Report:
         rules += _FUSIONS
     if launcher.packs_weights:
         pack = pack_weights.int8_weight if options.int8_weights else pack_weights.packed_weight
+        experts = pack_experts.int8_experts if options.int8_weights else pack_experts.packed_experts
         rules.insert(0, pack_weights.embedding)
-        rules += [pack, quantize_in_producer.quantize_in_producer]
+        rules += [pack, experts, quantize_in_producer.quantize_in_producer]
     remove_dead(graph)
     for rule in rules:
         apply_rule(graph, rule, launcher, report)

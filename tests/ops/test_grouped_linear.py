@@ -1,0 +1,95 @@
+"""Routing and the grouped product, against formulas written out token by token in float64."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import atb_py as atb
+from atb_py.graphs.function_graph import FunctionGraph
+from atb_py.graphs.passes import Options
+
+
+def mixture(router, gate_up, down, k, normalize=True, options=None):
+    def forward(x):
+        weights, experts = atb.route(atb.linear(x, router), k, normalize=normalize)
+        return atb.grouped_linear(atb.grouped_linear(x, gate_up, experts, swiglu=True), down, experts, weights)
+
+    return FunctionGraph(forward, options) if options else forward
+
+
+def random_weights(count, hidden, inner):
+    shapes = [(count, hidden), (count, 2 * inner, hidden), (count, hidden, inner)]
+    return [torch.randn(shape) / shape[-1] ** 0.5 for shape in shapes]
+
+
+def formula(x, router, gate_up, down, k, normalize):
+    out = torch.zeros_like(x, dtype=torch.float64)
+    for row, token in zip(out, x.double(), strict=True):
+        shares, chosen = (router.double() @ token).softmax(0).topk(k)
+        for share, e in zip(shares / shares.sum() if normalize else shares, chosen, strict=True):
+            gate, up = (gate_up[e].double() @ token).chunk(2)
+            row += share * (down[e].double() @ (gate * gate.sigmoid() * up))
+    return out
+
+
+@settings(max_examples=25, derandomize=True, deadline=None)
+@given(st.integers(0, 30), st.integers(1, 20), st.integers(1, 70), st.integers(1, 70), st.booleans(), st.data())
+def test_a_mixture_follows_its_formula(tokens, count, hidden, inner, normalize, data):
+    torch.manual_seed(0)
+    k, x, weights = data.draw(st.integers(1, count)), torch.randn(tokens, hidden), random_weights(count, hidden, inner)
+    forward = mixture(*weights, k, normalize)
+    for run in (forward, atb.graph(forward)):
+        torch.testing.assert_close(run(x).double(), formula(x, *weights, k, normalize), atol=2**-14, rtol=2**-14)
+
+
+def test_int8_experts_follow_the_formula_on_weights_that_int8_holds():
+    torch.manual_seed(0)
+    weights = []
+    for weight in random_weights(5, 832, 64):
+        steps = weight.abs().amax(-1, keepdim=True) / 127
+        weights.append((weight / steps).round() * steps)
+    x, graph = torch.randn(30, 832), mixture(*weights, 2, options=Options(int8_weights=True))
+    torch.testing.assert_close(graph(x).double(), formula(x, *weights, 2, True), atol=2**-11, rtol=2**-11)
+    assert "int8 experts" in str(graph.explain(x))
+
+
+@pytest.mark.parametrize("options", [None, Options(), Options(int8_weights=True)], ids=["given", "packed", "int8"])
+def test_bits_depend_on_neither_batch_nor_threads(options):
+    torch.manual_seed(0)
+    forward = mixture(*(w.bfloat16() for w in random_weights(6, 896, 96)), 2, options=options)
+    x, threads = torch.randn(300, 896), torch.get_num_threads()
+    whole = forward(x)
+    try:
+        torch.set_num_threads(3)
+        for rows in (slice(0, 1), slice(7, 9), slice(250, 271)):
+            assert torch.equal(forward(x[rows]), whole[rows])
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_experts_that_nobody_chose_never_reach_the_result():
+    weight = torch.full((4, 3, 2), torch.nan)
+    weight[2] = 1
+    assert atb.grouped_linear(torch.ones(5, 2), weight, torch.full((5, 1), 2)).eq(2).all()
+
+
+def test_ties_go_to_the_lower_id():
+    weights, experts = atb.route(torch.tensor([[0.0, 1, 1, 1]]), 2)
+    assert (weights.tolist(), experts.tolist()) == ([[0.5, 0.5]], [[1, 2]])
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x, w, e: atb.grouped_linear(x, w, e + 4), r"experts: expected an index in \[0, 4\), got 4"),
+        (lambda x, w, e: atb.grouped_linear(x, w, e - 1), "got -1"),
+        (lambda x, w, e: atb.grouped_linear(x[:1], w, e), r"x: expected shape \[5, 2\]"),
+        (lambda x, w, e: atb.grouped_linear(x, w, e, swiglu=True), "as many rows for up as for the gate"),
+        (lambda x, w, e: atb.grouped_linear(x, w, e, x), r"weights: expected shape \[5, 1\]"),
+        (lambda x, w, e: atb.route(x, 3), "k: expected from 1 to the 2 experts, got 3"),
+    ],
+)
+def test_bad_calls_are_refused(call, message):
+    with pytest.raises(atb.AtbError, match=message):
+        call(torch.ones(5, 2), torch.ones(4, 3, 2), torch.zeros(5, 1, dtype=torch.int32))

@@ -1,0 +1,19 @@
+"""GroupTopk: a block takes a run of tokens."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from ._platform import Platform, scratch_bytes
+from ._spec import TensorSpec
+from ._struct import RangeTiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupTopkTiling(RangeTiling):
+    scores: TensorSpec  # [tokens, groups, experts in a group]
+    kept: int  # groups
+    counted: int  # scores that add up to a group's
+
+    def tile(self, platform: Platform) -> Self:
+        tokens, groups, width = self.scores.shape
+        return self.split(platform, tokens, 32 * groups * width, scratch=scratch_bytes(width, groups, groups + width))
