@@ -1,0 +1,74 @@
+"""What many tests share."""
+
+import subprocess
+import sys
+import textwrap
+from contextlib import contextmanager
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import atb_py as atb
+from atb_py._check.case import groups
+from atb_py._check.compare import error
+from atb_py.graphs import nesting
+
+# The same examples on every run.
+seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+
+every_group = pytest.mark.parametrize("group", groups(), ids=lambda group: group.name)
+
+
+def randn(*shape, dtype=torch.float32, seed=None):
+    """Differs from call to call, unless given a seed, but not from run to run."""
+    generator = _generator if seed is None else torch.Generator().manual_seed(seed)
+    return torch.randn(shape, generator=generator).to(dtype)
+
+
+_generator = torch.Generator().manual_seed(0)
+
+
+def ints(values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype)
+
+
+def tensors_in(results):
+    tensors = []
+    nesting.flatten(results, tensors)
+    return tensors
+
+
+def assert_close(results, truths):
+    """Within the contract's tolerance for each result's dtype."""
+    pairs = list(zip(tensors_in(results), tensors_in(truths), strict=True))
+    assert pairs
+    for result, truth in pairs:
+        assert error(result, truth.double() if truth.is_floating_point() else truth) <= 1
+
+
+def bits(results):
+    return [t.resolve_conj().flatten().contiguous().view(torch.uint8).numpy().tobytes() for t in tensors_in(results)]
+
+
+def kernels(operation, *inputs):
+    return [launch.kernel for launch in operation.setup(inputs).launches]
+
+
+def refused(pattern):
+    return pytest.raises(atb.AtbError, match=pattern)
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def run_python(source):
+    """For what may crash or hang."""
+    return subprocess.run([sys.executable, "-c", textwrap.dedent(source)], capture_output=True, text=True, timeout=600)
