@@ -12,9 +12,14 @@ from atb_py.graphs.operation import Operation
 from atb_py.graphs.plan import Plan
 from atb_py.models._decoder import Batch, Decoder
 from atb_py.models._llm import LLM
+from atb_py.ops._collective import CommMode
 from atb_py.ops._enums import AclDataType
 from atb_py.ops.activation import ActivationParam, ActivationType
+from atb_py.ops.all_gather import AllGatherParam
+from atb_py.ops.all_reduce import AllReduceParam
+from atb_py.ops.all_to_all import AllToAllParam
 from atb_py.ops.block_copy import BlockCopyParam
+from atb_py.ops.broadcast import BroadcastParam
 from atb_py.ops.colwise_mul import ColwiseMulParam
 from atb_py.ops.concat import ConcatParam
 from atb_py.ops.elewise import ElewiseParam
@@ -24,9 +29,11 @@ from atb_py.ops.gating import GatingParam
 from atb_py.ops.group_topk import GroupTopkParam
 from atb_py.ops.layer_norm import LayerNormParam
 from atb_py.ops.linear import LinearParam
+from atb_py.ops.linear_parallel import LinearParallelParam
 from atb_py.ops.norm_rope_concat import ConcatOrder, NormRopeConcatParam, NormType, RopeType
 from atb_py.ops.pad import PadParam
 from atb_py.ops.paged_attention import PagedAttentionParam
+from atb_py.ops.reduce_scatter import ReduceScatterParam
 from atb_py.ops.reshape_and_cache import ReshapeAndCacheParam
 from atb_py.ops.rms_norm import RmsNormParam
 from atb_py.ops.rope import RopeParam
@@ -46,11 +53,16 @@ __all__ = [
     "AclDataType",
     "ActivationParam",
     "ActivationType",
+    "AllGatherParam",
+    "AllReduceParam",
+    "AllToAllParam",
     "AtbError",
     "Batch",
     "BlockCopyParam",
+    "BroadcastParam",
     "Builder",
     "ColwiseMulParam",
+    "CommMode",
     "ConcatOrder",
     "ConcatParam",
     "Decoder",
@@ -60,6 +72,7 @@ __all__ = [
     "GatingParam",
     "GroupTopkParam",
     "LayerNormParam",
+    "LinearParallelParam",
     "LinearParam",
     "NormRopeConcatParam",
     "NormType",
@@ -67,6 +80,7 @@ __all__ = [
     "PadParam",
     "PagedAttentionParam",
     "Plan",
+    "ReduceScatterParam",
     "ReshapeAndCacheParam",
     "RmsNormParam",
     "RopeMatrixParam",
