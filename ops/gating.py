@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from pydantic import Field
 
 from atb_py.ops import _checks as check
 from atb_py.ops._op import Lowering, Op
@@ -24,7 +25,7 @@ class GatingParam(Param):
     topk_expert_num: int = 1
     cum_sum_num: int = 0
     cum_sum_int64: bool = False
-    device_expert: list[int] = []
+    device_expert: list[int] = Field(default_factory=list)
 
     def _bind(self) -> Binding:
         k, count, kept = self.topk_expert_num, self.cum_sum_num, tuple(sorted(self.device_expert))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from atb_py.models._rope import RopeConfig
 from atb_py.ops._param import validating
@@ -16,6 +16,21 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "mistral": {"num_key_value_heads": 8, "max_position_embeddings": 131072, "sliding_window": 4096},
     "qwen2": _QWEN,
     "qwen3": {**_QWEN, "head_dim": 128},
+    "mixtral": {
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "default_theta": 1e6,
+        "num_experts": 8,
+        "num_experts_per_tok": 2,
+    },
+    "qwen3_moe": {
+        **_QWEN,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+    },
 }
 
 # Options that change what a model computes, and the values of them that we compute.
@@ -55,6 +70,12 @@ class ModelConfig(BaseModel):
     max_window_layers: int = 28
     layer_types: tuple[Literal["full_attention", "sliding_attention"], ...] | None = None
     rope: RopeConfig
+    num_experts: NonNegativeInt = 0
+    num_experts_per_tok: PositiveInt = 1
+    moe_intermediate_size: PositiveInt | None = None
+    norm_topk_prob: bool = False
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: tuple[int, ...] | None = None
 
     @classmethod
     def parse(cls, raw: Mapping[str, Any]) -> Self:
@@ -62,6 +83,7 @@ class ModelConfig(BaseModel):
             _refuse_unimplemented(raw)
             fields = {**_DEFAULTS[raw["model_type"]], **raw}
             rope = _rope_fields(fields)
+            fields["num_experts"] = fields.get("num_local_experts", fields.get("num_experts", 0))
         with validating("config.json"):
             config = cls(**{**fields, "rope": rope})
         with naming("config.json"):
@@ -69,6 +91,8 @@ class ModelConfig(BaseModel):
             expect(heads % config.kv_heads == 0, "num_key_value_heads", f"a divisor of {heads}", config.kv_heads)
             types = len(config.layer_types or range(layers))
             expect(types >= layers, "layer_types", f"one for each of the {layers} layers", types)
+            experts, chosen = config.num_experts, config.num_experts_per_tok
+            expect(chosen <= experts or not experts, "num_experts_per_tok", f"at most the {experts} experts", chosen)
         return config
 
     @property
@@ -86,16 +110,32 @@ class ModelConfig(BaseModel):
 
     @property
     def qk_norm(self) -> bool:
-        return self.model_type == "qwen3"
+        return self.model_type in ("qwen3", "qwen3_moe")
+
+    @property
+    def expert_size(self) -> int:
+        return (self.model_type == "qwen3_moe" and self.moe_intermediate_size) or self.intermediate_size
+
+    @property
+    def normalizes_routing(self) -> bool:
+        return self.norm_topk_prob or self.model_type == "mixtral"
+
+    def has_experts(self, layer: int) -> bool:
+        if self.model_type != "qwen3_moe":
+            return self.model_type == "mixtral"
+        sparse = (layer + 1) % self.decoder_sparse_step == 0 and layer not in (self.mlp_only_layers or ())
+        return sparse and self.num_experts > 0
 
     def has_bias(self, projection: str) -> bool:
         if projection in ("gate", "up", "down"):
             return self.mlp_bias and self.model_type == "llama"
         if self.model_type == "qwen2":
             return projection != "o"
-        return self.attention_bias and self.model_type != "mistral"
+        return self.attention_bias and self.model_type not in ("mistral", "mixtral")
 
     def window(self, layer: int) -> int | None:
+        if self.model_type == "mixtral" or (self.model_type == "qwen3_moe" and self.use_sliding_window):
+            return self.sliding_window
         if self.model_type == "llama" or (self.model_type != "mistral" and not self.use_sliding_window):
             return None
         if self.layer_types:
@@ -132,6 +172,8 @@ def _rope_fields(raw: Mapping[str, Any]) -> dict[str, Any]:
     for source in (raw, raw.get("rope_parameters") or {}):
         if source.get("rope_theta") is not None:
             fields.setdefault("rope_theta", source["rope_theta"])
+    if "default_theta" in raw:
+        fields.setdefault("rope_theta", raw["default_theta"])
     fields.setdefault("original_max_position_embeddings", raw["max_position_embeddings"])
     if raw.get("original_max_position_embeddings"):
         fields["original_max_position_embeddings"] = raw["original_max_position_embeddings"]

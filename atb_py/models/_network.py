@@ -1,4 +1,4 @@
-"""The decoder of the llama, mistral, qwen2 and qwen3 families, in plain ops. The planner does the fusing."""
+"""The decoder of the llama, mistral and qwen families, dense or sparse, in plain ops. The planner does the fusing."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from atb_py.functional._attention import paged_attention, reshape_and_cache, rope
+from atb_py.functional._experts import grouped_linear, route
 from atb_py.functional._layers import linear, rms_norm
 from atb_py.functional._shapes import gather
 from atb_py.models._config import ModelConfig
@@ -44,7 +45,7 @@ class Network:
             h = self._norm(x, f"{layer}.input_layernorm")
             x = x + self._attention(h, f"{layer}.self_attn", batch, kv[i], tables, self.config.window(i))
             h = self._norm(x, f"{layer}.post_attention_layernorm")
-            x = x + self._mlp(h, f"{layer}.mlp")
+            x = x + (self._mixture if self.config.has_experts(i) else self._mlp)(h, f"{layer}.mlp")
         return x
 
     def head(self, hidden: Tensor) -> Tensor:
@@ -78,6 +79,12 @@ class Network:
     def _mlp(self, x: Tensor, name: str) -> Tensor:
         gate, up = self._project(x, f"{name}.gate_proj"), self._project(x, f"{name}.up_proj")
         return self._project(silu(gate) * up, f"{name}.down_proj")
+
+    def _mixture(self, x: Tensor, name: str) -> Tensor:
+        logits = self._project(x, f"{name}.gate")
+        weights, experts = route(logits, self.config.num_experts_per_tok, normalize=self.config.normalizes_routing)
+        inner = grouped_linear(x, self.weights[f"{name}.experts.gate_up_proj"], experts, swiglu=True)
+        return grouped_linear(inner, self.weights[f"{name}.experts.down_proj"], experts, weights)
 
     def _rope_tables(self, positions: Tensor) -> list[Tensor]:
         angles = positions.float().unsqueeze(1) * self.frequencies

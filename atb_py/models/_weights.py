@@ -9,6 +9,7 @@ import torch
 from atb_py.graphs.constants import Constant
 from atb_py.models._checkpoint import Checkpoint
 from atb_py.models._config import ModelConfig
+from atb_py.models._experts import stored_pieces
 from atb_py.tiling._errors import AtbError, expect
 from atb_py.tiling._spec import Shape, TensorSpec
 
@@ -20,6 +21,13 @@ Progress = Callable[[str, int], None]
 
 
 def weight_shapes(config: ModelConfig) -> dict[str, Shape]:
+    layers = range(config.num_hidden_layers)
+    shapes = {f"model.layers.{i}.{name}": s for i in layers for name, s in _layer_shapes(config, i).items()}
+    vocabulary = (config.vocab_size, config.hidden_size)
+    return {EMBEDDING: vocabulary, **shapes, "model.norm.weight": (config.hidden_size,), HEAD: vocabulary}
+
+
+def _layer_shapes(config: ModelConfig, index: int) -> dict[str, Shape]:
     hidden, inner, head = config.hidden_size, config.intermediate_size, config.head_size
     queries, keys = config.num_attention_heads * head, config.kv_heads * head
     layer: dict[str, Shape] = {
@@ -28,22 +36,19 @@ def weight_shapes(config: ModelConfig) -> dict[str, Shape]:
     }
     if config.qk_norm:
         layer |= {"self_attn.q_norm.weight": (head,), "self_attn.k_norm.weight": (head,)}
-    for block, projections in {
-        "self_attn": {
-            "q": (queries, hidden),
-            "k": (keys, hidden),
-            "v": (keys, hidden),
-            "o": (hidden, queries),
-        },
-        "mlp": {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)},
-    }.items():
+    blocks = {"self_attn": {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}}
+    if config.has_experts(index):
+        layer["mlp.gate.weight"] = (config.num_experts, hidden)
+        layer["mlp.experts.gate_up_proj"] = (config.num_experts, 2 * config.expert_size, hidden)
+        layer["mlp.experts.down_proj"] = (config.num_experts, hidden, config.expert_size)
+    else:
+        blocks["mlp"] = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+    for block, projections in blocks.items():
         for name, shape in projections.items():
             layer[f"{block}.{name}_proj.weight"] = shape
             if config.has_bias(name):
                 layer[f"{block}.{name}_proj.bias"] = shape[:1]
-    shapes = {f"model.layers.{i}.{name}": s for i in range(config.num_hidden_layers) for name, s in layer.items()}
-    vocabulary = (config.vocab_size, hidden)
-    return {EMBEDDING: vocabulary, **shapes, "model.norm.weight": (hidden,), HEAD: vocabulary}
+    return layer
 
 
 def as_constants(
@@ -55,15 +60,21 @@ def as_constants(
     tied = config.tie_word_embeddings and (HEAD not in found or _head_is_embedding(tensors))
     if tied:
         del shapes[HEAD]
-    _check(config, shapes, found)
+    pieces = {name: stored_pieces(config.model_type, name, shape, found) for name, shape in shapes.items()}
+    stored = {name: shape for group in pieces.values() for name, shape in group.items()}
+    _check(config, stored, found)
 
-    def read(name: str) -> torch.Tensor:
+    def read_stored(name: str) -> torch.Tensor:
         tensor = tensors[name].detach()
         plain = tensor.is_floating_point() and tensor.element_size() > 1
         expect(plain, name, "floats of 16 bits or more, not a pre-quantized checkpoint", tensor.dtype)
         if progress:
-            progress(name, len(shapes))
+            progress(name, len(stored))
         return tensor.to(dtype if tensor.dim() > 1 else torch.float32)
+
+    def read(name: str) -> torch.Tensor:
+        parts = [read_stored(piece) for piece in pieces[name]]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(shapes[name])
 
     specs = {name: TensorSpec(shape, dtype if len(shape) > 1 else torch.float32) for name, shape in shapes.items()}
     constants = {name: Constant(spec, partial(read, name)) for name, spec in specs.items()}
