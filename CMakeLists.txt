@@ -7,6 +7,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 option(ATB_HARNESS "Build the tests' stand-alone launcher in place of the Python module" OFF)
+set(ATB_OPTIMIZE -O2 CACHE STRING "How hard to optimize the kernels")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
 find_package(OpenMP REQUIRED)
@@ -43,7 +44,7 @@ foreach(ISA IN LISTS ATB_ISAS)
   target_precompile_headers(kernels_${ISA} PRIVATE <xsimd/xsimd.hpp>)
   # No implicit contraction: every path through a kernel must round in the same places.
   target_compile_options(kernels_${ISA} PRIVATE
-    ${FLAGS_${ISA}} -O2 -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra)
+    ${FLAGS_${ISA}} ${ATB_OPTIMIZE} -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra)
   install(TARGETS kernels_${ISA} LIBRARY DESTINATION ${DESTINATION})
 endforeach()
 
