@@ -9,13 +9,14 @@ import torch
 from atb_py.graphs.constants import Constant
 from atb_py.graphs.graph import Value
 from atb_py.graphs.sizes import Size
+from atb_py.graphs.torch_functions import FUNCTIONS
 from atb_py.graphs.tracing import Tracer
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.ops import _checks as check
 from atb_py.ops._op import Op, ViewOp
-from atb_py.ops.concat import Concat
 from atb_py.ops.elementwise import cast, plain, with_scalar
-from atb_py.ops.linear import Linear, Matmul
+from atb_py.ops.linear import Matmul
+from atb_py.ops.mean import Mean
 from atb_py.ops.reshape import Expand, Reshape
 from atb_py.ops.slice import Narrow
 from atb_py.ops.softmax import Softmax
@@ -24,6 +25,9 @@ from atb_py.ops.transpose import Transpose
 from atb_py.tiling._errors import AtbError, expect
 from atb_py.tiling._spec import DType, Shape
 from atb_py.tiling.elementwise import Opcode
+
+# Methods that torch would hand over with a real tensor as `self`, which they cannot index or write.
+_NOT_ON_A_TENSOR = ("__getitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
 
 
 class _UntraceableError(AtbError, AttributeError):
@@ -177,8 +181,28 @@ class Traced:
 
     __matmul__ = matmul
 
-    def to(self, dtype: torch.dtype) -> "Traced":
-        return self if dtype == self.dtype else self._apply(cast(DType.of(dtype)))
+    def mean(self, dim: int | Sequence[int], keepdim: bool = False) -> "Traced":
+        dims = _sizes([dim])
+        if len(dims) != 1:
+            raise _UntraceableError("a mean over several axes")
+        mean = self._apply(Mean(axis := check.axis("dim", dims[0], self.ndim)))
+        return mean if keepdim else mean.squeeze(axis)
+
+    def dropout(self, p: float = 0.5, training: bool = True, inplace: bool = False) -> "Traced":
+        expect(not training or p == 0, "dropout: training", False, training)
+        return self
+
+    def to(self, *targets: Any, dtype: torch.dtype | None = None, device: Any = None) -> "Traced":
+        """A cast. A device may be named if it is the graph's own."""
+        for target in (*targets, device):
+            if isinstance(target, torch.dtype | torch.Tensor | Traced):
+                dtype = getattr(target, "dtype", target)  # type: ignore[arg-type]
+            elif target is not None and not (isinstance(target, str | torch.device) and self._is_on(target)):
+                raise _UntraceableError(f"Tensor.to({target!r})")
+        return self if dtype in (None, self.dtype) else self._apply(cast(DType.of(dtype)))
+
+    def _is_on(self, device: str | torch.device) -> bool:
+        return torch.device(device) in (self.device, torch.device(self.device.type))
 
     def type_as(self, other: Any) -> "Traced":
         return self.to(other.dtype)
@@ -236,6 +260,8 @@ class Traced:
             sizes = [min(sizes, extent - start) for start in range(0, extent, sizes)]
         return tuple(record(Split(tuple(sizes), dim), self))
 
+    split_with_sizes = split
+
     def chunk(self, chunks: int, dim: int = 0) -> tuple["Traced", ...]:
         return self.split(-(-self.shape[dim] // chunks), dim)
 
@@ -285,17 +311,13 @@ class Traced:
     @classmethod
     def __torch_function__(cls, function: Any, _types: object, args: Any = (), kwargs: Any = None) -> Any:
         name = function.__name__
-        handler = _FUNCTIONS.get(name) or vars(cls).get(name)
-        if not callable(handler) or name in (
-            "__getitem__",
-            "__iadd__",
-            "__isub__",
-            "__imul__",
-            "__itruediv__",
-        ):
+        method = vars(cls).get(name)
+        if (name not in FUNCTIONS and not callable(method)) or name in _NOT_ON_A_TENSOR:
             raise _UntraceableError(f"torch's {name}")
         try:
-            return handler(*args, **(kwargs or {}))
+            if callable(method):
+                return method(*args, **(kwargs or {}))
+            return record(*FUNCTIONS[name](*args, **(kwargs or {})))[0]
         except TypeError as error:
             raise _UntraceableError(f"torch's {name} with these arguments") from error
 
@@ -308,15 +330,3 @@ class Traced:
 
     def float(self) -> "Traced":
         return self.to(torch.float32)
-
-
-def _cat(tensors: Sequence[Any], dim: int = 0) -> Traced:
-    return record(Concat(dim, len(tensors)), *tensors)[0]
-
-
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
-    "cat": _cat,
-    "concat": _cat,
-    "stack": lambda tensors, dim=0: _cat([x.unsqueeze(dim) for x in tensors], dim),
-    "linear": lambda x, weight, bias=None: record(Linear(), x, weight, bias)[0],
-}

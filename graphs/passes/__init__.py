@@ -8,6 +8,8 @@ from atb_py.graphs.passes import (
     norm_rope_concat,
     pack_experts,
     pack_weights,
+    plain_rms_norm,
+    plain_rope,
     projection_epilogue,
     quantize_in_producer,
     residual_norm,
@@ -30,6 +32,9 @@ class Options:
 
 # Large patterns go before the small ones that would take their parts.
 _FUSIONS = (
+    plain_rms_norm.formula,
+    plain_rms_norm.weight,
+    plain_rope.plain_rope,
     rope_matrix.rope_matrix,
     norm_rope_concat.norm_rope_concat,
     trig.trig,
@@ -40,6 +45,7 @@ _FUSIONS = (
     projection_epilogue.residual,
     residual_norm.residual_norm,
     rope_and_cache.rope_and_cache,
+    plain_rms_norm.casts,  # after the fusions that would drop a norm's rounding, which here is an explicit cast
     elementwise_chain.elementwise_chain,
 )
 
