@@ -10,12 +10,14 @@ from atb_py.graphs.constants import Constant
 from atb_py.graphs.graph import Graph, Node, Value
 from atb_py.graphs.memory import Buffer
 from atb_py.graphs.sizes import map_fields
+from atb_py.graphs.vendor_products import is_plain, lower_product
 from atb_py.kernels.schedule import HostTask, Launcher
 from atb_py.ops._op import Op, ViewOp
 from atb_py.ops._view import View, is_unit
 from atb_py.tiling._errors import AtbError, expect, naming
 from atb_py.tiling._spec import TensorSpec
 from atb_py.tiling._struct import Tiling, layout
+from atb_py.tiling.linear import LinearTiling
 from atb_py.tiling.strided_copy import StridedCopyTiling
 
 
@@ -32,6 +34,20 @@ def buffer_of(view: View) -> Buffer:
 
 def _bare(view: TensorSpec) -> TensorSpec:
     return TensorSpec(view.shape, view.dtype, view.strides)
+
+
+class _NoKernel(Exception):
+    pass
+
+
+def has_kernels(node: Node, launcher: Launcher) -> bool:
+    """Whether the node would run as kernels. An accelerator's may know only some of an op's modes."""
+    if not launcher.vendor:
+        return bool(node.op.kernel and launcher.has_kernel(node.op.kernel.kernel))
+    trial = Lowerer(Graph(), (), launcher)
+    return trial.try_kernels(
+        node.op, *(trial.temporary(value.spec) if value else None for value in (*node.inputs, *node.outputs))
+    )
 
 
 class Lowerer:
@@ -56,6 +72,9 @@ class Lowerer:
                     self._lower(node)
         self._label = "the graph's outputs"
         self.results = [self._result(value) for value in graph.outputs]
+        for step, launch in enumerate(self.launches):
+            for view in filter(None, launch.operands):
+                buffer_of(view).touch(step)
 
     def _view(self, value: Value) -> View:
         """Views are resolved at each use, so that one that needs a copy sees the writes made until then."""
@@ -83,12 +102,22 @@ class Lowerer:
                 self._check_writable(name, value, view)
                 inputs[i] = usable = self.rows(view)
                 stand_ins += [] if usable.buffer is view.buffer else [(usable, view)]
-        if op.kernel and self.launcher.has_kernel(op.kernel.kernel):
-            op.lower(self, *inputs, *outputs)
-        else:
+        if not self.try_kernels(op, *inputs, *outputs):
             self.call(f"torch: {op.name}", _Reference(op), *inputs, *outputs)
         for stand_in, view in stand_ins:
             self.copy(stand_in, view)
+
+    def try_kernels(self, op: Op, *views: View | None) -> bool:
+        """Adds the op's launches, or none at all if the device lacks a kernel or a mode that one of them needs."""
+        if not (op.kernel and self.launcher.has_kernel(op.kernel.kernel)):
+            return False
+        before = len(self.launches)
+        try:
+            op.lower(self, *views)
+        except _NoKernel:
+            del self.launches[before:]
+            return False
+        return True
 
     def _check_writable(self, name: str, value: Value, view: View) -> None:
         repeats = any(stride == 0 and size > 1 for size, stride in zip(view.shape, view.strides, strict=True))
@@ -109,13 +138,15 @@ class Lowerer:
         self.outputs.append(value.spec)
         return buffer.tensor
 
-    def _add(self, launch: Launch) -> None:
-        for view in launch.operands:
-            if view:
-                buffer_of(view).touch(len(self.launches))
-        self.launches.append(launch)
-
     def launch(self, tiling: Tiling) -> None:
+        if self.launcher.vendor and isinstance(tiling, LinearTiling) and is_plain(tiling):
+            lower_product(self, tiling, self.launcher.vendor)
+        elif self.launcher.supports(tiling):
+            self._add_kernel(tiling)
+        else:
+            raise _NoKernel
+
+    def _add_kernel(self, tiling: Tiling) -> None:
         operands: list[View | None] = []
         indices = []
         for field in layout(type(tiling)):
@@ -123,18 +154,18 @@ class Lowerer:
                 value = getattr(tiling, field.name)
                 operands += [*value, *[None] * (field.capacity - len(value))] if field.capacity else [value]
                 indices += [value] if field.indices and value else []
-        self._add(Launch(map_fields(tiling, _bare), operands, indices, self._label))
+        self.launches.append(Launch(map_fields(tiling, _bare), operands, indices, self._label))
 
     def call(self, name: str, function: Callable[..., object], *operands: View | None) -> None:
         task = HostTask(name, function, tuple(view and _bare(view) for view in operands))
-        self._add(Launch(task, operands, (), self._label))
+        self.launches.append(Launch(task, operands, (), self._label))
 
     def temporary(self, spec: TensorSpec) -> View:
         return View(spec.dense(), Buffer(spec.nbytes))
 
     def copy(self, x: View, out: View) -> None:
-        if self.launcher.has_kernel(StridedCopyTiling.kernel):
-            self.launch(StridedCopyTiling(x=x, out=out))
+        if self.launcher.supports(tiling := StridedCopyTiling(x=x, out=out)):
+            self.launch(tiling)
         else:
             self.call("torch: copy", torch.Tensor.copy_, out, x)
 

@@ -7,6 +7,7 @@ import torch
 
 from atb_py.graphs.cache import Entry
 from atb_py.graphs.compiler import Specs
+from atb_py.graphs.replay import Replay
 from atb_py.graphs.runner import Runner, Tensors
 from atb_py.graphs.signature import common_device, spec_of
 from atb_py.tiling._errors import expect, naming
@@ -45,10 +46,27 @@ class Plan:
         workspace: torch.Tensor | None = None,
     ) -> list[torch.Tensor]:
         """Runs on new tensors of the planned shapes and dtypes. `workspace` is uint8, of `workspace_size` or more."""
+        with naming(self._runner.compiled.function.name):
+            expect(out is None or isinstance(out, list | tuple), "out", "a list of tensors", type(out).__name__)
+        inputs, specs = self._checked(inputs)
+        lazy = any(tensor is not None and (tensor.is_conj() or tensor.is_neg()) for tensor in inputs)
+        if specs == self._specs and not lazy:
+            return self._runner.with_torch_flags(inputs, out, workspace)
+        # Other strides need other launches, and perhaps more memory than the caller was told of.
+        return self._find(inputs).run(inputs, out)
+
+    def bind(self, inputs: Tensors) -> Callable[[], list[torch.Tensor]]:
+        """A function that runs on these very tensors, as they then are, and gives the same output tensors each time.
+
+        On CUDA and Ascend, its calls after the first replay one device graph.
+        """
+        inputs, _ = self._checked(inputs)
+        return Replay(self._find(inputs), inputs)
+
+    def _checked(self, inputs: Tensors) -> tuple[Tensors, Specs]:
         function, device = self._runner.compiled.function, self._runner.compiled.program.launcher.device
         with naming(function.name):
             expect(isinstance(inputs, list | tuple), "inputs", "a list of tensors", type(inputs).__name__)
-            expect(out is None or isinstance(out, list | tuple), "out", "a list of tensors", type(out).__name__)
             expect(len(inputs) <= len(self._specs), "inputs", f"{len(self._specs)} tensors", len(inputs))
             inputs = [*inputs, *[None] * (len(self._specs) - len(inputs))]
             found = common_device(function.input_names, inputs)
@@ -61,8 +79,4 @@ class Plan:
                     f"{planned}, as planned",
                     spec,
                 )
-        lazy = any(tensor is not None and (tensor.is_conj() or tensor.is_neg()) for tensor in inputs)
-        if specs == self._specs and not lazy:
-            return self._runner.with_torch_flags(inputs, out, workspace)
-        # Other strides need other launches, and perhaps more memory than the caller was told of.
-        return self._find(inputs).run(inputs, out)
+        return inputs, specs

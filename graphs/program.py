@@ -9,6 +9,7 @@ from atb_py.graphs.memory import Arena, Buffer
 from atb_py.graphs.sizes import evaluate, evaluate_spec, map_fields
 from atb_py.kernels.schedule import Address, HostTask, Schedule, Step
 from atb_py.ops._view import View
+from atb_py.tiling import accelerator
 from atb_py.tiling._platform import Platform
 from atb_py.tiling._struct import Tiling
 
@@ -76,4 +77,5 @@ class Program:
 def _at_size(task: Tiling | HostTask, values: Sequence[int], platform: Platform) -> Tiling | HostTask:
     if isinstance(task, HostTask):
         return replace(task, specs=tuple(spec and evaluate_spec(spec, values) for spec in task.specs))
-    return map_fields(task, lambda spec: evaluate_spec(spec, values), values).tile(platform)
+    sized = map_fields(task, lambda spec: evaluate_spec(spec, values), values)
+    return sized.tile(platform) if platform.kind == "cpu" else accelerator.tile(sized, platform)

@@ -6,6 +6,7 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from atb_py.kernels.accelerator.vendor import Vendor
 from atb_py.tiling._errors import naming
 from atb_py.tiling._platform import Platform
 from atb_py.tiling._spec import DType, TensorSpec
@@ -65,13 +66,23 @@ class Launcher(Protocol):
     description: str
     packs_weights: bool
 
+    @property
+    def vendor(self) -> Vendor | None:
+        """Whose library makes the matrix products, where no kernel of ours does."""
+
     def platform(self) -> Platform: ...
 
     def has_kernel(self, name: str) -> bool: ...
 
+    def supports(self, tiling: Tiling) -> bool:
+        """Whether the kernel knows this launch's mode and dtypes."""
+
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor: ...
 
     def prepare(self, schedule: Schedule) -> Executable: ...
+
+    def capture(self, schedule: Schedule, run: Callable[[], object]) -> Callable[[], object]:
+        """The cheapest way to repeat `run`, a call of this schedule on fixed tensors that has been made once."""
 
 
 def tensor_at(base: torch.Tensor, offset: int, spec: TensorSpec) -> torch.Tensor:

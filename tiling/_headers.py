@@ -19,7 +19,7 @@ _SCALARS = {int: "int64_t", bool: "bool", float: "float", TensorSpec: "Layout"}
 def tilings() -> Iterator[type[Tiling]]:
     """The tiling struct of every kernel."""
     for found in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        if not found.name.startswith("_"):
+        if not found.name.startswith("_") and not found.ispkg:
             module = importlib.import_module(f"{__package__}.{found.name}")
             for value in vars(module).values():
                 if isinstance(value, type) and issubclass(value, Tiling) and value.kernel == found.name:

@@ -15,6 +15,7 @@ class Platform:
     kind: Literal["cpu", "cuda", "npu"]
     cores: int
     local_bytes: int  # the fast memory that one core has to itself: L2, shared memory or unified buffer
+    cube_cores: int = 0  # Ascend's, for matrix products; `cores` counts its vector cores
 
     def share(self, items: int, item_work: int, *, multiple: int = 1) -> int:
         """How many of `items` one block takes, when each costs `item_work` element operations."""

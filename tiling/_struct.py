@@ -5,8 +5,8 @@ its rank, then MAX_RANK sizes and MAX_RANK strides. An array is its length, then
 """
 
 import struct
-from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass, replace
+from collections.abc import Callable, Container
+from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
 from functools import cache
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, get_args, get_origin
 
@@ -42,6 +42,7 @@ class Tiling:
     finish_blocks: int = 0  # a second round of blocks, which starts when all of the first have ended
     scratch: int = 0  # bytes that each core needs to itself
     workspace: int = 0  # bytes that the blocks share
+    variant: tuple[tuple[str, Any], ...] = ()  # compiled into an accelerator's kernel, and so not serialized
 
     def __init_subclass__(cls) -> None:
         cls.kernel = cls.__module__.rpartition(".")[2]
@@ -49,6 +50,11 @@ class Tiling:
     def tile(self, platform: Platform) -> Self:
         """A copy with the split across cores, the tile sizes and the variant decided."""
         raise NotImplementedError
+
+    def sets_only(self, names: Container[str]) -> bool:
+        """Whether every other field is absent, zero or at its default, so that a kernel may pass it over."""
+        others = [(getattr(self, field.name), field.default) for field in fields(self) if field.name not in names]
+        return all(not value if default is MISSING else value == default for value, default in others)
 
     def to_bytes(self) -> bytes:
         return _serialize(type(self), self)
@@ -69,6 +75,8 @@ class RangeTiling(Tiling):
 def _layout(struct_type: Any) -> tuple[Field, ...]:
     result, offset = [], 0
     for field in fields(struct_type):
+        if field.name == "variant":
+            continue
         kind, note = get_args(field.type) if get_origin(field.type) is Annotated else (field.type, None)
         while get_args(kind):  # down to the X of `X | None` and of `tuple[X, ...]`
             kind = get_args(kind)[0]

@@ -17,6 +17,7 @@ from atb_py.graphs.passes import (
     rope_matrix,
     sibling_projections,
     trig,
+    vendor_weights,
 )
 from atb_py.graphs.passes.cleanup import fold_constants, remove_dead, remove_repeated
 from atb_py.graphs.passes.rewriting import Report, Rule, apply_rule
@@ -62,6 +63,10 @@ def optimize(graph: Graph, launcher: Launcher, options: Options) -> Report:
         experts = pack_experts.int8_experts if options.int8_weights else pack_experts.packed_experts
         rules.insert(0, pack_weights.embedding)
         rules += [pack, experts, quantize_in_producer.quantize_in_producer]
+    else:
+        # After a library's product, the residual would cost a launch of its own, which the next norm spares.
+        rules = [rule for rule in rules if rule is not projection_epilogue.residual]
+        rules += [vendor_weights.narrow_bias, *[vendor_weights.int8_weight] * options.int8_weights]
     remove_dead(graph)
     for rule in rules:
         apply_rule(graph, rule, launcher, report)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
 from atb_py.graphs.graph import Graph, Node, Value
+from atb_py.graphs.lowering import has_kernels
 from atb_py.kernels.schedule import Launcher
 from atb_py.ops._op import Op, ViewOp
 from atb_py.tiling._errors import AtbError
@@ -91,7 +92,7 @@ def _check(rewrite: Rewrite, launcher: Launcher) -> None:
             elif value.is_output or any(user not in rewrite.old for user in value.users):
                 raise Decline(f"the result of {node.name} is needed elsewhere")
     for node in rewrite.new:
-        if not isinstance(node.op, ViewOp) and not (node.op.kernel and launcher.has_kernel(node.op.kernel.kernel)):
+        if not isinstance(node.op, ViewOp) and not has_kernels(node, launcher):
             raise Decline(f"{launcher.description} has no kernel for the result")
         if any(value.producer in rewrite.old for value in node.given):
             raise Decline("one of its own results is among its inputs")

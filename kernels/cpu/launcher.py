@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby
 
 import torch
@@ -25,6 +25,7 @@ _Launch = tuple[Step, bool]  # and whether to run only its check
 class CpuLauncher:
     device = _CPU
     packs_weights = True
+    vendor = None
 
     def __init__(self) -> None:
         name = isa.chosen()
@@ -37,6 +38,12 @@ class CpuLauncher:
 
     def has_kernel(self, name: str) -> bool:
         return name in self._kernels
+
+    def supports(self, tiling: Tiling) -> bool:
+        return self.has_kernel(tiling.kernel)
+
+    def capture(self, schedule: Schedule, run: Callable[[], object]) -> Callable[[], object]:
+        return run
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         return _empty(shape, dtype)

@@ -1,0 +1,24 @@
+"""sin, cos and tan in one pass."""
+
+import triton
+import triton.language as tl
+from atb_py.kernels.triton._kernel import Kernel, offsets
+from atb_py.kernels.triton._tiles import blocks, read, size, span, write
+from atb_py.tiling.trig import TrigTiling
+
+T = offsets(TrigTiling, "x sin cos tan")
+
+
+@triton.jit
+def trig(x, sin, cos, tan, t, COLUMNS: tl.constexpr):
+    for block in range(tl.program_id(0), blocks(t), tl.num_programs(0)):
+        places, inside = span(block * COLUMNS, size(t, T.x, 0), COLUMNS)
+        angles = read(x + places, inside)
+        sines, cosines = tl.sin(angles), tl.cos(angles)
+        write(sin + places, sines, inside)
+        write(cos + places, cosines, inside)
+        if tan is not None:
+            write(tan + places, sines / cosines, inside)
+
+
+KERNEL = Kernel(T, trig)
