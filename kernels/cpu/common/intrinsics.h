@@ -135,6 +135,31 @@ ATB_INLINE void store(f16* p, Vec v) {
 
 #endif
 
+// The updates of a register tile. With only 16 registers they are spelled out: left free, GCC moves the sums
+// from register to register, and spills some.
+#if defined(__AVX2__) && !defined(__AVX512F__)
+ATB_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum.data) : "x"(a.data), "x"(b.data));
+}
+ATB_INLINE void add_product(Ints& sum, Ints a, Ints b) {
+  asm volatile("vpaddd %1, %0, %0" : "+x"(sum.data) : "x"(dot_pairs(a, b).data));
+}
+// Holds neither its mask nor the pairs in a register, as none is left for them.
+ATB_INLINE Bits load_high_halves(const void* p) {
+  constexpr long long kTwoLanes = 0xffff0000ffff0000;
+  static constexpr __m256i kMask = {kTwoLanes, kTwoLanes, kTwoLanes, kTwoLanes};
+  __m256i halves;
+  asm volatile("vmovdqu %1, %0; vpand %2, %0, %0" : "=x"(halves) : "m"(*static_cast<const __m256i_u*>(p)), "m"(kMask));
+  return halves;
+}
+#else
+ATB_INLINE Bits load_high_halves(const void* p) {
+  return Bits::load_unaligned(static_cast<const uint32_t*>(p)) & 0xffff0000u;
+}
+ATB_INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
+ATB_INLINE void add_product(Ints& sum, Ints a, Ints b) { sum += dot_pairs(a, b); }
+#endif
+
 ATB_INLINE Vec load(const float* p) { return Vec::load_unaligned(p); }
 ATB_INLINE void store(float* p, Vec v) { v.store_unaligned(p); }
 

@@ -31,8 +31,7 @@ struct Plain {
 struct PairedBf16 {
   static constexpr int kDepth = 2, kColumnBytes = 4;
   static ATB_INLINE Vec widen(const std::byte* p, int k) {
-    const Bits pairs = Bits::load_unaligned(reinterpret_cast<const uint32_t*>(p));
-    return as_floats(k ? pairs & 0xffff0000u : pairs << 16);
+    return as_floats(k ? load_high_halves(p) : Bits::load_unaligned(reinterpret_cast<const uint32_t*>(p)) << 16);
   }
 };
 
@@ -53,7 +52,7 @@ ATB_INLINE void for_tile(Body body) {
 
 template <int kRows, class Format>
   requires(!std::is_same_v<Format, PairedInt8>)
-void multiply_tile(const Tile& tile) {
+void multiply_tile(const Tile tile) {
   constexpr int kVectors = tile_vectors(kRows), kVectorBytes = kLanes * Format::kColumnBytes;
   const auto place = [&](int r, int v) { return tile.sums.data + r * tile.sums.stride + tile.column + v * kLanes; };
   Vec sums[kRows][kVectors];
@@ -61,6 +60,7 @@ void multiply_tile(const Tile& tile) {
                                 ATB_FORMULA { sums[r][v] = tile.sums.resume ? load(place(r, v)) : Vec(0.f); });
 
   const std::byte *a = tile.a, *step = tile.panel + tile.column * Format::kColumnBytes, *ahead = tile.ahead;
+#pragma GCC unroll 2
   for (int64_t left = tile.steps; left > 0; --left, a += 4 * Format::kDepth, step += tile.step_bytes) {
     prefetch_step<kVectors * kVectorBytes>(ahead, tile.ahead_bytes);
     ATB_UNROLL for (int k = 0; k < Format::kDepth; ++k) {
@@ -68,10 +68,8 @@ void multiply_tile(const Tile& tile) {
       ATB_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = Format::widen(step + v * kVectorBytes, k);
       for_tile<kRows, kVectors>([&](int r, int v) ATB_FORMULA {
         const float value = reinterpret_cast<const float*>(a + r * tile.a_row_bytes)[k];
-        sums[r][v] = fma(Vec(value), weights[v], sums[r][v]);
+        add_product(sums[r][v], Vec(value), weights[v]);
       });
-      // Keeps the compiler from holding the next weights in registers that the sums need.
-      if constexpr (kRows * kVectors > 8) asm volatile("" ::: "memory");
     }
   }
   for_tile<kRows, kVectors>([&](int r, int v) ATB_FORMULA { store(place(r, v), sums[r][v]); });
@@ -79,7 +77,7 @@ void multiply_tile(const Tile& tile) {
 
 // Integer sums are exact within a group of the activations, and join the fp32 sums under its scale.
 template <int kRows, std::same_as<PairedInt8> Format>
-void multiply_tile(const Tile& tile) {
+void multiply_tile(const Tile tile) {
   constexpr int kVectors = tile_vectors(kRows), kVectorBytes = kLanes * Format::kColumnBytes;
   const auto place = [&](int r, int v) { return tile.sums.data + r * tile.sums.stride + tile.column + v * kLanes; };
   if (!tile.sums.resume) for_tile<kRows, kVectors>([&](int r, int v) ATB_FORMULA { store(place(r, v), 0.f); });
@@ -89,12 +87,12 @@ void multiply_tile(const Tile& tile) {
   for (int64_t left = tile.steps; left > 0; left -= kQ16Group / 2, a += kQ16GroupBytes) {
     Ints dots[kRows][kVectors];
     for_tile<kRows, kVectors>([&](int r, int v) ATB_FORMULA { dots[r][v] = 0; });
-    for (int k = 0; k < kQ16Group; k += 2, step += 2 * kPanel) {
-      prefetch_step<kVectors * kVectorBytes>(ahead, tile.ahead_bytes);
+    ATB_UNROLL for (int k = 0; k < kQ16Group; k += 2, step += 2 * kPanel) {
+      if (k % 4 == 0) prefetch_step<2 * kVectors * kVectorBytes>(ahead, 2 * tile.ahead_bytes);
       Ints weights[kVectors];
       ATB_UNROLL for (int v = 0; v < kVectors; ++v) weights[v] = load_byte_pairs(step + v * kVectorBytes);
       for_tile<kRows, kVectors>([&](int r, int v) ATB_FORMULA {
-        dots[r][v] += dot_pairs(*reinterpret_cast<const int32_t*>(group(r)->values + k), weights[v]);
+        add_product(dots[r][v], Ints(*reinterpret_cast<const int32_t*>(group(r)->values + k)), weights[v]);
       });
     }
     for_tile<kRows, kVectors>([&](int r, int v) ATB_FORMULA {
@@ -105,7 +103,7 @@ void multiply_tile(const Tile& tile) {
 
 template <class Format>
 void multiply_as(const Operand& a, const Panel& panel, const Sums& sums, const std::byte* upcoming) {
-  static constexpr void (*kByRows[kTileRows])(const Tile&) = {multiply_tile<1, Format>, multiply_tile<2, Format>,
+  static constexpr void (*kByRows[kTileRows])(Tile) = {multiply_tile<1, Format>, multiply_tile<2, Format>,
                                                               multiply_tile<3, Format>, multiply_tile<4, Format>,
                                                               multiply_tile<5, Format>, multiply_tile<6, Format>};
   const int64_t tiles = ceil_div(a.rows, kTileRows);
