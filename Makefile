@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 CXX_SOURCES := $(shell find kernels -name '*.cpp' -o -name '*.h')
 
-.PHONY: setup demo test lint format
+.PHONY: setup demo bench test lint format
 
 setup: $(VENV)/.built
 
@@ -23,10 +24,16 @@ $(VENV)/.built: $(VENV)/.installed CMakeLists.txt $(CXX_SOURCES) $(wildcard tili
 
 demo: setup
 	$(BIN)/python examples/five_operators.py
-	$(BIN)/atb generate HuggingFaceTB/SmolLM2-135M-Instruct "What is a tensor? Answer in two sentences."
+	$(BIN)/atb generate $(MODEL) "What is a tensor? Answer in two sentences."
 
 test: setup
 	$(BIN)/pytest -q
+
+bench: setup
+	PYTHON=$(BIN)/python benchmarks/llama_cpp.sh $(MODEL)
+	$(BIN)/atb bench ops
+	$(BIN)/atb bench model $(MODEL)
+	$(BIN)/atb bench host $(MODEL)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -91,7 +91,9 @@ def _floor(llm: LLM, run: _Run, reading: Trial, multiplying: Trial) -> tuple[str
     attention = 4 * kv.layers * config.num_attention_heads * kv.head_dim * length
     operations = 2 * (weights if run.tokens else weights - sizes[HEAD]) + attention
     step_tokens = run.sequences if run.tokens else run.context
-    size = weights * (1 if run.int8 else kv.dtype.itemsize) / step_tokens + kv.bytes_per_token * length * bool(run.tokens)
+    size = weights * (1 if run.int8 else kv.dtype.itemsize) / step_tokens + kv.bytes_per_token * length * bool(
+        run.tokens
+    )
     if size * reading() > operations * multiplying():
         return "read bandwidth", lambda: size * reading()
     return "fp32 matrix rate", lambda: operations * multiplying()

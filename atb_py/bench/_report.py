@@ -42,7 +42,9 @@ class Row:
             return ""
         value = figure.median
         if self.unit == "call":
-            text = f"{value * 1e6:.1f} us" if value < 1e-3 else f"{value * 1e3:.2f} ms" if value < 1 else f"{value:.2f} s"
+            text = (
+                f"{value * 1e6:.1f} us" if value < 1e-3 else f"{value * 1e3:.2f} ms" if value < 1 else f"{value:.2f} s"
+            )
         else:
             text = f"{1 / value:.1f} tok/s" if self.unit == "token" else f"{value / 1e6:.0f} MB"
         return f"{text} ±{figure.spread / 2:.0%}"

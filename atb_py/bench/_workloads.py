@@ -41,7 +41,9 @@ def _flux() -> tuple[Tensor, ...]:
 def _flux_ours(*tensors: Tensor, out: Any = None) -> Any:
     affine = [part for weight in tensors[6:10] for part in (weight, None)]
     arguments: list[Any] = [*tensors[:6], *affine, *tensors[10:]]
-    return atb.norm_rope_concat(*arguments, norm_type=4, norm_added_type=4, rope_type=1, concat_order=1, eps=1e-6, out=out)
+    return atb.norm_rope_concat(
+        *arguments, norm_type=4, norm_added_type=4, rope_type=1, concat_order=1, eps=1e-6, out=out
+    )
 
 
 def _flux_plain(*tensors: Tensor) -> Any:

@@ -104,8 +104,8 @@ void multiply_tile(const Tile tile) {
 template <class Format>
 void multiply_as(const Operand& a, const Panel& panel, const Sums& sums, const std::byte* upcoming) {
   static constexpr void (*kByRows[kTileRows])(Tile) = {multiply_tile<1, Format>, multiply_tile<2, Format>,
-                                                              multiply_tile<3, Format>, multiply_tile<4, Format>,
-                                                              multiply_tile<5, Format>, multiply_tile<6, Format>};
+                                                       multiply_tile<3, Format>, multiply_tile<4, Format>,
+                                                       multiply_tile<5, Format>, multiply_tile<6, Format>};
   const int64_t tiles = ceil_div(a.rows, kTileRows);
   const int64_t passes = tiles * kPanelVectors / tile_vectors(a.rows);
   Tile tile{static_cast<const std::byte*>(a.data),
