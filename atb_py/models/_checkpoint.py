@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError, safe_open
 
-from atb_py.models._files import unreadable, weight_files
+from atb_py.models._files import INDEX, WEIGHTS, unreadable, weight_files
 from atb_py.tiling._errors import AtbError
 
 
@@ -15,8 +15,8 @@ class Checkpoint(Mapping[str, torch.Tensor]):
 
     def __init__(self, folder: Path) -> None:
         files = weight_files(folder)
-        if not files[0].exists() and any(folder.glob("*.bin")):
-            raise AtbError(f"{folder}: its weights are pickles, which are never loaded; convert them to safetensors")
+        if not files:
+            raise AtbError(f"{folder}: has neither {WEIGHTS} nor {INDEX}; pickles (.bin, .pt) and GGUF are never loaded")
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         for path in files:
@@ -40,4 +40,4 @@ def _open(path: Path) -> safe_open:
     try:
         return safe_open(path, framework="pt")
     except (FileNotFoundError, SafetensorError) as error:
-        raise unreadable(path, error) from None
+        raise unreadable(path, f"damaged or truncated: {error}") from None

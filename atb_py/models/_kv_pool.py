@@ -18,10 +18,11 @@ _DEFAULT_SEQUENCES = 64
 class KVPool:
     def __init__(self, spec: KVSpec, device: torch.device, context_length: int, size: int | None) -> None:
         self.block_bytes = BLOCK_SIZE * spec.bytes_per_token
+        memory = _memory_size(device)
         if size is None:
-            size = min(_DEFAULT_SEQUENCES * blocks_for(context_length) * self.block_bytes, _memory_size(device) // 4)
-        enough = isinstance(size, int) and size >= self.block_bytes
-        expect(enough, "kv_cache_bytes", f"an int of at least one block, {self.block_bytes}", repr(size))
+            size = min(_DEFAULT_SEQUENCES * blocks_for(context_length) * self.block_bytes, memory // 4)
+        wanted = f"an int from {self.block_bytes} (one block) to {memory} (the device's memory)"
+        expect(isinstance(size, int) and self.block_bytes <= size <= memory, "kv_cache_bytes", wanted, repr(size))
         self.blocks = size // self.block_bytes
         # A head's keys lie together within a block. On CPU, pages that no sequence has used take no memory.
         shape = (self.blocks, spec.kv_heads, BLOCK_SIZE, spec.head_dim)
@@ -31,7 +32,7 @@ class KVPool:
                 for _ in range(spec.layers)
             ]
         self._free = list(range(self.blocks))  # a heap: the lowest go first, so the same pages are used again
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # the garbage collector may close a stream while this thread holds it
 
     def take(self, count: int) -> list[int] | None:
         with self._lock:

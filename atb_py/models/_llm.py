@@ -2,8 +2,10 @@
 
 import operator
 import os
+import reprlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
@@ -14,7 +16,7 @@ from pydantic import TypeAdapter
 
 from atb_py.models import _batching
 from atb_py.models._batching import Request
-from atb_py.models._decoder import Decoder
+from atb_py.models._decoder import Batch, Decoder
 from atb_py.models._files import find_folder, read_json
 from atb_py.models._kv_pool import BLOCK_SIZE, KVPool, blocks_for
 from atb_py.models._sampling import Sampling
@@ -71,6 +73,7 @@ class LLM:
 
     def generate(self, prompts: str | Sequence[Prompt], **options: Unpack[Options]) -> list[Result]:
         """Continues each prompt, a string or a list of token ids. A result does not depend on the other prompts."""
+        expect(isinstance(prompts, Iterable), "prompts", "a string or a list of prompts", type(prompts).__name__)
         ids = [self._token_ids(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
         requests, tokens = self._start(ids, options)
         for _ in tokens:
@@ -102,8 +105,9 @@ class LLM:
             self._pool.give_back(request.blocks)
         return logits
 
-    def _example_batch(self, tokens: int) -> Any:
-        request = Request([0] * tokens, tokens, blocks=list(range(blocks_for(tokens))))
+    def _example_batch(self, tokens: int, cached: int = 0) -> Batch:
+        length = cached + tokens
+        request = Request([0] * length, length, cached=cached, blocks=list(range(blocks_for(length))))
         return _batching.pack([(request, tokens)], self.decoder.device)
 
     def _stream_tokens(self, prompt: Any, options: Options) -> Iterator[int]:
@@ -142,25 +146,26 @@ class LLM:
 
     def _chat_ids(self, messages: str | Messages) -> list[int]:
         messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+        listed = isinstance(messages, Sequence) and messages
+        expect(listed, "messages", "a string or a list of messages", reprlib.repr(messages))
         for message in messages:
             valid = isinstance(message, Mapping) and message.keys() >= {"role", "content"}
             expect(valid, "messages", "dicts with a role and a content", repr(message))
         return self._text.encode_chat(messages)
 
     def _token_ids(self, prompt: Any) -> list[int]:
-        try:
-            ids = self._text.encode(prompt) if isinstance(prompt, str) else [operator.index(i) for i in prompt]
-        except TypeError:
-            raise AtbError(f"prompt: expected a string or a list of token ids, got {type(prompt).__name__}") from None
+        ids = self._text.encode(prompt) if isinstance(prompt, str) else _integers(prompt)
         expect(ids, "prompt", "at least one token", "none")
         for token in (min(ids), max(ids)):
-            expect(
-                0 <= token < self._config.vocab_size,
-                "prompt",
-                f"token ids in [0, {self._config.vocab_size})",
-                token,
-            )
+            expect(0 <= token < self._config.vocab_size, "prompt", f"token ids in [0, {self._config.vocab_size})", token)
         return ids
+
+
+def _integers(prompt: Any) -> list[int]:
+    with suppress(TypeError):
+        if not isinstance(prompt, bytes | bytearray):  # which would pass for ids
+            return [operator.index(token) for token in prompt]
+    raise AtbError(f"prompt: expected a string or a list of token ids, got {type(prompt).__name__}")
 
 
 def _end_tokens(folder: Path) -> frozenset[int]:

@@ -34,6 +34,7 @@ class RopeConfig(BaseModel):
         """Radians for each position, [width / 2]. Made in fp32, as those that the models were trained with."""
         base = 1 / self.rope_theta ** (torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width)
         if self.rope_type == "default":
+            expect(self.factor in (None, 1), "rope_scaling.rope_type", "linear, llama3 or yarn with a factor", "none")
             return base
         stretched = self._stretched_share(base, width)
         return base / self._needed("factor") * stretched + base * (1 - stretched)

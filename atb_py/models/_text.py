@@ -1,14 +1,15 @@
 """A model's tokenizer and chat template. Both load on first use: token ids need neither."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from atb_py.models._files import read_json, unreadable
-from atb_py.tiling._errors import AtbError
+from atb_py.models._files import read_json, read_text, unreadable
+from atb_py.tiling._errors import AtbError, expect
 
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
@@ -24,10 +25,11 @@ class Text:
         from tokenizers import Tokenizer
 
         path = self._folder / "tokenizer.json"
+        text = read_text(path)
         try:
-            tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
+            tokenizer = Tokenizer.from_str(text)
         except Exception as error:  # tokenizers raises nothing narrower
-            raise unreadable(path, error) from None
+            raise unreadable(path, f"damaged or truncated: {error}") from None
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
@@ -40,9 +42,11 @@ class Text:
     @cached_property
     def chat_template(self) -> str | None:
         path = self._folder / "chat_template.jinja"
-        template = path.read_text("utf-8-sig") if path.exists() else self._config.get("chat_template")
-        if isinstance(template, list):
-            return next((entry["template"] for entry in template if entry["name"] == "default"), None)
+        template = read_text(path) if path.exists() else self._config.get("chat_template")
+        if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
+            template = {entry.get("name"): entry.get("template") for entry in template}.get("default")
+        valid = isinstance(template, str | None)
+        expect(valid, "tokenizer_config.json: chat_template", "a template, or a list of named ones", repr(template))
         return template
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -84,11 +88,13 @@ class Text:
         )
         jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
         tokens = {name: value for name, value in self._config.items() if name.endswith("_token") and value}
-        tokens = {name: value["content"] if isinstance(value, dict) else value for name, value in tokens.items()}
+        tokens = {name: value.get("content") if isinstance(value, dict) else value for name, value in tokens.items()}
         helpers = {"raise_exception": refuse, "strftime_now": datetime.now().strftime}
         try:
-            template = jinja.from_string(self.chat_template)
+            # transformers' own tag marks text for training, and changes nothing in it.
+            source = re.sub(r"(?<={%)([-+]?\s*(?:end)?)generation\b", r"\1with", self.chat_template)
+            template = jinja.from_string(source)
             text = template.render(messages=messages, add_generation_prompt=True, tools=None, **tokens, **helpers)
-        except (TemplateError, TypeError) as error:
+        except Exception as error:  # whatever its expressions raise
             raise AtbError(f"the chat template failed: {error}") from None
         return self.encode(text, add_special_tokens=False)
