@@ -1,35 +1,40 @@
-"""A plan, told in text."""
+"""What `explain` returns: a plan told in text, which can also be had as a page."""
 
-from collections.abc import Iterable
+import html
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
 
+from atb_py.graphs.compiler import Specs
+from atb_py.graphs.inspection.text import describe_plan
 from atb_py.graphs.runner import Runner
-from atb_py.tiling._errors import printable
-from atb_py.tiling._struct import Tiling
 
 
-def explain(runner: Runner) -> str:
-    compiled, schedule = runner.compiled, runner.schedule
-    report, launcher = compiled.report, compiled.program.launcher
-    lines = [
-        f"{compiled.function.name} on {launcher.description}: "
-        f"{report.nodes} nodes, {len(schedule.steps)} launches, {len(schedule.tasks)} distinct"
-    ]
-    lines += _section("fused", (f"{note.rule}: {', '.join(note.nodes)}" for note in report.fused))
-    lines += _section("not fused", (f"{note.rule}: {', '.join(note.nodes)}: {note.reason}" for note in report.declined))
-    launches = []
-    for i, step in enumerate(schedule.steps):
-        task = schedule.tasks[step.task]
-        blocks = f"{task.blocks} blocks" if isinstance(task, Tiling) else "in Python"
-        launches.append(f"{i:3}  {task.kernel:18} {blocks:>11}  {step.label}")
-    lines += _section("launches", launches)
-    constants = sum(constant.nbytes for constant in schedule.constants)
-    lines.append(
-        f"arena: {schedule.arena_size:,} bytes for {len(compiled.program.arena.slot_of)} values; "
-        f"workspace in all: {runner.workspace_size:,} bytes; constants: {constants:,} bytes"
-    )
-    return printable("\n".join(lines))
+class Explanation(str):
+    _call: tuple[Runner, Specs, Sequence[Any]]
 
+    def __new__(cls, runner: Runner, specs: Specs, inputs: Sequence[Any]) -> Self:
+        text = super().__new__(cls, describe_plan(runner))
+        text._call = runner, specs, inputs
+        return text
 
-def _section(title: str, entries: Iterable[str]) -> list[str]:
-    lines = [f"  {entry}" for entry in dict.fromkeys(entries)]
-    return [f"{title}:", *lines] if lines else []
+    def html(self) -> str:
+        """One self-contained page. If `explain` was given tensors, this runs the graph to time its launches."""
+        from atb_py.graphs.inspection.page import render
+
+        return render(*self._call)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes that page to a file."""
+        Path(path).write_text(self.html(), "utf-8")
+
+    def _repr_html_(self) -> str:
+        """The frame keeps the notebook's styles and the page's apart."""
+        return f'<iframe sandbox style="width:100%;height:720px;border:0" srcdoc="{html.escape(self.html())}"></iframe>'
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, (str(self),)

@@ -10,7 +10,7 @@ import torch
 
 from atb_py.graphs import nesting
 from atb_py.graphs.compiler import Function
-from atb_py.graphs.explain import explain
+from atb_py.graphs.explain import Explanation
 from atb_py.graphs.operation import Operation
 from atb_py.graphs.passes import Options
 from atb_py.tiling._errors import AtbError, expect
@@ -44,10 +44,15 @@ class FunctionGraph(Operation):
         """As a method, it takes `self` for one more fixed argument."""
         return self if instance is None else functools.partial(self, instance)
 
-    def explain(self, *inputs: Any, **kwargs: Any) -> str:
+    def explain(self, *inputs: Any, **kwargs: Any) -> Explanation:
         tensors: list[Any] = []
         static = nesting.flatten((inputs, kwargs), tensors)
-        return explain(self._plan_for(static, tensors)[0])
+        return Explanation(*self._plan_for(static, tensors), tensors)
+
+    def debug(self, *inputs: Any, **kwargs: Any) -> Any:
+        tensors: list[Any] = []
+        structure, results = self._debug(nesting.flatten((inputs, kwargs), tensors), tensors)
+        return nesting.unflatten(structure, iter(results))
 
     def _check_count(self, inputs: Sequence[Any]) -> None:
         """Python does, when the function is called."""

@@ -20,6 +20,7 @@ class Value:
     users: "dict[Node, None]" = field(default_factory=dict)  # an ordered set
     is_output: bool = False
     is_written: bool = False  # in place, by some node; set on the value that views lead back to
+    successor: "Value | None" = None  # what a rewrite put in its place
 
     @classmethod
     def of(cls, constant: Constant) -> "Value":
@@ -131,7 +132,7 @@ class Graph:
         for user in old.users:
             user.inputs = [new if value is old else value for value in user.inputs]
             self._use(new, user)
-        old.users = {}
+        old.users, old.successor = {}, new
         if old.is_output:
             self.set_outputs(new if value is old else value for value in self.outputs)
             old.is_output = False

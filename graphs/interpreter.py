@@ -10,9 +10,10 @@ from atb_py.graphs.constants import settle
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.graph import Value
 from atb_py.graphs.passes import Options
+from atb_py.graphs.precision import widened
 from atb_py.graphs.signature import spec_of
 from atb_py.kernels.schedule import TORCH_DTYPES
-from atb_py.tiling._spec import FLOATS, DType, TensorSpec
+from atb_py.tiling._spec import TensorSpec
 
 
 def in_float64(function: Callable[..., Any], *args: Any) -> list[tuple[torch.Tensor, TensorSpec]]:
@@ -26,21 +27,17 @@ def in_float64(function: Callable[..., Any], *args: Any) -> list[tuple[torch.Ten
     tracer, _ = traced.trace([spec_of(tensor) for tensor in tensors], tensors[0].device)
     settle(tracer.constants)
     graph = tracer.graph
-    known = {v: _own(v, t.cpu().clone()) for v, t in zip(graph.inputs, tensors + tracer.state, strict=True) if v}
+    known = {
+        v: widened(v.dtype, t.cpu().clone()) for v, t in zip(graph.inputs, tensors + tracer.state, strict=True) if v
+    }
 
     def read(value: Value) -> torch.Tensor:
-        return _own(value, value.constant.read().cpu()) if value.constant else known[value]
+        return widened(value.dtype, value.constant.read().cpu()) if value.constant else known[value]
 
     for node in graph.nodes():
         inputs = [read(value) if value else None for value in node.inputs]
         results = node.op.reference(*inputs)
-        known.update({value: _own(value, result) for value, result in zip(node.outputs, results, strict=True)})
+        known.update({value: widened(value.dtype, result) for value, result in zip(node.outputs, results, strict=True)})
         for value in node.written:
             known[value].copy_(known[value].to(TORCH_DTYPES[value.dtype]))
     return [(read(value), value.spec) for value in graph.outputs]
-
-
-def _own(value: Value, tensor: torch.Tensor) -> torch.Tensor:
-    if value.dtype == DType.COMPLEX64:
-        return tensor.to(torch.complex128)
-    return tensor.double() if value.dtype in FLOATS else tensor.to(TORCH_DTYPES[value.dtype])

@@ -7,7 +7,8 @@ import torch
 
 from atb_py.graphs.cache import Entry, PlanCache
 from atb_py.graphs.compiler import Function
-from atb_py.graphs.explain import explain
+from atb_py.graphs.explain import Explanation
+from atb_py.graphs.inspection.debugging import debug
 from atb_py.graphs.passes import Options
 from atb_py.graphs.plan import Plan
 from atb_py.graphs.runner import Runner, Tensors
@@ -82,10 +83,21 @@ class Operation:
         runner, specs = self._plan_for(static, items, device)
         return Plan(runner, specs, lambda tensors: self._entry(static, tensors))
 
-    def explain(self, *inputs: Any) -> str:
-        """What fused, what did not and why, the launches and the arena. Takes tensors or specs."""
-        given = inputs[0] if len(inputs) == 1 and isinstance(inputs[0], list | tuple) else inputs
-        return explain(self._plan_for(*self._arguments(given))[0])
+    def explain(self, *inputs: Any) -> Explanation:
+        """What fused, what did not and why, the launches and the arena. Takes tensors or specs.
+
+        The result is a string. Its `save(path)` writes an HTML page, which is also how a notebook shows it.
+        """
+        static, items = self._arguments(_as_list(inputs))
+        return Explanation(*self._plan_for(static, items), items)
+
+    def debug(self, *inputs: Any) -> Any:
+        """Runs node by node against the references, and raises at the first node that diverges or gives a NaN."""
+        return self._debug(*self._arguments(_as_list(inputs)))[1]
+
+    def _debug(self, static: Hashable, tensors: Tensors) -> tuple[Any, list[torch.Tensor]]:
+        compiled = self._entry(static, tensors).runner.compiled
+        return compiled.structure, debug(compiled.function, tensors, compiled.program.launcher)
 
     def _arguments(self, inputs: Any) -> tuple[Hashable, list[Any]]:
         """What is static about a call in ATB's style, and its tensors."""
@@ -133,6 +145,10 @@ class Operation:
         devices = [item.device for item in items if isinstance(item, torch.Tensor) and not item.is_meta]
         device = find_device(device or next(iter(devices), "cpu"))
         return self._plans.runner(static, specs, device, function), specs
+
+
+def _as_list(inputs: Sequence[Any]) -> Sequence[Any]:
+    return inputs[0] if len(inputs) == 1 and isinstance(inputs[0], list | tuple) else inputs
 
 
 def _spec(name: str, item: Any) -> TensorSpec | None:

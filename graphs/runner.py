@@ -1,15 +1,18 @@
 """A program at one size: allocates the outputs of a call, guards its memory, and launches."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd import profiler
 from torch.autograd.graph import increment_version
 
 from atb_py.graphs.aliasing import overlapping, repeats_elements, share_elements
 from atb_py.graphs.compiler import Compiled
 from atb_py.graphs.signature import check_tensor, describe, spec_of
 from atb_py.graphs.sizes import evaluate_spec
+from atb_py.graphs.stepwise import Stepwise
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.tiling._errors import AtbError, expect, naming
 from atb_py.tiling._spec import TensorSpec
@@ -20,7 +23,7 @@ Tensors = Sequence[torch.Tensor | None]
 class Runner:
     def __init__(self, compiled: Compiled, values: Sequence[int], specs: Sequence[TensorSpec | None]) -> None:
         program = compiled.program
-        self.compiled, self.structure = compiled, compiled.structure
+        self.compiled, self.structure, self.symbol_values = compiled, compiled.structure, values
         self.schedule = program.schedule(values, program.launcher.platform())
         self._executable = program.launcher.prepare(self.schedule)
         self.workspace_size = self._executable.workspace_size
@@ -42,11 +45,16 @@ class Runner:
                     "an expanded tensor",
                 )
 
+    @cached_property
+    def stepwise(self) -> Stepwise:
+        return Stepwise(self.schedule, self.compiled.program.launcher)
+
     def __call__(self, inputs: Tensors, out: Tensors | None = None, workspace: Any = None) -> list[torch.Tensor]:
+        executable = self.stepwise if profiler._is_profiler_enabled else self._executable
         tensors = [tensor for tensor in inputs if tensor is not None]
         if out is None and workspace is None and not self._written:
             tensors += [self._empty(shape, dtype) for shape, dtype in self._outputs]
-            self._executable.run(tensors, None)
+            executable.run(tensors, None)
             return [tensors[i] for i in self._results]
         with naming(self.compiled.function.name):
             expect(
@@ -61,7 +69,7 @@ class Runner:
                 self._check_written(tensors)
             if workspace is not None:
                 self._check_workspace(tensors, workspace)
-        self._executable.run(tensors, workspace)
+        executable.run(tensors, workspace)
         increment_version([tensors[i] for i in self._written])
         results = [tensors[i] for i in self._results]
         return results if out is None else _deliver(results, out)

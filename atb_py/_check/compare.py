@@ -8,9 +8,8 @@ import torch
 from atb_py._check.case import Case
 from atb_py.graphs import nesting
 from atb_py.graphs.interpreter import in_float64
+from atb_py.graphs.precision import TOLERANCES
 from atb_py.kernels.schedule import TORCH_DTYPES
-
-TOLERANCES = {torch.bfloat16: 2.0**-7, torch.float16: 2.0**-9, torch.float32: 2.0**-14, torch.complex64: 2.0**-14}
 
 
 def error(result: torch.Tensor, truth: torch.Tensor, *, exact: bool = False, quantized: bool = False) -> float:

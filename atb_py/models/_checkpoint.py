@@ -16,7 +16,9 @@ class Checkpoint(Mapping[str, torch.Tensor]):
     def __init__(self, folder: Path) -> None:
         files = weight_files(folder)
         if not files:
-            raise AtbError(f"{folder}: has neither {WEIGHTS} nor {INDEX}; pickles (.bin, .pt) and GGUF are never loaded")
+            raise AtbError(
+                f"{folder}: has neither {WEIGHTS} nor {INDEX}; pickles (.bin, .pt) and GGUF are never loaded"
+            )
         self._files: dict[str, Path] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         for path in files:

@@ -41,7 +41,9 @@ def find_folder(model: str | os.PathLike[str]) -> Path:
 
 def _is_whole(folder: Path) -> bool:
     weights = weight_files(folder)
-    return bool(weights) and all(p.exists() for p in (folder / "config.json", folder / "tokenizer_config.json", *weights))
+    return bool(weights) and all(
+        p.exists() for p in (folder / "config.json", folder / "tokenizer_config.json", *weights)
+    )
 
 
 def weight_files(folder: Path) -> list[Path]:

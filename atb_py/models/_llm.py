@@ -157,7 +157,9 @@ class LLM:
         ids = self._text.encode(prompt) if isinstance(prompt, str) else _integers(prompt)
         expect(ids, "prompt", "at least one token", "none")
         for token in (min(ids), max(ids)):
-            expect(0 <= token < self._config.vocab_size, "prompt", f"token ids in [0, {self._config.vocab_size})", token)
+            expect(
+                0 <= token < self._config.vocab_size, "prompt", f"token ids in [0, {self._config.vocab_size})", token
+            )
         return ids
 
 

@@ -1,0 +1,80 @@
+"""The least time that a launch could take: its bytes at the memory's speed, or its arithmetic at the cores'."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from atb_py.tiling._spec import TensorSpec
+from atb_py.tiling._struct import Tiling, layout
+from atb_py.tiling.attention import AttentionTiling
+from atb_py.tiling.linear import LinearTiling
+
+_PROBE_BYTES = (1 << 20, 256 << 20)
+_PROBE_SIDE = 768
+
+
+class Work(NamedTuple):
+    nbytes: int
+    flops: int = 0  # of matrix products; other arithmetic is taken to be free
+
+
+class Machine(NamedTuple):
+    bytes_per_second: float
+    flops_per_second: float
+
+    def floor(self, work: Work) -> float:
+        return max(work.nbytes / self.bytes_per_second, work.flops / self.flops_per_second)
+
+
+def seconds(device: torch.device, function: Callable[..., object], *arguments: object) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    function(*arguments)
+    synchronize()
+    return time.perf_counter() - start
+
+
+def measure_machine(device: torch.device, footprint: int) -> Machine:
+    """By torch's own sum and fp32 product. The sum reads as much as the plan does, so that caches help it as much."""
+    data = torch.ones(min(max(footprint, _PROBE_BYTES[0]), _PROBE_BYTES[1]) // 4, dtype=torch.float32, device=device)
+    matrix = data.new_ones(_PROBE_SIDE, _PROBE_SIDE)
+    read = min(seconds(device, data.sum) for _ in range(7))
+    product = min(seconds(device, matrix.mm, matrix) for _ in range(7))
+    return Machine(data.nbytes / read, 2 * _PROBE_SIDE**3 / product)
+
+
+def work_of(tiling: Tiling, operands: Mapping[str, torch.Tensor]) -> Work:
+    """`operands` has each tensor that the launch was given, by its field's name."""
+    sizes = {name: min(x.nbytes, TensorSpec(x.shape, x.dtype, x.stride()).extent) for name, x in operands.items()}
+    if isinstance(tiling, AttentionTiling):
+        return _attention_work(tiling, operands, sum(sizes.values()) - sizes["k"] - sizes["v"])
+    if isinstance(tiling, LinearTiling):
+        products = tiling.x.shape[0] * tiling.x.shape[1] * tiling.columns * (1 + tiling.swiglu) * tiling.depth
+        return Work(sum(sizes.values()), 2 * products)
+    if any(field.indices and field.name in operands for field in layout(type(tiling))):
+        # Indices pick a part of a table or a cache. All that surely moves is as much as comes out, or goes in.
+        moved = sizes.get("out") or next(iter(sizes.values()))
+        return Work(sum(size for size in sizes.values() if size <= moved))
+    return Work(sum(sizes.values()))
+
+
+def _attention_work(tiling: AttentionTiling, operands: Mapping[str, torch.Tensor], other_bytes: int) -> Work:
+    batch, tokens, heads, width = tiling.q.shape
+    _, length, kv_heads, value_width = tiling.v.shape
+    queries, keys = [tokens] * batch, [length] * batch
+    if "kv_lens" in operands:
+        keys = operands["kv_lens"].tolist()
+        queries = operands["q_lens"].tolist() if "q_lens" in operands else [1] * len(keys)
+    if "query_start_loc" in operands:
+        queries = operands["query_start_loc"].long().diff().tolist()
+
+    pairs = read = 0
+    for q, k in zip(queries, keys, strict=True):
+        seen = min(tiling.window or k, k)
+        pairs += sum(min(max(n, 0), seen) for n in range(k - q + 1, k + 1)) if tiling.causal else q * seen
+        read += min(seen + q - 1, k) if q else 0
+    both = width + value_width
+    return Work(other_bytes + read * kv_heads * both * tiling.v.dtype.itemsize, 2 * pairs * heads * both)

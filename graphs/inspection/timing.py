@@ -1,0 +1,71 @@
+"""Times a plan's launches where they stand, so that each finds the caches as the one before it left them."""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from statistics import median
+from typing import NamedTuple
+
+import torch
+
+from atb_py.graphs.inspection.floors import Machine, Work, measure_machine, seconds, work_of
+from atb_py.graphs.runner import Runner
+from atb_py.graphs.sizes import evaluate_spec
+from atb_py.kernels.schedule import ALIGNMENT, TORCH_DTYPES, Schedule, Step, tensor_at
+from atb_py.tiling._spec import TensorSpec
+from atb_py.tiling._struct import Tiling, layout
+
+_MIN_ROUNDS, _MAX_ROUNDS, _SECONDS = 3, 25, 1.0
+
+
+class Timing(NamedTuple):
+    whole: float  # seconds for all launches in one call
+    launches: list[float]
+    floors: list[float]  # 0 for what runs in Python
+    machine: Machine
+
+
+def measure(runner: Runner, inputs: Sequence[torch.Tensor]) -> Timing:
+    schedule, stepwise, launcher = runner.schedule, runner.stepwise, runner.compiled.program.launcher
+    tensors, workspace = _call_tensors(runner, inputs), stepwise.new_workspace()
+    buffers = [*tensors, workspace[-workspace.data_ptr() % ALIGNMENT :], *schedule.constants]
+    stepwise.checks.run(tensors, workspace)
+    works = []
+    for step, launch in zip(schedule.steps, stepwise.launches, strict=True):
+        launch.run(tensors, workspace)
+        task = schedule.tasks[step.task]
+        works.append(work_of(task, dict(_operands(schedule, step, buffers))) if isinstance(task, Tiling) else Work(0))
+
+    # Calling an empty schedule costs what a launch pays for being called alone.
+    empty, whole = launcher.prepare(replace(schedule, steps=[], first_checks=[])), launcher.prepare(schedule)
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + _SECONDS
+    while len(rounds) < _MIN_ROUNDS or (len(rounds) < _MAX_ROUNDS and time.perf_counter() < deadline):
+        parts = [seconds(launcher.device, part.run, tensors, workspace) for part in (*stepwise.launches, empty, empty)]
+        rounds.append([*parts, seconds(launcher.device, whole.run, tensors, None)])
+    *launches, _, overhead, total = map(median, zip(*rounds, strict=True))
+
+    machine = measure_machine(launcher.device, sum(work.nbytes for work in works))
+    return Timing(total, [max(t - overhead, 0) for t in launches], list(map(machine.floor, works)), machine)
+
+
+def _call_tensors(runner: Runner, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """With copies in place of those that the graph writes."""
+    program = runner.compiled.program
+    tensors = [tensor.detach() for tensor in (*inputs, *runner.compiled.state)]
+    for i in program.written:
+        tensors[i] = tensors[i].new_empty_strided(tensors[i].shape, tensors[i].stride()).copy_(tensors[i])
+    outputs = [evaluate_spec(spec, runner.symbol_values) for spec in program.outputs]
+    return tensors + [program.launcher.empty(spec.shape, TORCH_DTYPES[spec.dtype]) for spec in outputs]
+
+
+def _operands(schedule: Schedule, step: Step, buffers: Sequence[torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
+    tiling, places = schedule.tasks[step.task], (schedule.addresses[operand] for operand in step.operands)
+    for field in layout(type(tiling)):
+        if field.type is TensorSpec:
+            value = getattr(tiling, field.name)
+            specs = [*value, *[None] * (field.capacity - len(value))] if field.capacity else [value]
+            for i, (spec, place) in enumerate(zip(specs, places, strict=False)):
+                if spec:
+                    name = f"{field.name}[{i}]" if field.capacity else field.name
+                    yield name, tensor_at(buffers[place.buffer], place.offset, spec)
