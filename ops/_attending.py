@@ -22,8 +22,9 @@ class Attending(Op):
     causal: bool  # the last query stands at the last key
     window: int | None  # a query sees only this many keys, up to its own; implies causal
     mask_kind: MaskKind = MaskKind.ADDED  # of a float mask; in a boolean one, False hides
+    sqrt_distance: bool = False  # ALiBi's slopes multiply the root of a key's distance
 
-    def check_heads(self, heads: int, kv_heads: int, mask: TensorSpec | None) -> None:
+    def check_heads(self, heads: int, kv_heads: int, mask: TensorSpec | None, slopes: TensorSpec | None = None) -> None:
         expect(
             kv_heads > 0 and heads > 0 and heads % kv_heads == 0,
             "k",
@@ -32,13 +33,23 @@ class Attending(Op):
         )
         expect(self.window is None or 0 < self.window < 2**62, "window", "a positive size, or None", self.window)
         check.dtypes([*FLOATS, DType.BOOL], mask=mask)
+        check.dtypes([DType.FLOAT32], slopes=slopes)
+        check.shape("slopes", slopes, heads)
+        expect(not slopes or (self.causal and not mask), "slopes", "causal attention without a mask", slopes)
 
     def _scale(self, width: int) -> float:
         return 1 / math.sqrt(max(width, 1)) if self.scale is None else self.scale
 
-    def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    def attend(
+        self,
+        q: torch.Tensor,
+        k: torch.Tensor,
+        v: torch.Tensor,
+        mask: torch.Tensor | None,
+        slopes: torch.Tensor | None = None,
+    ) -> torch.Tensor:
         """The reference, on [..., heads, length, width]."""
-        k, v = (wide(x).repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
+        k, v = (x.to(wide(q).dtype).repeat_interleave(q.shape[-3] // x.shape[-3], -3) for x in (k, v))
         scores = wide(q) @ k.mT * self._scale(q.shape[-1])
         if mask is not None and mask.dtype == torch.bool:
             scores = scores.masked_fill(~mask, -math.inf)
@@ -47,11 +58,14 @@ class Attending(Op):
         if self.causal or self.window:
             queries, keys = scores.shape[-2:]
             behind = torch.arange(keys - queries, keys, device=q.device)[:, None] - torch.arange(keys, device=q.device)
+            if slopes is not None:
+                distance = behind.to(scores.dtype)
+                scores = scores - slopes.abs()[:, None, None] * (distance.sqrt() if self.sqrt_distance else distance)
             scores = scores.masked_fill((behind < 0) | (behind >= (self.window or keys)), -math.inf)
         sees_nothing = (scores == -math.inf).all(-1, keepdim=True)
         return scores.softmax(-1).masked_fill(sees_nothing, 0) @ v
 
-    def launch(self, emit: Lowering, q: View, k: View, v: View, mask: View | None, out: View, **lengths: Any) -> None:
+    def launch(self, emit: Lowering, q: View, k: View, v: View, mask: View | None, out: View, **others: Any) -> None:
         """The tensors are laid out as `AttentionTiling` says."""
         emit.launch(
             AttentionTiling(
@@ -64,7 +78,8 @@ class Attending(Op):
                 causal=self.causal or bool(self.window),
                 window=self.window or 0,
                 mask_kind=MaskKind.ZERO_HIDES if mask and mask.dtype == DType.BOOL else self.mask_kind,
-                **lengths,
+                sqrt_distance=self.sqrt_distance,
+                **others,
             )
         )
 
@@ -80,6 +95,6 @@ def ragged_mask(emit: Lowering, mask: View | None, sequences: int, heads: int) -
     return mask and emit.rows(mask).expand((sequences, heads, *mask.shape[2:]))
 
 
-def mask_of(mask: torch.Tensor | None, sequence: int, queries: int, keys: slice) -> torch.Tensor | None:
+def mask_of(mask: torch.Tensor | None, sequence: int, queries: slice, keys: slice) -> torch.Tensor | None:
     """One sequence's part of a ragged mask."""
-    return None if mask is None else mask[sequence % len(mask), :, :queries, keys]
+    return None if mask is None else mask[sequence % len(mask), :, queries, keys]

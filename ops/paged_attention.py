@@ -1,31 +1,28 @@
-"""PagedAttention: prefill and decode, mixed freely, over a paged KV cache."""
+"""PagedAttention: ATB's Param for attention over a paged KV cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import torch
 from pydantic import Field
 
 from atb_py.ops import _checks as check
-from atb_py.ops._attending import Attending, check_ragged_mask, mask_of, ragged_mask
-from atb_py.ops._enums import (
-    AclDataType,
-    AttentionQuantType,
-    AttentionScaleType,
-    InputLayout,
-)
-from atb_py.ops._op import Composed, Emitter, Lowering, Value, wide
+from atb_py.ops._enums import AclDataType, AttentionQuantType, AttentionScaleType, InputLayout
+from atb_py.ops._op import Composed, Emitter, Value
 from atb_py.ops._param import Binding, Choice, Param, present, unsupported
-from atb_py.ops.quantize import Quantizing
-from atb_py.ops.reshape import Reshape
+from atb_py.ops.cached_attention import Int8PagedAttention, PagedAttention
+from atb_py.ops.reshape import Expand, Reshape
+from atb_py.ops.transpose import Transpose
 from atb_py.tiling._errors import expect
-from atb_py.tiling._spec import TensorSpec
 
 
 class PagedAttentionParam(Param):
-    """q [T, H, D], caches [blocks, block size, G, D], block_tables, context_lens, {mask}, {q_lens} -> [T, H, D].
+    """q [T, H, D], key_cache, value_cache, block_tables [B, any], context_lens [B], {mask}, {scales}, {q_lens}.
 
-    As in ATB, there is no implicit 1/sqrt(D) and no implicit causality.
+    Gives [T, H, Dv]. As in ATB, there is no implicit 1/sqrt(D) and no implicit causality. The caches are
+    [blocks, block size, G, D], or [blocks, G, block size, D] with TYPE_BNSD. Masks are added to the scores:
+    NORM [B, 1, S], ALIBI [B, H, 1, S] or [H, 1, S], SPEC [T, S]. CALC_TYPE_SPEC takes q_lens [B].
+    TYPE_DEQUANT_FUSION reads int8 caches as (cache + offset) * descale, and takes k_descale, {k_offset},
+    v_descale, {v_offset}, each [G * D].
     """
 
     class MaskType(Choice):
@@ -63,97 +60,72 @@ class PagedAttentionParam(Param):
     window: int | None = Field(default=None, kw_only=True)
 
     def _bind(self) -> Binding:
-        self._only_default("batch_run_status_enable", "quant_type", "out_data_type", "has_quant_offset")
-        self._only_default("compress_type", "scale_type", "input_layout")
+        self._only_default("batch_run_status_enable", "out_data_type", "compress_type", "scale_type")
         expect(self.head_num > 0, "head_num", "at least 1", self.head_num)
+        expect(self.kv_head_num >= 0, "kv_head_num", "at least 0", self.kv_head_num)
+        int8 = self.quant_type == AttentionQuantType.TYPE_DEQUANT_FUSION
+        if not int8:
+            self._only_default("quant_type")
+            self._only_default("has_quant_offset", within=self.quant_type.name)
         several = self.calc_type == self.CalcType.CALC_TYPE_SPEC
-        if self.mask_type and (several or self.mask_type != self.MaskType.MASK_TYPE_NORM):
-            raise unsupported("mask_type", self.mask_type)
-        attention = PagedAttention(self.qk_scale, self.causal, self.window)
-        op = AtbPagedAttention(attention, self.head_num, self.kv_head_num or self.head_num)
-        return Binding(op, op.inputs[:5] + present(mask=self.mask_type, q_lens=several))
+        if self.mask_type == (self.MaskType.MASK_TYPE_ALIBI if several else self.MaskType.MASK_TYPE_SPEC):
+            raise unsupported("mask_type", self.mask_type, self.calc_type.name)
+        ordered = self.mask_type or self.causal or self.window
+        expect(ordered or not several, "mask_type", "NORM or SPEC with CALC_TYPE_SPEC, or causal=True", "UNDEFINED")
+
+        attention = (Int8PagedAttention if int8 else PagedAttention)(self.qk_scale, self.causal, self.window)
+        heads_first = self.input_layout == InputLayout.TYPE_BNSD
+        op = AtbPagedAttention(attention, self.head_num, self.kv_head_num or self.head_num, self.mask_type, heads_first)
+        offsets = self.has_quant_offset
+        scales = present(k_descale=int8, k_offset=offsets, v_descale=int8, v_offset=offsets)
+        return Binding(op, op.inputs[:5] + present(mask=self.mask_type) + scales + present(q_lens=several))
 
 
 @dataclass(frozen=True)
 class AtbPagedAttention(Composed):
-    """ATB's head counts and mask shapes, around PagedAttention."""
+    """ATB's head counts, layouts and mask shapes, around PagedAttention."""
 
-    inputs = ("q", "key_cache", "value_cache", "block_tables", "context_lens", "mask", "q_lens")
+    inputs = (
+        *("q", "key_cache", "value_cache", "block_tables", "context_lens"),
+        *("mask", "q_lens", "k_descale", "k_offset", "v_descale", "v_offset"),
+    )
     optional = inputs[5:]
 
-    attention: "PagedAttention"
+    attention: PagedAttention
     heads: int
     kv_heads: int
+    mask_type: PagedAttentionParam.MaskType
+    heads_first: bool
 
     @property
     def name(self) -> str:
         return "PagedAttention"
 
     def compose(self, emit: Emitter, *inputs: Any) -> list[Value]:
-        q, key_cache, *_, mask, q_lens = inputs
+        q, key_cache, value_cache, block_tables, context_lens, mask, q_lens, *scales = inputs
         check.shape("q", q.spec, "tokens", self.heads, "width")
-        check.shape("key_cache", key_cache.spec, "blocks", "block size", self.kv_heads, "width")
-        if mask:
-            check.shape("mask", mask.spec, "sequences", 1, "keys")
-            [mask] = emit(Reshape((mask.shape[0], 1, 1, mask.shape[2])), mask)
-        return emit(self.attention, *inputs[:5], q_lens, None, mask)
+        caches = self._cache(emit, "key_cache", key_cache), self._cache(emit, "value_cache", value_cache)
+        attention = replace(self.attention, mask_by_token=self.mask_type == self.mask_type.MASK_TYPE_SPEC)
+        mask = mask and self._mask(emit, mask, q.shape[0])
+        scales = scales if isinstance(attention, Int8PagedAttention) else []
+        return emit(attention, q, *caches, block_tables, context_lens, q_lens, None, mask, None, *scales)
 
+    def _cache(self, emit: Emitter, name: str, cache: Value) -> Any:
+        if not self.heads_first:
+            check.shape(name, cache.spec, "blocks", "block size", self.kv_heads, "width")
+            return cache
+        check.shape(name, cache.spec, "blocks", self.kv_heads, "block size", "width")
+        return emit(Transpose((0, 2, 1, 3)), cache)[0]
 
-@dataclass(frozen=True)
-class PagedAttention(Attending, Quantizing):
-    """Each sequence has one query, unless query_lens or query_start_loc says otherwise."""
-
-    inputs = (
-        "q",
-        "key_cache",
-        "value_cache",
-        "block_table",
-        "seq_lens",
-        "query_lens",
-        "query_start_loc",
-        "mask",
-    )
-    optional = inputs[5:]
-
-    def infer(self, *specs: Any) -> list[TensorSpec]:
-        q, key_cache, value_cache, block_table, seq_lens, query_lens, starts, mask = specs
-        check.floats(q=q, key_cache=key_cache, value_cache=value_cache)
-        check.indices(block_table=block_table, seq_lens=seq_lens, query_lens=query_lens, query_start_loc=starts)
-        check.shape("q", q, "tokens", "heads", "width")
-        tokens, heads, width = q.shape
-        check.shape("key_cache", key_cache, "blocks", "block size", "KV heads", width)
-        check.shape("value_cache", value_cache, *key_cache.shape[:3], "width")
-        self.check_heads(heads, key_cache.shape[2], mask)
-        expect(not (query_lens and starts), "query_lens", "None, as query_start_loc is given", query_lens)
-        check.shape("seq_lens", seq_lens, "sequences" if query_lens or starts else tokens)
-        [sequences] = seq_lens.shape
-        check.shape("block_table", block_table, sequences, "blocks of a sequence")
-        check.shape("query_lens", query_lens, sequences)
-        check.shape("query_start_loc", starts, sequences + 1)
-        check_ragged_mask(mask, sequences, heads)
-        return [self.first_output((tokens, heads, value_cache.shape[3]), q.dtype)]
-
-    def reference(self, *tensors: Any) -> list[torch.Tensor]:
-        q, key_cache, value_cache, block_table, seq_lens, query_lens, starts, mask = tensors
-        query_lens = query_lens if starts is None else starts.long().diff()
-        counts = [1] * len(q) if query_lens is None else query_lens.tolist()
-        out = wide(q).new_zeros(*q.shape[:2], value_cache.shape[3])
-        size, token = key_cache.shape[1], 0
-        for s, (queries, keys) in enumerate(zip(counts, seq_lens.tolist(), strict=True)):
-            if queries and keys:
-                first = max(keys - queries + 1 - self.window, 0) if self.window else 0
-                positions = torch.arange(first, keys, device=q.device)
-                place = (block_table[s].long()[positions // size], positions % size)
-                own = (q[token : token + queries], key_cache[place], value_cache[place])
-                q_s, k_s, v_s = (x.transpose(0, 1) for x in own)
-                result = self.attend(q_s, k_s, v_s, mask_of(mask, s, queries, slice(first, keys)))
-                out[token : token + queries] = result.transpose(0, 1)
-            token += queries
-        return [out]
-
-    def lower(self, emit: Lowering, *views: Any) -> None:
-        q, key_cache, value_cache, block_table, seq_lens, query_lens, starts, mask, out = views
-        mask = ragged_mask(emit, mask, seq_lens.shape[0], q.shape[1])
-        q, out = emit.rows(q, 1, *q.shape), emit.rows(out, 1, *out.shape)
-        lengths = {"q_lens": query_lens, "query_start_loc": starts, "kv_lens": seq_lens}
-        self.launch(emit, q, key_cache, value_cache, mask, out, block_table=block_table, **lengths)
+    def _mask(self, emit: Emitter, mask: Value, tokens: int) -> Any:
+        """As [sequences, heads, queries, keys]."""
+        check.floats(mask=mask.spec)
+        if self.mask_type == self.mask_type.MASK_TYPE_SPEC:
+            check.shape("mask", mask.spec, "tokens", "keys")
+            return emit(Reshape((1, 1, *mask.shape)), mask)[0]
+        if self.mask_type == self.mask_type.MASK_TYPE_ALIBI:
+            check.shape("mask", mask.spec, *(["sequences"] if mask.spec.rank == 4 else []), self.heads, 1, "keys")
+            return emit(Reshape((1, *mask.shape)[-4:]), mask)[0]
+        check.shape("mask", mask.spec, "sequences", 1, "keys")
+        sequences, _, keys = mask.shape
+        return emit(Expand((sequences, 1, tokens, keys)), *emit(Reshape((sequences, 1, 1, keys)), mask))[0]

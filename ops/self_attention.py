@@ -1,30 +1,25 @@
-"""SelfAttention: ATB's Param for attention without a paged cache."""
+"""SelfAttention: ATB's Param for attention over a packed batch, a contiguous cache or a cached prefix."""
 
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from pydantic import Field
 
-from atb_py.ops import _checks as check
-from atb_py.ops._enums import (
-    AclDataType,
-    AttentionQuantType,
-    AttentionScaleType,
-    InputLayout,
-)
-from atb_py.ops._op import Composed, Emitter, Value
+from atb_py.ops._enums import AclDataType, AttentionQuantType, AttentionScaleType, InputLayout
 from atb_py.ops._param import Binding, Choice, Param, present, unsupported
-from atb_py.ops.packed_attention import PackedAttention
-from atb_py.ops.reshape import Reshape
+from atb_py.ops._self_attention_modes import ContiguousMode, PackedMode, PrefixMode, Settings
 from atb_py.tiling._errors import expect
-from atb_py.tiling._spec import DType
-from atb_py.tiling.attention import MaskKind
 
 
 class SelfAttentionParam(Param):
-    """PA_ENCODER: q [T, H, D] or [T, H*D], k, v, {mask}, seq_len [B] or [2, B] -> shaped like q.
+    """q [T, H, D] or [T, H*D] and, by `calc_type`, the inputs below -> shaped like q, with v's head size.
 
-    As in ATB, there is no implicit 1/sqrt(D) and no implicit causality.
+    PA_ENCODER: k, {v}, {mask}, seq_len [B] or [2, B], {slopes}. With `mla_v_head_size`, v is the start of k.
+    UNDEFINED, ENCODER, DECODER: {k, v}, cache_k and cache_v [layers, B, S, G*D], {mask}, token_offset [B],
+    seq_len [B], layer_id [1]. They write k and v so that each sequence ends at its token_offset, and attend.
+    PREFIX_ENCODER: paged k and v, block_tables, mask, q_len [B], kv_len [B], {slopes}.
+
+    As in ATB, there is no implicit 1/sqrt(D) and no implicit causality. A bf16 NORM mask holds flags, of which 1
+    hides; other NORM masks and ALIBI masks are added. The remaining mask types say all by their names.
     """
 
     class CalcType(Choice):
@@ -88,58 +83,52 @@ class SelfAttentionParam(Param):
     window: int | None = Field(default=None, kw_only=True)
 
     def _bind(self) -> Binding:
-        if self.calc_type != self.CalcType.PA_ENCODER:
-            raise unsupported("calc_type", self.calc_type)
-        self._only_default("quant_type", "out_data_type", "batch_run_status_enable", "clamp_type", "kvcache_cfg")
-        self._only_default("scale_type", "input_layout", "mla_v_head_size", "cache_type")
+        self._only_default("quant_type", "out_data_type", "batch_run_status_enable", "clamp_type")
+        self._only_default("scale_type", "input_layout", "cache_type")
+        if self.calc_type == self.CalcType.PA_ENCODER:
+            return self._packed()
+        self._only_default("mla_v_head_size", within=self.calc_type.name)
+        return self._prefix() if self.calc_type == self.CalcType.PREFIX_ENCODER else self._contiguous()
+
+    def _packed(self) -> Binding:
+        self._only_default("kvcache_cfg", within=self.calc_type.name)
+        expect(self.mla_v_head_size >= 0, "mla_v_head_size", "at least 0", self.mla_v_head_size)
+        settings = self._settings(self.qk_scale)
+        inputs = present(v=not self.mla_v_head_size, mask=self.mask_type, seq_len=True, slopes=settings.has_slopes)
+        return Binding(PackedMode(settings, self.mla_v_head_size), ("q", "k", *inputs))
+
+    def _prefix(self) -> Binding:
+        self._only_default("kvcache_cfg", "q_scale", within=self.calc_type.name)
+        settings = self._settings(self.qk_scale)
+        if settings.mask not in ("NORM_COMPRESS", "ALIBI_COMPRESS", "ALIBI_COMPRESS_SQRT"):
+            raise unsupported("mask_type", self.mask_type, self.calc_type.name)
+        return Binding(PrefixMode(settings), PrefixMode.inputs[:-1] + present(slopes=settings.has_slopes))
+
+    def _contiguous(self) -> Binding:
+        settings = self._settings(self.q_scale * self.qk_scale)
+        if settings.has_slopes:
+            raise unsupported("mask_type", self.mask_type, self.calc_type.name)
+        appends = self.kvcache_cfg == self.KvCacheCfg.K_CACHE_V_CACHE
+        inputs = present(q=True, k=appends, v=appends, cache_k=True, cache_v=True, mask=self.mask_type)
+        return Binding(ContiguousMode(settings), (*inputs, "token_offset", "seq_len", "layer_id"))
+
+    def _settings(self, scale: float) -> Settings:
+        mask = self.mask_type.name.removeprefix("MASK_TYPE_")
         expect(self.head_num > 0, "head_num", "at least 1", self.head_num)
         expect(self.kv_head_num >= 0, "kv_head_num", "at least 0", self.kv_head_num)
-        mask = self.mask_type.name.removeprefix("MASK_TYPE_")
-        if "ALIBI" in mask:
-            raise unsupported("mask_type", self.mask_type)
-        sliding = mask.startswith("SLIDING")
-        expect(
-            sliding == (self.window_size > 0),
-            "window_size",
-            "a size with a sliding mask only",
-            self.window_size,
+        expect(self.is_triu_mask in (0, 1), "is_triu_mask", "0 or 1", self.is_triu_mask)
+        expect(self.mask_type or not self.is_triu_mask, "is_triu_mask", "0, as there is no mask", 1)
+        if mask.startswith("SLIDING"):
+            expect(self.window_size > 0, "window_size", "at least 1 with a sliding mask", self.window_size)
+            self._only_default("window", within=self.mask_type.name)
+        else:
+            self._only_default("window_size", within=self.mask_type.name)
+        return Settings(
+            heads=self.head_num,
+            kv_heads=self.kv_head_num or self.head_num,
+            scale=scale,
+            mask=mask,
+            causal=self.causal or "COMPRESS" in mask,
+            window=self.window_size or self.window,
+            triangular=bool(self.is_triu_mask),
         )
-        causal = self.causal or mask == "NORM_COMPRESS"
-        attention = PackedAttention(self.qk_scale, causal, self.window_size or self.window)
-        op = SelfAttention(attention, self.head_num, self.kv_head_num or self.head_num, reads_mask=mask == "NORM")
-        return Binding(op, present(q=True, k=True, v=True, mask=mask != "UNDEFINED", seq_len=True))
-
-
-@dataclass(frozen=True)
-class SelfAttention(Composed):
-    """ATB's shapes and mask values, around PackedAttention."""
-
-    inputs = ("q", "k", "v", "mask", "seq_len")
-    optional = ("mask",)
-
-    attention: PackedAttention
-    heads: int
-    kv_heads: int
-    reads_mask: bool  # the other masks only spell out what the mask type says
-
-    def compose(self, emit: Emitter, q: Value, k: Value, v: Value, mask: Value | None, seq_len: Value) -> list[Value]:
-        counts = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
-        operands = [_by_heads(emit, name, x, n) for (name, n), x in zip(counts.items(), (q, k, v), strict=True)]
-        attention = self.attention
-        if mask and self.reads_mask:
-            expect(2 <= mask.spec.rank <= 4, "mask", "shape [S, S], [B, S, S] or [B, H, S, S]", mask.spec)
-            # In ATB an fp16 mask is added, and a bf16 mask holds flags.
-            kind = MaskKind.ONE_HIDES if mask.dtype == DType.BFLOAT16 else MaskKind.ADDED
-            attention = replace(attention, mask_kind=kind)
-            [mask] = emit(Reshape((*mask.shape[:-2], 1, 1)[:2] + mask.shape[-2:]), mask)
-        [out] = emit(attention, *operands, seq_len, mask if self.reads_mask else None)
-        return emit(Reshape((q.shape[0], self.heads * out.shape[2])), out) if q.spec.rank == 2 else [out]
-
-
-def _by_heads(emit: Emitter, name: str, x: Value, heads: int) -> Any:
-    if x.spec.rank != 2:
-        check.shape(name, x.spec, "tokens", heads, "width")
-        return x
-    expect(x.shape[1] % heads == 0, name, f"{heads} whole heads", x.spec)
-    [x] = emit(Reshape((x.shape[0], heads, x.shape[1] // heads)), x)
-    return x

@@ -47,6 +47,12 @@ class AttentionTiling(Tiling):
     causal: bool
     window: int  # 0 for none
     mask_kind: MaskKind
+    mask_by_token: bool = False  # the mask's rows go by the batch's tokens, and not by a sequence's queries
+    slopes: TensorSpec | None = None  # fp32 [heads], for ALiBi: a score loses |slope| * its key's distance
+    sqrt_distance: bool = False
+    k_descale: TensorSpec | None = None  # fp32 [KV heads * width], for int8 caches: (cache + offset) * descale
+    v_descale: TensorSpec | None = None
+    v_offset: TensorSpec | None = None  # int32; K's would cancel in the softmax
     chunk: int = 0
     block_tokens: int = 0
     splits: int = 0  # blocks that share one run of tokens by chunk; above 1, finish blocks merge their work
@@ -67,7 +73,7 @@ class AttentionTiling(Tiling):
 
         rows, padded = block_tokens * group, round_up(value_width, PANEL)
         state = rows * (padded + 16)  # a row's weighted values, then its maximum and its total
-        panels = [round_up(width, 2) * PANEL, _CHUNK * padded]
+        panels = [round_up(width, 2) * PANEL, _CHUNK * padded, PANEL * width if self.k_descale else 0]
         return replace(
             self,
             blocks=runs * splits,

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from atb_py.graphs.units import call
 from atb_py.ops.attention import Attention
+from atb_py.ops.cached_attention import PagedAttention
 from atb_py.ops.packed_attention import PackedAttention
-from atb_py.ops.paged_attention import PagedAttention
 from atb_py.ops.reshape_and_cache import ReshapeAndCache
 from atb_py.ops.rope import Rope
 
@@ -59,7 +59,7 @@ def self_attention(
     out: Tensor | None = None,
 ) -> Tensor:
     """Attention within each sequence of a packed batch [T, H, D]. seq_len is [B], or [2, B] for queries and keys."""
-    return call((PackedAttention, scale, causal, window), (q, k, v, seq_len, None), out)[0]
+    return call((PackedAttention, scale, causal, window), (q, k, v, seq_len, None, None), out)[0]
 
 
 def paged_attention(
@@ -79,5 +79,5 @@ def paged_attention(
 
     Each sequence has one query, unless query_start_loc [B + 1] says where each one's queries begin.
     """
-    tensors = (q, key_cache, value_cache, block_table, seq_lens, None, query_start_loc, None)
+    tensors = (q, key_cache, value_cache, block_table, seq_lens, None, query_start_loc, None, None)
     return call((PagedAttention, scale, causal, window), tensors, out)[0]

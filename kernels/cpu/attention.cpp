@@ -37,7 +37,7 @@ struct Attention : Sequences {
   const int64_t state_size = block_tokens * group * Partial::stride(padded);
 
   struct Buffers {
-    float *queries, *scores, *merged, *partial, *keys, *values, *mask;
+    float *queries, *scores, *merged, *partial, *keys, *values, *widened, *mask;
   };
 
   // Some queries of one sequence, for one KV head. Row r is head r % group of query r / group.
@@ -75,8 +75,14 @@ struct Attention : Sequences {
 
   Buffers take_buffers(Block& block) const {
     const int64_t rows = block_tokens * group;
-    return {block.take(rows * even_width),   block.take(rows * chunk),   block.take(state_size), block.take(state_size),
-            block.take(even_width * kPanel), block.take(chunk * padded), block.take(chunk)};
+    return {block.take(rows * even_width),
+            block.take(rows * chunk),
+            block.take(state_size),
+            block.take(state_size),
+            block.take(even_width * kPanel),
+            block.take(chunk * padded),
+            block.take(k_descale ? kPanel * width : 0),
+            block.take(chunk)};
   }
 
   float* shared_partial(const Block& block, int64_t run_index, int64_t c) const {
@@ -108,6 +114,10 @@ struct Attention : Sequences {
       float* const values = buffer + row * even_width;
       widen_into(values, q.row(work.sequence.batch, work.sequence.first_token + query, head), width);
       std::fill(values + width, values + even_width, 0.f);
+      // Scaling the query once spares scaling every int8 key.
+      if (const float* const descale = k_descale.row(work.head * width).as<float>()) {
+        write(values, width, [=](auto at) ATB_FORMULA { return at(values) * at(descale); });
+      }
     });
   }
 
@@ -122,8 +132,18 @@ struct Attention : Sequences {
       const Partial result(merged, row, padded);
       const Row place = out.row(work.sequence.batch, work.sequence.first_token + query, head);
       if (result.total == 0) return write_zeros(place, value_width);
+      if (v_descale) dequantize(result, work.head);
       write(place, value_width, [&](auto at) ATB_FORMULA { return at(result.values) / result.total; });
     });
+  }
+
+  // The weighted sum of (v + offset) * descale, from that of the int8 v.
+  void dequantize(Partial result, int64_t head) const {
+    const float* const descale = v_descale.row(head * value_width).as<float>();
+    const int32_t* const offset = v_offset.row(head * value_width).as<int32_t>();
+    for (int64_t i = 0; i < value_width; ++i) {
+      result.values[i] = (result.values[i] + (offset ? offset[i] * result.total : 0)) * descale[i];
+    }
   }
 
   // Reduces chunk c to one Partial for each row. Column j of the scores is position c * chunk + j.
@@ -134,7 +154,9 @@ struct Attention : Sequences {
     score(work, keys, buffers, scores);
     for_rows(work, [&](int64_t row, int64_t query, int64_t head) {
       const Span seen = visible(work.sequence, query).within(keys);
-      const Row hiding = mask.row(work.sequence.index, head, query, seen.begin);
+      const int64_t mask_row = mask_by_token ? work.sequence.first_token + query : query;
+      const Row hiding = slopes ? alibi(work.sequence, query, head, seen, buffers.mask)
+                                : mask.row(work.sequence.index, head, mask_row, seen.begin);
       soften(scores + row * chunk, keys, seen, hiding, buffers.mask, {partial, row, padded});
     });
     weigh(work, keys, scores, work.rows, buffers.values, partial);
@@ -150,6 +172,17 @@ struct Attention : Sequences {
     });
   }
 
+  // A row of the mask that the slopes stand for.
+  Row alibi(const Sequence& sequence, int64_t query, int64_t head, Span seen, float* buffer) const {
+    const float slope = -std::abs(*slopes.row(head).as<float>());
+    const int64_t farthest = visible(sequence, query).end - 1 - seen.begin;
+    write(buffer, std::max<int64_t>(seen.size(), 0), [=, root = sqrt_distance](auto at) ATB_FORMULA {
+      const Vec distance = float(farthest - at.index) - lane_numbers();
+      return (root ? sqrt(distance) : distance) * slope;
+    });
+    return as_row(buffer);
+  }
+
   void score(const Work& work, Span keys, const Buffers& buffers, float* scores) const {
     const Operand queries = Operand::floats(buffers.queries, even_width, work.rows, width);
     for (int64_t first = keys.begin / kPanel * kPanel; first < keys.end; first += kPanel) {
@@ -160,9 +193,20 @@ struct Attention : Sequences {
           rows[run.begin - first + i] = row.data + i * step;
       });
       fetch(v, work, columns);
-      multiply(queries, transpose_into_panel(rows, k.dtype(), width, buffers.keys), {scores + first, chunk, false});
+      const DType dtype = k_descale ? widen_keys(rows, buffers.widened) : k.dtype();
+      multiply(queries, transpose_into_panel(rows, dtype, width, buffers.keys), {scores + first, chunk, false});
       fetch(k, work, work.keys.within({first + 2 * kPanel, first + 3 * kPanel}));
     }
+  }
+
+  // Points a panel's rows at fp32 copies of them.
+  DType widen_keys(const std::byte** rows, float* buffer) const {
+    for (int64_t i = 0; i < kPanel; ++i, buffer += width) {
+      if (!rows[i]) continue;
+      std::copy_n(reinterpret_cast<const int8_t*>(rows[i]), width, buffer);
+      rows[i] = as_row(buffer).data;
+    }
+    return DType::FLOAT32;
   }
 
   void fetch(Tensor cache, const Work& work, Span keys) const {
@@ -210,7 +254,7 @@ struct Attention : Sequences {
                  {partial + column, Partial::stride(padded), run.begin > keys.begin});
       }
     };
-    if (rows <= kTileRows && padded == value_width) {
+    if (rows <= kTileRows && padded == value_width && !v_descale) {
       return for_pages(v, work.sequence, work.head, keys, [&](Span run, Row row) { add(run, row, v.stride(1)); });
     }
     for_pages(v, work.sequence, work.head, keys, [&](Span run, Row row) {
