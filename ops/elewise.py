@@ -1,22 +1,23 @@
-"""Elewise: ATB's arithmetic, comparisons and casts."""
+"""Elewise: ATB's arithmetic, comparisons, casts and quantization."""
 
 from dataclasses import dataclass
 
 from pydantic import Field
 
-from atb_py.ops._enums import (
-    AclDataType,
-    dtype_of,
-)
+from atb_py.ops._enums import AclDataType, dtype_of
 from atb_py.ops._op import Composed, Emitter, Op, Value
 from atb_py.ops._param import Binding, Choice, Fields, Param, unsupported
 from atb_py.ops.elementwise import cast, plain, with_scalar
+from atb_py.ops.to_int8 import DynamicToInt8, FromInt8, ToInt8
 from atb_py.tiling._spec import DType
 from atb_py.tiling.elementwise import Opcode
 
 
 class ElewiseParam(Param):
-    """x, or x and y, which broadcast -> one tensor. Comparisons and logic give int8."""
+    """x, or x and y, which broadcast -> one tensor. Comparisons and logic give int8.
+
+    The PER_CHANNEL modes take x, scale, offset, and the offset may be empty. DYNAMIC_QUANT gives int8 and the scales.
+    """
 
     class ElewiseType(Choice):
         ELEWISE_UNDEFINED = 0
@@ -55,7 +56,10 @@ class ElewiseParam(Param):
     out_tensor_type: AclDataType = AclDataType.ACL_DT_UNDEFINED
 
     def _bind(self) -> Binding:
-        op = self._op(self.elewise_type.name.removeprefix("ELEWISE_"))
+        kind = self.elewise_type.name.removeprefix("ELEWISE_")
+        if kind == "QUANT":
+            return Binding(ToInt8(self.quant_param.input_scale, self.quant_param.input_offset), ("x",))
+        op = self._op(kind)
         return Binding(op, op.input_names)
 
     def _op(self, kind: str) -> Op:
@@ -68,6 +72,13 @@ class ElewiseParam(Param):
             return plain(Opcode[kind.removeprefix("REAL")])
         if kind in ("LOGICAL_NOT", "LOGICAL_AND", "LOGICAL_OR", "LESS", "GREATER", "EQUAL"):
             return plain(Opcode[kind.removeprefix("LOGICAL_")], DType.INT8)
+        if kind == "QUANT_PER_CHANNEL":
+            return ToInt8()
+        if kind == "DEQUANT_PER_CHANNEL":
+            return FromInt8()
+        if kind == "DYNAMIC_QUANT":
+            self._only_default("quant_param.asymmetric")
+            return DynamicToInt8()
         raise unsupported("elewise_type", self.elewise_type)
 
 

@@ -7,14 +7,12 @@ import torch
 from pydantic import Field
 
 from atb_py.ops import _checks as check
-from atb_py.ops._enums import (
-    DynamicQuantType,
-    QuantType,
-)
+from atb_py.ops._enums import DynamicQuantType, QuantType
 from atb_py.ops._heads import statistics
 from atb_py.ops._op import Lowering, Op, wide
 from atb_py.ops._param import Binding, Choice, Fields, Param, unsupported
 from atb_py.ops._view import View
+from atb_py.ops.int8_norm import Int8Norm, bind_int8_norm, wants_int8
 from atb_py.ops.rms_norm import normed_axes
 from atb_py.tiling._heads import NormKind
 from atb_py.tiling._spec import TensorSpec
@@ -22,7 +20,11 @@ from atb_py.tiling.norm import NormTiling
 
 
 class LayerNormParam(Param):
-    """NORM: x, gamma, beta -> y. PRENORM: x, residual, gamma, beta -> y, sum. POSTNORM: the same -> y."""
+    """NORM: x, gamma, beta -> y. PRENORM: x, residual, gamma, beta -> y, sum. POSTNORM: the same -> y.
+
+    With QUANT_INT8, q is int8. NORM: x, gamma, beta, scale, offset -> q, or if dynamic x, gamma, beta -> q, scale.
+    POSTNORM: x, residual, gamma, beta, scale, offset -> y, q.
+    """
 
     class LayerNormType(Choice):
         LAYER_NORM_UNDEFINED = 0
@@ -55,17 +57,24 @@ class LayerNormParam(Param):
     def _bind(self) -> Binding:
         kinds = self.LayerNormType
         if self.layer_type == kinds.LAYER_NORM_NORM:
-            self._only_default("norm_param.quant_type", "norm_param.dynamic_quant_type")
-            op = LayerNorm(self.norm_param.epsilon, first_axis=self.norm_param.begin_norm_axis)
-            return Binding(op, ("x", "gamma", "beta"))
+            return self._bind_norm(self.norm_param)
         if self.layer_type not in (kinds.LAYER_NORM_PRENORM, kinds.LAYER_NORM_POSTNORM):
             raise unsupported("layer_type", self.layer_type)
         keep_sum = self.layer_type == kinds.LAYER_NORM_PRENORM
         name = "pre_norm_param" if keep_sum else "post_norm_param"
-        self._only_default(f"{name}.quant_type", f"{name}.op_mode")
+        self._only_default(f"{name}.op_mode", *[f"{name}.quant_type"] * keep_sum)
         fields = getattr(self, name)
+        if wants_int8(name, fields.quant_type):
+            self._only_default(f"{name}.zoom_scale_value", within="QUANT_INT8")
+            return Binding(Int8Norm(NormKind.LAYER, fields.epsilon, ("normed", "out")), Int8Norm.inputs)
         op = LayerNorm(fields.epsilon, keep_sum, zoom=fields.zoom_scale_value)
         return Binding(op, ("x", "residual", "gamma", "beta"))
+
+    def _bind_norm(self, norm: NormParam) -> Binding:
+        if wants_int8("norm_param", norm.quant_type):
+            return bind_int8_norm(NormKind.LAYER, norm.epsilon, norm.dynamic_quant_type)
+        self._only_default("norm_param.dynamic_quant_type", within="QUANT_UNQUANT")
+        return Binding(LayerNorm(norm.epsilon, first_axis=norm.begin_norm_axis), ("x", "gamma", "beta"))
 
 
 @dataclass(frozen=True)

@@ -6,20 +6,23 @@ from dataclasses import dataclass
 import torch
 
 from atb_py.ops import _checks as check
-from atb_py.ops._enums import (
-    AclDataType,
-)
+from atb_py.ops._enums import AclDataType, dtype_of
 from atb_py.ops._op import Composed, Emitter, Lowering, Op, Value, wide
-from atb_py.ops._param import Binding, Choice, Param, present
+from atb_py.ops._param import Binding, Choice, Param, present, unsupported
 from atb_py.ops._view import View, is_unit
+from atb_py.ops.int8_linear import Int8Linear
 from atb_py.ops.transpose import Transpose
 from atb_py.tiling._errors import expect
-from atb_py.tiling._spec import TensorSpec
+from atb_py.tiling._spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.linear import LinearTiling
 
 
 class LinearParam(Param):
-    """x [m, k] or [B, m, k], weight [n, k] or [B, n, k], then a bias [n] or an accumulator -> [..., m, n]."""
+    """x [m, k] or [B, m, k], weight [n, k] or [B, n, k], then a bias [n] or an accumulator -> [..., m, n].
+
+    With `out_data_type`, x and the weight are int8 and the bias int32, and deq_scale [n] follows: fp32, or its bits
+    in 64-bit integers. PER_TOKEN takes token_scale [m] after that, and no bias.
+    """
 
     class MatmulType(Choice):
         MATMUL_UNDEFINED = 0
@@ -39,7 +42,9 @@ class LinearParam(Param):
     quant_mode: QuantMode = QuantMode.QUANT_UNDEFINED
 
     def _bind(self) -> Binding:
-        self._only_default("out_data_type", "quant_mode")
+        if self.out_data_type != AclDataType.ACL_DT_UNDEFINED:
+            return self._bind_int8()
+        expect(not self.quant_mode, "out_data_type", f"a float type with {self.quant_mode.name}", "none")
         expect(not (self.en_accum and self.has_bias), "has_bias", "False with en_accum", True)
         ein_sum = self.matmul_type == self.MatmulType.MATMUL_EIN_SUM
         for name in ("has_bias", "en_accum", "transpose_a"):
@@ -47,29 +52,43 @@ class LinearParam(Param):
         inputs = present(x=True, weight=True, bias=self.has_bias, accum=self.en_accum)
         return Binding(Matmul(self.transpose_a, self.transpose_b, ein_sum), inputs)
 
+    def _bind_int8(self) -> Binding:
+        if (dtype := dtype_of("out_data_type", self.out_data_type)) not in FLOATS:
+            raise unsupported("out_data_type", self.out_data_type)
+        self._only_default("en_accum", "matmul_type", within="int8 operands")
+        per_token = self.quant_mode == self.QuantMode.PER_TOKEN
+        expect(not (per_token and self.has_bias), "has_bias", "False with PER_TOKEN", True)
+        inputs = present(x=True, weight=True, bias=self.has_bias, deq_scale=True, token_scale=per_token)
+        return Binding(Matmul(self.transpose_a, self.transpose_b, dequantized=dtype), inputs)
+
 
 @dataclass(frozen=True)
 class Matmul(Composed):
     """ATB's arrangements of the operands, as views around Linear."""
 
-    inputs = ("x", "weight", "bias", "accum")
+    inputs = ("x", "weight", "bias", "accum", "deq_scale", "token_scale")
     optional = inputs[2:]
 
     transpose_a: bool
     transpose_b: bool
     ein_sum: bool = False
+    dequantized: DType | None = None  # the result's dtype, if the operands are int8
 
     @property
     def name(self) -> str:
         return "Linear"
 
-    def compose(self, emit: Emitter, x: Value, weight: Value, bias: Value | None, accum: Value | None) -> list[Value]:
+    def compose(
+        self, emit: Emitter, x: Value, weight: Value, bias: Value | None, accum: Value | None, *scales: Value | None
+    ) -> list[Value]:
         check.min_rank("weight", weight.spec, 2)
         if self.transpose_a:
             check.min_rank("x", x.spec, 2)
             [x] = emit(Transpose.swapping(x.spec.rank, -1, -2), x)
         if not self.transpose_b:
             [weight] = emit(Transpose.swapping(weight.spec.rank, -1, -2), weight)
+        if self.dequantized:
+            return emit(Int8Linear(self.dequantized), x, weight, bias, *scales)
         if self.ein_sum:
             check.shape("x", x.spec, "m", "batch", "k")
             swap = Transpose((1, 0, 2))

@@ -7,14 +7,12 @@ import torch
 from pydantic import Field
 
 from atb_py.ops import _checks as check
-from atb_py.ops._enums import (
-    DynamicQuantType,
-    QuantType,
-)
+from atb_py.ops._enums import DynamicQuantType, QuantType
 from atb_py.ops._heads import statistics
 from atb_py.ops._op import Lowering, wide
 from atb_py.ops._param import Binding, Choice, Fields, Param, present, unsupported
 from atb_py.ops._view import View
+from atb_py.ops.int8_norm import Int8Norm, bind_int8_norm, wants_int8
 from atb_py.ops.quantize import Quantizing
 from atb_py.tiling._heads import NormKind
 from atb_py.tiling._spec import DType, TensorSpec
@@ -22,7 +20,11 @@ from atb_py.tiling.norm import NormTiling
 
 
 class RmsNormParam(Param):
-    """NORM: x, gamma -> y, {rstd}. PRENORM: x, {bias}, residual, gamma -> y, sum. POSTNORM: the same -> y."""
+    """NORM: x, gamma -> y, {rstd}. PRENORM: x, {bias}, residual, gamma -> y, sum. POSTNORM: the same -> y.
+
+    With QUANT_INT8, q is int8. NORM: x, gamma, beta, scale, offset -> q, or if dynamic x, gamma, beta -> q, scale.
+    PRENORM: x, residual, gamma, beta, scale, offset -> q, sum. POSTNORM: the same without beta -> q, y.
+    """
 
     class RmsNormType(Choice):
         RMS_NORM_UNDEFINED = 0
@@ -64,14 +66,23 @@ class RmsNormParam(Param):
         if self.layer_type == self.RmsNormType.RMS_NORM_UNDEFINED:
             raise unsupported("layer_type", self.layer_type)
         if self.layer_type == self.RmsNormType.RMS_NORM_NORM:
-            self._only_default("norm_param.quant_type", "norm_param.dynamic_quant_type")
-            norm = self.norm_param
-            return Binding(RmsNorm(norm.epsilon, keep_rstd=norm.rstd, gemma=bool(norm.model_type)), ("x", "gamma"))
+            return self._bind_norm(self.norm_param)
         keep_sum = self.layer_type == self.RmsNormType.RMS_NORM_PRENORM
-        self._only_default("pre_norm_param.quant_type" if keep_sum else "post_norm_param.quant_type")
-        fields = self.pre_norm_param if keep_sum else self.post_norm_param
+        name = "pre_norm_param" if keep_sum else "post_norm_param"
+        fields = getattr(self, name)
+        if wants_int8(name, fields.quant_type):
+            self._only_default(f"{name}.has_bias", within="QUANT_INT8")
+            op = Int8Norm(NormKind.RMS, fields.epsilon, ("out", "summed" if keep_sum else "normed"))
+            return Binding(op, present(x=True, residual=True, gamma=True, beta=keep_sum, scale=True, offset=True))
         inputs = present(x=True, bias=fields.has_bias, residual=True, gamma=True)
         return Binding(RmsNorm(fields.epsilon, keep_sum), inputs)
+
+    def _bind_norm(self, norm: NormParam) -> Binding:
+        if wants_int8("norm_param", norm.quant_type):
+            self._only_default("norm_param.rstd", "norm_param.model_type", within="QUANT_INT8")
+            return bind_int8_norm(NormKind.RMS, norm.epsilon, norm.dynamic_quant_type)
+        self._only_default("norm_param.dynamic_quant_type", within="QUANT_UNQUANT")
+        return Binding(RmsNorm(norm.epsilon, keep_rstd=norm.rstd, gemma=bool(norm.model_type)), ("x", "gamma"))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,65 @@
+// Quantization to int8, by given scales or by each row's own, with the norm that may come before it.
+#include "tiling/to_int8.h"
+
+#include "common/norms.h"
+
+namespace atb {
+namespace {
+
+constexpr float kLargest = 127;
+
+struct ToInt8 : ToInt8Arguments {
+  const int64_t n = x.size(1);
+
+  void run(Block block) const {
+    float *const buffer = block.take(n), *const residual_buffer = block.take(n);
+    const float* const weight = widen(gamma.row(), n, block.take(n));
+    const float* const bias = widen(beta.row(), n, block.take(n));
+    const float* const scales = by_column(scale, 1.f, block.take(n));
+    const float* const offsets = by_column(offset, shift, block.take(n));
+
+    for (const int64_t row : block.items(tiling)) {
+      const float* values = widen(x.row(row), n, buffer);
+      if (residual) {
+        const float* const skip = widen(residual.row(row), n, residual_buffer);
+        write(buffer, n, [=](auto at) ATB_FORMULA { return at(values) + at(skip); });
+        values = buffer;
+      }
+      if (summed) narrow(summed.row(row), values, n);
+      if (kind != NormKind::NONE) {
+        normalize(buffer, values, n, statistics(kind, values, n, eps), weight, bias);
+        values = buffer;
+      }
+      if (normed) narrow(normed.row(row), values, n);
+
+      int8_t* const bytes = out.row(row).as<int8_t>();
+      if (row_scale) {
+        *row_scale.row(row).as<float>() = quantize_by_peak(bytes, values);
+      } else {
+        write(bytes, n,
+              [=, times = Vec(factor)](auto at) ATB_FORMULA { return at(values) * times / at(scales) + at(offsets); });
+      }
+    }
+  }
+
+  // Gives the scale. A row of zeros gets the scale zero, and a NaN carries on into it.
+  float quantize_by_peak(int8_t* bytes, const float* values) const {
+    const float poison = sum(n, [=](auto at) ATB_FORMULA { return select(isnan(at(values)), at(values), Vec(0.f)); });
+    const float peak = std::max(maximum(n, [=](auto at) ATB_FORMULA { return abs(at(values)); }), 0.f) + poison;
+    write(bytes, n, [=](auto at) ATB_FORMULA { return at(values) / peak * kLargest; });
+    return peak / kLargest;
+  }
+
+  // A value for each column, from a vector, from a single value, or from none.
+  const float* by_column(Tensor given, float absent, float* buffer) const {
+    if (given && given.size(0) == n) return widen(given.row(), n, buffer);
+    if (given) widen_into(&absent, given.row(), 1);
+    write(buffer, n, [=](auto) ATB_FORMULA { return Vec(absent); });
+    return buffer;
+  }
+};
+
+Registered<ToInt8> registered;
+
+}  // namespace
+}  // namespace atb
