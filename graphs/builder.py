@@ -10,54 +10,100 @@ from atb_py.graphs.compiler import Function
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.operation import Operation
 from atb_py.graphs.passes import Options
+from atb_py.graphs.separation import Separation
 from atb_py.graphs.traced import record
 from atb_py.ops._param import Param, ParamError
 from atb_py.ops.reshape import Reshape
 from atb_py.tiling._errors import AtbError, expect, naming
+
+ShapeFunction = Callable[[list[int]], Sequence[int]]
 
 
 class _NoSuchOutputError(AtbError, IndexError):
     pass
 
 
-class Node:
-    """What `Builder.add_node` gives."""
+def as_operation(operation: Param | Operation) -> Operation:
+    return operation if isinstance(operation, Operation) else Operation(operation)
 
-    def __init__(self, index: int, operation: Operation, declare: Callable[[str], None]) -> None:
-        self._index, self.operation, self._declare = index, operation, declare
-        # How many results a function has is known only once it is traced.
-        self._count = None if isinstance(operation, FunctionGraph) else operation.output_num
-        self._outputs: dict[str, int] = {}
-        for output in range(self._count or 0):
-            self.get_output(output)
 
-    def get_output(self, index: int) -> str:
-        """The name of one of the node's outputs."""
-        name, count = self.operation.name, self._count
-        if index < 0 or (count is not None and index >= count):
-            raise _NoSuchOutputError(f"node{self._index}_{name}: expected an output below {count}, got {index}")
-        tensor = f"node{self._index}_outTensor{index}_{name}"
-        if tensor not in self._outputs:
-            self._declare(tensor)
-            self._outputs[tensor] = index
-        return tensor
+def output_count(operation: Operation) -> int | None:
+    """How many results a function has is known only once it is traced."""
+    return None if isinstance(operation, FunctionGraph) else operation.output_num
+
+
+def check_view(owner: str, source: object, function: object, name: object) -> None:
+    if not (isinstance(source, str) and callable(function) and isinstance(name, str)):
+        raise ParamError(f"{owner}: reshape: expected a name, a function and a name, got {(source, function, name)!r}")
 
 
 class _Step(NamedTuple):
+    """A node or a view, as it was when the graph was built."""
+
     name: str
     inputs: tuple[str | None, ...]
     outputs: dict[str, int]  # the names given to its results, and their places
-    record: Callable[[list[Any]], Sequence[Any]]
+    record: Callable[[list[Any], Separation], Sequence[Any]]
+
+
+class Node:
+    def __init__(self, builder: "Builder", inputs: Sequence[str | None], operation: Operation) -> None:
+        self._builder, self._inputs, self._operation = builder, tuple(inputs), operation
+        self._index, self._place, self._kind = builder._node_count, len(builder._steps), operation.name
+        self._name = f"node{self._index}_{self._kind}"
+        self._outputs: dict[str, int] = {}
+        for output in range(output_count(operation) or 0):
+            self.get_output(output)
+
+    @property
+    def operation(self) -> Operation:
+        return self._operation
+
+    def get_output(self, index: int) -> str:
+        """The name of one of the node's outputs."""
+        if not isinstance(index, int):
+            raise ParamError(f"{self._name}: index: expected an int, got {index!r}")
+        count = output_count(self._operation)
+        if index < 0 or (count is not None and index >= count):
+            raise _NoSuchOutputError(f"{self._name}: expected an output below {count}, got {index}")
+        tensor = f"node{self._index}_outTensor{index}_{self._kind}"
+        if tensor not in self._outputs:
+            self._builder._declare(tensor, self._place)
+            self._outputs[tensor] = index
+        return tensor
+
+    def _step(self) -> _Step:
+        return _Step(self._name, self._inputs, dict(self._outputs), partial(_record_node, self._operation, self._name))
+
+
+def _record_node(operation: Operation, name: str, values: list[Any], separation: Separation) -> Sequence[Any]:
+    return separation.apart(name, values, lambda: operation._inline(*operation._arguments(values), name)[1])
+
+
+class View(NamedTuple):
+    name: str
+    source: str
+    function: ShapeFunction
+
+    def _step(self) -> _Step:
+        return _Step(self.name, (self.source,), {self.name: 0}, self._record)
+
+    def _record(self, values: list[Any], _: Separation) -> Sequence[Any]:
+        return record(Reshape(tuple(self.function(list(values[0].shape)))), values[0], name=self.name)
 
 
 class Builder:
     """Nodes may name tensors that later nodes make: `build` sorts them, and keeps their order otherwise."""
 
+    _node_type = Node
+
     def __init__(self, name: str = "") -> None:
+        if not isinstance(name, str):
+            raise ParamError(f"Builder: name: expected a string, got {name!r}")
         self._name = name or "GraphOperation"
         self._inputs: list[str] = []
         self._outputs: list[str] = []
-        self._steps: list[_Step] = []
+        self._steps: list[Node | View] = []
         self._node_count = 0
         self._makers: dict[str, int | None] = {}  # the step that makes each tensor; None for an input
 
@@ -68,34 +114,26 @@ class Builder:
         return name
 
     def add_node(self, inputs: Sequence[str | None], operation: Param | Operation) -> Node:
-        """An Operation may itself be a graph."""
-        operation = operation if isinstance(operation, Operation) else Operation(operation)
-        name = f"node{self._node_count}_{operation.name}"
-        with naming(f"{self._name}: node {name!r}"):
+        operation = as_operation(operation)
+        with naming(f"{self._name}: node 'node{self._node_count}_{operation.name}'"):
             if not isinstance(inputs, list | tuple) or not all(isinstance(i, str | None) for i in inputs):
                 raise ParamError(f"inputs: expected a list of names, got {inputs!r}")
             operation._check_count(inputs)
-        node = Node(self._node_count, operation, partial(self._declare, maker=len(self._steps)))
-
-        def record_node(values: list[Any]) -> Sequence[Any]:
-            return operation._inline(*operation._arguments(values), name)[1]
-
-        self._steps.append(_Step(name, tuple(inputs), node._outputs, record_node))
+        node = self._node_type(self, inputs, operation)
+        self._steps.append(node)
         self._node_count += 1
         return node
 
-    def reshape(self, source: str, function: Callable[[list[int]], Sequence[int]], name: str) -> Self:
+    def reshape(self, source: str, function: ShapeFunction, name: str) -> Self:
         """Declares `name` as a view of `source`, with the shape that `function` makes of its shape."""
-
-        def record_view(values: list[Any]) -> Sequence[Any]:
-            return record(Reshape(tuple(function(list(values[0].shape)))), values[0], name=name)
-
+        check_view(self._name, source, function, name)
         self._declare(name, len(self._steps))
-        self._steps.append(_Step(name, (source,), {name: 0}, record_view))
+        self._steps.append(View(name, source, function))
         return self
 
     def mark_output(self, name: str) -> None:
         """Outputs are returned in the order in which they are marked."""
+        self._check_name(name)
         self._outputs.append(name)
 
     def build(self, *, fuse: bool = True) -> Operation:
@@ -104,38 +142,39 @@ class Builder:
 
         def body(tensors: Sequence[Any]) -> tuple[None, Sequence[Any]]:
             values: dict[str | None, Any] = {None: None, **dict(zip(inputs, tensors, strict=True))}
+            separation = Separation()
             for step in steps:
-                results = step.record([values[name] for name in step.inputs])
+                results = step.record([values[name] for name in step.inputs], separation)
                 for name, place in step.outputs.items():
                     expect(place < len(results), f"node {step.name!r}", f"an output below {len(results)}", place)
                     values[name] = results[place]
-            return None, [values[name] for name in outputs]
+            return None, separation.drop_needless_copies([values[name] for name in outputs])
 
         return Operation._of(Function(self._name, inputs, body, options=Options(fuse=fuse)), len(outputs))
 
-    def _declare(self, name: str, maker: int | None) -> None:
+    def _check_name(self, name: object) -> None:
         if not isinstance(name, str):
             raise ParamError(f"{self._name}: name: expected a string, got {name!r}")
+
+    def _declare(self, name: str, maker: int | None) -> None:
+        self._check_name(name)
         expect(name not in self._makers, f"{self._name}: name", "a new one", f"{name!r} again")
         self._makers[name] = maker
 
     def _sorted_steps(self) -> list[_Step]:
-        expect(self._outputs, "outputs", "at least one call of mark_output", "none")
+        expect(self._outputs, "outputs", "at least one", "none")
         for name in self._outputs:
             expect(name in self._makers, "mark_output", "the name of a tensor", f"the unknown {name!r}")
+        steps = [step._step() for step in self._steps]
         dag: nx.DiGraph[int] = nx.DiGraph()
-        for i, step in enumerate(self._steps):
+        for i, step in enumerate(steps):
             dag.add_node(i)
             for name in (name for name in step.inputs if name is not None):
-                expect(
-                    name in self._makers,
-                    f"node {step.name!r}",
-                    "the name of a tensor",
-                    f"the unknown {name!r}",
-                )
+                expect(name in self._makers, f"node {step.name!r}", "the name of a tensor", f"the unknown {name!r}")
                 if (maker := self._makers[name]) is not None:
                     dag.add_edge(maker, i)
-        if not nx.is_directed_acyclic_graph(dag):
-            names = [repr(self._steps[edge[0]].name) for edge in nx.find_cycle(dag)]
-            raise AtbError(f"these nodes form a cycle: {' -> '.join([*names, names[0]])}")
-        return [self._steps[i] for i in nx.lexicographical_topological_sort(dag)]
+        try:
+            return [steps[i] for i in nx.lexicographical_topological_sort(dag)]
+        except nx.NetworkXUnfeasible:
+            names = [repr(steps[edge[0]].name) for edge in nx.find_cycle(dag)]
+            raise AtbError(f"these nodes form a cycle: {' -> '.join([*names, names[0]])}") from None

@@ -39,7 +39,7 @@ class Function:
     def trace(self, specs: Specs, device: torch.device) -> tuple[Tracer, Any]:
         tracer = Tracer(device, self.snapshots)
         inputs = [Traced(tracer, value) if value else None for value in map(tracer.add_input, specs)]
-        with torch.no_grad():
+        with torch.no_grad(), tracer.as_current():
             structure, results = self.body(inputs)
         tracer.finish([value_of(tracer, result) for result in results])
         return tracer, structure

@@ -57,7 +57,7 @@ def derive(
 ) -> Constant:
     """The constant compute(*sources), shared by every plan that asks for the same key of the same sources."""
     key = (key, *(source.serial for source in sources))
-    cache = sources[0]._derived
+    cache = sources[0]._derived if sources else {}
     if key not in cache:
         constant = cache[key] = Constant(spec, lambda: compute(*(source.read() for source in sources)))
         constant._sources, constant._undo = sources, undo

@@ -24,7 +24,9 @@ def in_float64(function: Callable[..., Any], *args: Any) -> list[tuple[torch.Ten
     tensors: list[torch.Tensor] = []
     static = nesting.flatten((args, {}), tensors)
     traced = FunctionGraph(function, Options())._specialize(static)
-    tracer, _ = traced.trace([spec_of(tensor) for tensor in tensors], tensors[0].device)
+    tracer, _ = traced.trace(
+        [spec_of(tensor) for tensor in tensors], tensors[0].device if tensors else torch.device("cpu")
+    )
     settle(tracer.constants)
     graph = tracer.graph
     known = {

@@ -1,10 +1,12 @@
 """Operation: a Param, a built graph or a traced function, behind ATB's interface."""
 
 from collections.abc import Callable, Hashable, Sequence
+from time import perf_counter_ns
 from typing import Any
 
 import torch
 
+from atb_py.graphs import run_times
 from atb_py.graphs.cache import Entry, PlanCache
 from atb_py.graphs.compiler import Function
 from atb_py.graphs.explain import Explanation
@@ -14,6 +16,7 @@ from atb_py.graphs.plan import Plan
 from atb_py.graphs.runner import Runner, Tensors
 from atb_py.graphs.signature import check_tensor, spec_of
 from atb_py.graphs.traced import Traced, record, tracer_of, value_of
+from atb_py.graphs.tracing import current_tracer
 from atb_py.kernels.devices import find_device
 from atb_py.ops._param import Binding, Param, ParamError
 from atb_py.tiling._errors import AtbError, expect, naming
@@ -75,7 +78,10 @@ class Operation:
 
     def forward(self, inputs: Tensors) -> list[torch.Tensor]:
         """The outputs, as new tensors. An input that is written in place is returned itself."""
-        return self._run(*self._arguments(inputs))[1]
+        start = perf_counter_ns()
+        results = self._run(*self._arguments(inputs))[1]
+        run_times.of_thread.by_name[self._function.name].append(perf_counter_ns() - start)
+        return results
 
     def setup(self, inputs: Sequence[Any], *, device: Any = None) -> Plan:
         """Plans for tensors, or for their specs. Specs and meta tensors plan for `device`, by default the CPU."""
@@ -129,8 +135,7 @@ class Operation:
         """Adds this operation's nodes to the graph being traced, where they fuse with the rest."""
         if self._binding:
             return None, record_binding(self._binding, tensors, name)
-        tracer, function = tracer_of(tensors), self._specialize(static)
-        assert tracer
+        tracer, function = tracer_of(tensors) or current_tracer.get(), self._specialize(static)
         inputs = [x if isinstance(x, Traced) else Traced(tracer, value_of(tracer, x)) for x in tensors]
         with tracer.scope(name, function.snapshots):
             structure, results = function.body(inputs)

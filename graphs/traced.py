@@ -10,7 +10,7 @@ from atb_py.graphs.constants import Constant
 from atb_py.graphs.graph import Value
 from atb_py.graphs.sizes import Size
 from atb_py.graphs.torch_functions import FUNCTIONS
-from atb_py.graphs.tracing import Tracer
+from atb_py.graphs.tracing import Tracer, current_tracer
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.ops import _checks as check
 from atb_py.ops._op import Op, ViewOp
@@ -48,8 +48,7 @@ def value_of(tracer: Tracer, x: Any) -> Value:
 
 def record(op: Op, *inputs: "Traced | torch.Tensor | Constant | None", name: str | None = None) -> list["Traced"]:
     """Adds a node to the graph that the inputs belong to."""
-    tracer = tracer_of(inputs)
-    assert tracer
+    tracer = tracer_of(inputs) or current_tracer.get()
     values = [None if x is None else value_of(tracer, x) for x in inputs]
     return [Traced(tracer, value) for value in tracer.emit(op, values, name)]
 

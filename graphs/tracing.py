@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from atb_py.ops._op import Composed, Op
 from atb_py.tiling._errors import AtbError, expect, naming
 from atb_py.tiling._spec import TensorSpec
 
+# For ops without inputs, which cannot lead to their graph.
+current_tracer: "ContextVar[Tracer]" = ContextVar("current_tracer")
+
 
 class Tracer:
     def __init__(self, device: torch.device, snapshots: Snapshots) -> None:
@@ -20,6 +24,7 @@ class Tracer:
         self.graph = Graph()
         self.constants: list[Constant] = []
         self.state: list[torch.Tensor] = []  # captured tensors that the graph writes: inputs, not constants
+        self.written: list[Value] = []  # the memory of each write in place, in order
         self._scopes = [("", snapshots)]
         self._captured: dict[Hashable, tuple[Value, torch.Tensor, Snapshots]] = {}
         self._given: dict[Constant, Value] = {}
@@ -39,6 +44,14 @@ class Tracer:
         if key not in self._captured:
             self._captured[key] = (Value(TensorSpec(tensor.shape, tensor.dtype)), tensor, self._scopes[-1][1])
         return self._captured[key][0]
+
+    @contextmanager
+    def as_current(self) -> Iterator[None]:
+        token = current_tracer.set(self)
+        try:
+            yield
+        finally:
+            current_tracer.reset(token)
 
     @contextmanager
     def scope(self, name: str, snapshots: Snapshots | None = None) -> Iterator[None]:
@@ -67,6 +80,7 @@ class Tracer:
             return list(op.compose(emit, *complete_inputs(op, inputs)))
         node = Node(op, inputs, name)
         self.graph.add(node)
+        self.written += [value.root for value in node.written]
         return node.outputs + node.written
 
     def finish(self, outputs: Sequence[Value]) -> Graph:

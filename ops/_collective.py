@@ -12,7 +12,7 @@ from pydantic import InstanceOf, PlainSerializer
 
 from atb_py.ops import _checks as check
 from atb_py.ops._op import Op, wide
-from atb_py.ops._param import Choice, Param
+from atb_py.ops._param import Param
 from atb_py.tiling._errors import AtbError, expect
 from atb_py.tiling._spec import FLOATS, DType, TensorSpec
 
@@ -28,12 +28,6 @@ _REDUCTIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
 
 _BACKENDS = ("hccl", "lccl", "lcoc", "mc2", "nccl", "gloo")
 _NUMBERS = (*FLOATS, DType.INT8, DType.INT16, DType.INT32, DType.INT64)
-
-
-class CommMode(Choice):
-    COMM_UNDEFINED = -1
-    COMM_MULTI_PROCESS = 0
-    COMM_MULTI_THREAD = 1
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """The base of the Params: ATB's mutable description of an operation, which `_bind` turns into an op."""
 
+import copy
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -50,13 +52,15 @@ if TYPE_CHECKING:
 
         def __init__(self, **fields: Any) -> None: ...
         def __iter__(self) -> Iterator[tuple[str, Any]]: ...
-        def model_dump_json(self) -> str: ...
 else:
     _Model = BaseModel
 
 
 class Fields(_Model):
-    """A Param, or a struct within one. Fields are positional too, unless declared with `kw_only`."""
+    """A Param, or a struct within one. Fields are positional too, unless declared with `kw_only`.
+
+    As in torch_atb, lists go in and out by copy, and a struct goes in by copy but can be edited where it is.
+    """
 
     model_config = ConfigDict(
         extra="forbid",
@@ -80,12 +84,36 @@ class Fields(_Model):
         with validating(type(self).__name__):
             super().__setattr__(name, value)
 
+    if not TYPE_CHECKING:  # where it would make any misspelt field pass
+
+        def __getattribute__(self, name):
+            value = super().__getattribute__(name)
+            return value.copy() if type(value) is list else value
+
+    def __repr__(self) -> str:
+        text = json.dumps(self, default=lambda value: dict(value) if isinstance(value, Fields) else repr(value))
+        return f"{type(self).__name__}: {text}"
+
+    __str__ = __repr__
+
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_text_for_numbers(cls, value: Any, info: ValidationInfo) -> Any:
-        if isinstance(value, str) and cls.model_fields[str(info.field_name)].annotation in (int, float, bool):
+        numeric = cls.model_fields[str(info.field_name)].annotation in (int, float, bool, list[int], list[float])
+        if numeric and any(isinstance(item, str | bytes) for item in _items(value)):
             raise ValueError("expected a number")
         return value
+
+    @field_validator("*")
+    @classmethod
+    def _own(cls, value: Any) -> Any:
+        if any(isinstance(item, int) and not -(2**63) <= item < 2**63 for item in _items(value)):
+            raise ValueError("expected an integer of 64 bits")
+        return copy.copy(value) if isinstance(value, Fields) else value
+
+
+def _items(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
 
 
 class Binding(NamedTuple):

@@ -31,7 +31,7 @@ class ActivationType(Choice):
 
 
 class ActivationParam(Param):
-    """x -> the same shape; SwiGLU halves the last axis."""
+    """x -> the same shape; SWIGLU_FORWARD halves the last axis, and SWIGLU_BACKWARD takes dy, x and gives dx."""
 
     class GeLUMode(Choice):
         TANH_MODE = 0
@@ -56,6 +56,8 @@ class ActivationParam(Param):
             return _swish(self.scale if kind == "SWISH" else 1.702)
         if kind == "SWIGLU_FORWARD":
             return Swiglu()
+        if kind == "SWIGLU_BACKWARD":
+            return SwigluBackward()
         raise unsupported("activation_type", self.activation_type)
 
 
@@ -84,3 +86,18 @@ class Swiglu(Op):
     def lower(self, emit: Lowering, x: View, out: View) -> None:
         rows, width = math.prod(out.shape[:-1]), out.shape[-1]
         emit.launch(SwigluTiling(x=emit.rows(x, rows, 2 * width), out=emit.rows(out, rows, width)))
+
+
+@dataclass(frozen=True)
+class SwigluBackward(Op):
+    inputs = ("dy", "x")
+
+    def infer(self, dy: TensorSpec, x: TensorSpec) -> list[TensorSpec]:
+        check.floats(dy=dy)
+        check.shape("dy", dy, *Swiglu().infer(x)[0].shape)
+        return [x]
+
+    def reference(self, dy: torch.Tensor, x: torch.Tensor) -> list[torch.Tensor]:
+        gate, up = wide(x).tensor_split(2, -1)
+        sigmoid = gate.sigmoid()
+        return [torch.cat([up * sigmoid * (1 + gate * (1 - sigmoid)) * dy, gate * sigmoid * dy], -1)]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from atb_py.ops._collective import Collective, CollectiveParam, CommMode, Communicator, check_reduction, combine
-from atb_py.ops._enums import AclDataType
+from atb_py.ops._collective import Collective, CollectiveParam, Communicator, check_reduction, combine
+from atb_py.ops._enums import AclDataType, CommMode
 from atb_py.ops._param import Binding, Choice
 
 

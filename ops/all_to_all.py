@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from atb_py.ops import _checks as check
-from atb_py.ops._collective import Collective, CollectiveParam, CommMode, Communicator
+from atb_py.ops._collective import Collective, CollectiveParam, Communicator
+from atb_py.ops._enums import CommMode
 from atb_py.ops._param import Binding
 from atb_py.tiling._errors import expect
 from atb_py.tiling._spec import TensorSpec

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from atb_py.ops._collective import Collective, CollectiveParam, CommMode, Communicator, as_bytes
+from atb_py.ops._collective import Collective, CollectiveParam, Communicator, as_bytes
+from atb_py.ops._enums import CommMode
 from atb_py.ops._param import Binding
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pydantic import Field
 
 from atb_py.ops import _checks as check
-from atb_py.ops._collective import CollectiveParam, CommMode, Communicator, Ranks
-from atb_py.ops._enums import AclDataType
+from atb_py.ops._collective import CollectiveParam, Communicator, Ranks
+from atb_py.ops._enums import AclDataType, CommMode
 from atb_py.ops._op import Composed, Emitter, Value
 from atb_py.ops._param import Binding, Choice, Fields, present, unsupported
 from atb_py.ops.all_gather import AllGather

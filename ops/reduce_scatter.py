@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 import torch
 
-from atb_py.ops._collective import Collective, CollectiveParam, CommMode, Communicator, check_reduction, combine
+from atb_py.ops._collective import Collective, CollectiveParam, Communicator, check_reduction, combine
+from atb_py.ops._enums import CommMode
 from atb_py.ops._param import Binding
 from atb_py.tiling._spec import TensorSpec
 

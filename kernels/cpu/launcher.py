@@ -26,6 +26,7 @@ class CpuLauncher:
     device = _CPU
     packs_weights = True
     vendor = None
+    least_arena_size = 0
 
     def __init__(self) -> None:
         name = isa.chosen()
@@ -99,7 +100,7 @@ class _Executable:
         arenas = _thread.arenas
         arena = arenas.pop() if arenas else None
         if arena is None or arena.size < self.workspace_size:
-            arena = _Arena(_empty((self.workspace_size,), torch.uint8))
+            arena = _Arena(_empty((max(self.workspace_size, CpuLauncher.least_arena_size),), torch.uint8))
         try:
             return self._run(tensors, arena)
         finally:

@@ -1,0 +1,28 @@
+// The largest values of each row, in descending order, and their indices.
+#include "tiling/sort.h"
+
+#include "common/largest.h"
+
+namespace atb {
+namespace {
+
+struct Sort : SortArguments {
+  void run(Block block) const {
+    const int64_t n = x.size(1), count = values.size(1);
+    float* const buffer = block.take(n);
+    Ranked* const ranked = block.take<Ranked>(n);
+    float* const best = block.take(count);
+    for (const int64_t row : block.items(tiling)) {
+      const float* const all = widen(x.row(row), n, buffer);
+      int32_t* const places = indices.row(row).as<int32_t>();
+      find_largest(all, n, count, ranked);
+      for (int64_t i = 0; i < count; ++i) best[i] = all[places[i] = ranked[i].index()];
+      narrow(values.row(row), best, count);
+    }
+  }
+};
+
+Registered<Sort> registered;
+
+}  // namespace
+}  // namespace atb
