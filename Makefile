@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 CXX_SOURCES := $(shell find kernels -name '*.cpp' -o -name '*.h')
 
-.PHONY: setup demo bench test lint format
+.PHONY: setup demo bench test test-install lint format
 
 setup: $(VENV)/.built
 
@@ -28,6 +28,9 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest -q
+
+test-install: $(VENV)/.installed
+	$(BIN)/pytest -q tests/install/check.py
 
 bench: setup
 	PYTHON=$(BIN)/python benchmarks/llama_cpp.sh $(MODEL)
