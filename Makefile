@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 CXX_SOURCES := $(shell find kernels -name '*.cpp' -o -name '*.h')
 
-.PHONY: setup demo bench test test-install lint format
+.PHONY: setup demo bench test test-install test-triton test-ascend lint format
 
 setup: $(VENV)/.built
 
@@ -37,6 +37,26 @@ bench: setup
 	$(BIN)/atb bench ops
 	$(BIN)/atb bench model $(MODEL)
 	$(BIN)/atb bench host $(MODEL)
+
+# triton and triton-ascend both own the package `triton`, so each goes in a folder of its own, laid over $(VENV).
+.venv-triton/.installed: pyproject.toml | $(VENV)/.installed
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-compile --target $(@D) --group triton
+	touch $@
+
+# torch-npu is only read: installed, it breaks `import torch` on a machine without CANN.
+.venv-ascend/.installed: pyproject.toml | $(VENV)/.installed
+	rm -rf $(@D)
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $(@D) --group ascend
+	$(BIN)/pip download --quiet --no-deps --dest $(@D)/wheels torch-npu==2.13.0
+	touch $@
+
+# Triton either interprets or compiles, for a whole process, so the two halves run side by side.
+test-triton test-ascend: test-%: setup .venv-%/.installed
+	export PYTHONPATH=.venv-$* OMP_NUM_THREADS=1; \
+	TRITON_INTERPRET=1 $(BIN)/pytest -q tests/kernels/triton & \
+	$(BIN)/pytest -q tests/kernels/triton; compiled=$$?; \
+	wait $$! && exit $$compiled
 
 lint: setup
 	$(BIN)/ruff check .

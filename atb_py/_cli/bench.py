@@ -1,5 +1,6 @@
 """`atb bench`. The benchmarks load only when one is run."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -7,43 +8,66 @@ import torch
 import typer
 
 from atb_py._cli.loading import Model
+from atb_py.kernels.devices import find_device
+from atb_py.tiling._errors import expect
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Only = Annotated[str, typer.Option(help="Run only the rows whose names hold this.")]
 Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")]
+Device = Annotated[str, typer.Option(help="cpu or cuda.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 
 app = typer.Typer(help="Measure speed against peers and against the hardware's floor.", no_args_is_help=True)
 
 
+def _device(name: str) -> torch.device:
+    expect(name.partition(":")[0] in ("cpu", "cuda"), "--device", "cpu or cuda", repr(name))
+    device = find_device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # graphs and events belong to the current one
+    return device
+
+
 @app.command()
 def ops(
+    device: Device = "cpu",
     only: Only = "",
     rounds: Rounds = 9,
     compile: Annotated[bool, typer.Option(help="Include torch.compile, which needs a C++ compiler.")] = True,
     as_json: Json = False,
 ) -> None:
     """Single operators, against torch eager and torch.compile."""
+    from atb_py.bench import _cuda
     from atb_py.bench._operators import operator_rows
     from atb_py.bench._report import report
 
-    report(operator_rows(only, rounds, compiled=compile), torch.device("cpu"), as_json=as_json)
+    found = _device(device)
+    rows = operator_rows if found.type == "cpu" else partial(_cuda.operator_rows, found)
+    report(rows(only, rounds, compiled=compile), found, as_json=as_json)
 
 
 @app.command()
 def model(
     model: Model = _MODEL,
+    device: Device = "cpu",
+    layers: Annotated[int, typer.Option(min=1, help="On cuda, the depth of the Llama-8B-shaped random model.")] = 32,
     peers: Annotated[Path, typer.Option(help="Where `make bench` has put llama.cpp.")] = Path(".peers"),
     only: Only = "",
     rounds: Rounds = 5,
     as_json: Json = False,
 ) -> None:
     """Decode and prefill, against llama.cpp and transformers where they are installed."""
+    from atb_py.bench import _cuda
     from atb_py.bench._model import model_rows
     from atb_py.bench._report import report
 
-    report(model_rows(model, peers, only, rounds), torch.device("cpu"), as_json=as_json)
+    if (found := _device(device)).type == "cpu":
+        rows = model_rows(model, peers, only, rounds)
+    else:
+        expect(model == _MODEL, "model", "none on cuda, where the weights are random", model)
+        rows = _cuda.decode_rows(found, {**_cuda.LLAMA_8B, "num_hidden_layers": layers}, only, rounds)
+    report(rows, found, as_json=as_json)
 
 
 @app.command()

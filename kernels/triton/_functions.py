@@ -28,9 +28,12 @@ def turn_pairs(x):
 
 @triton.jit
 def rotate(x, cos, sin, rotary, CHUNK: tl.constexpr):
-    """x * cos + turn(x) * sin in the first `rotary` columns, where each pair of chunks (a, b) turns to (-b, a)."""
+    """x * cos + turn(x) * sin in the first `rotary` columns, where each pair of chunks (a, b) turns to (-b, a).
+
+    A CHUNK of 0 is one of 1 that stays in a thread's registers.
+    """
     columns = tl.arange(0, x.shape[1])[None, :]
-    if CHUNK == 1:
+    if CHUNK == 0:
         turned = turn_pairs(x)
     else:
         leads = columns // CHUNK == columns // (2 * CHUNK) * 2

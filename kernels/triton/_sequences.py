@@ -13,8 +13,8 @@ _SEQUENCES = tl.constexpr(128)  # searched at a time
 
 
 @triton.jit
-def _lengths(x, t, places, inside, most, X: tl.constexpr):
-    return clamp(fetch(at(x, t, X, 1, places), inside), 0, most.to(tl.int32)).to(tl.int32)
+def _lengths(pointers, inside, most):
+    return clamp(fetch(pointers, inside), 0, most.to(tl.int32)).to(tl.int32)
 
 
 @triton.jit
@@ -26,11 +26,11 @@ def _search(q_lens, query_start_loc, kv_lens, t, tile, TOKENS: tl.constexpr):
     for first in range(0, count, _SEQUENCES):
         places, inside = span(first, count, _SEQUENCES)
         if q_lens is not None:
-            queries = _lengths(q_lens, t, places, inside, tokens, T.q_lens)
+            queries = _lengths(q_lens + places, inside, tokens)
         else:
-            ends = _lengths(query_start_loc, t, places + 1, inside, tokens, T.query_start_loc)
-            queries = tl.maximum(ends - _lengths(query_start_loc, t, places, inside, tokens, T.query_start_loc), 0)
-        keys = _lengths(kv_lens, t, places, inside, size(t, T.k, 1), T.kv_lens)
+            ends = _lengths(query_start_loc + 1 + places, inside, tokens)
+            queries = tl.maximum(ends - _lengths(query_start_loc + places, inside, tokens), 0)
+        keys = _lengths(kv_lens + places, inside, size(t, T.k, 1))
         tiles = (queries + (TOKENS - 1)) // TOKENS
         before = tl.where(inside & (tl.cumsum(tiles, 0) <= (tile - passed).to(tl.int32)), 1, 0)
         sequence += tl.sum(before)

@@ -97,3 +97,12 @@ def write(pointers, values, inside):
 def index(x, t, TENSOR: tl.constexpr, i):
     """One value of a vector of integers."""
     return tl.load(at(x, t, TENSOR, 1, i)).to(tl.int64)
+
+
+@triton.jit
+def copy_row(source, exists, target, first, width, COLUMNS: tl.constexpr):
+    """One tile of a row, or zeros if the source does not exist."""
+    columns, readable = span(first, width * exists.to(tl.int64), COLUMNS)
+    values = fetch(source + columns, readable)
+    columns, inside = span(first, width, COLUMNS)
+    tl.store(target + columns, values, inside)

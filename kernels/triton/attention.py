@@ -73,8 +73,8 @@ def attention(
         in_rows = in_tokens[:, None, None] & in_heads
         columns, in_columns = span(0, size(t, T.q, 3, ALIGN), COLUMNS)
         value_columns, in_values = span(0, size(t, T.v, 3, ALIGN), VALUE_COLUMNS)
-        places = at(q, t, T.q, ALIGN, batch, tokens, heads) + columns[None, None, :]
-        own = tl.reshape(_operand(places, in_rows & in_columns[None, None, :], NARROW), (ROWS, COLUMNS))
+        queried = at(q, t, T.q, ALIGN, batch, tokens, heads) + columns[None, None, :]
+        own = tl.reshape(_operand(queried, in_rows & in_columns[None, None, :], NARROW), (ROWS, COLUMNS))
 
         # The last query stands at the last key. Query i of the tile sees up to `diagonal + i`, and `reach` keys.
         causal, window = tl.load(t + T.causal), tl.load(t + T.window)
@@ -147,6 +147,10 @@ def merge_splits(out, workspace, t, SPLITS: tl.constexpr, VALUE_COLUMNS: tl.cons
 
 def _accepts(tiling: AttentionTiling) -> bool:
     known_mask = tiling.mask_kind in (MaskKind.ADDED, MaskKind.ZERO_HIDES, MaskKind.ONE_HIDES)
+    # Ascend pads each value of a strided vector, and that spreads to every tile of the same length.
+    lengths = filter(None, (tiling.q_lens, tiling.query_start_loc, tiling.kv_lens))
+    if not all(spec.strides[0] == 1 or spec.numel < 2 for spec in lengths):
+        return False
     return known_mask and floats(tiling.out) and whole_heads(tiling.q, tiling.k, tiling.v, limit=_MAX_WIDTH)
 
 

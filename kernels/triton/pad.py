@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 from atb_py.kernels.triton._kernel import Kernel, offsets
-from atb_py.kernels.triton._tiles import at, blocks, fetch, index, size, span
+from atb_py.kernels.triton._tiles import at, blocks, copy_row, fetch, index, size, span
 from atb_py.tiling.pad import PadTiling
 
 T = offsets(PadTiling, "x seq_len out")
@@ -22,10 +22,7 @@ def pad(x, seq_len, out, t, COLUMNS: tl.constexpr, ALIGN: tl.constexpr):
             places, before = span(earlier, b, _LENGTHS)
             end += tl.sum(fetch(at(seq_len, t, T.seq_len, 1, places), before).to(tl.int64))
         exists = (length > 0) & (end > 0) & (end <= size(t, T.x, 0))
-        columns, readable = span(first, hidden * exists.to(tl.int64), COLUMNS)
-        values = fetch(at(x, t, T.x, ALIGN, end - 1) + columns, readable)
-        columns, inside = span(first, hidden, COLUMNS)
-        tl.store(at(out, t, T.out, ALIGN, b) + columns, values, inside)
+        copy_row(at(x, t, T.x, ALIGN, end - 1), exists, at(out, t, T.out, ALIGN, b), first, hidden, COLUMNS)
 
 
 KERNEL = Kernel(T, pad)

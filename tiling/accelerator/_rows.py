@@ -1,5 +1,7 @@
 """Kernels whose block is a tile of rows and columns."""
 
+import math
+
 from .._heads import NormKind
 from .._platform import Platform, ceil_div
 from .._struct import Tiling
@@ -64,18 +66,11 @@ def _rope_matrix(tiling: RopeMatrixTiling, platform: Platform) -> Tiling:
 
 
 @tile.register
-def _gather(tiling: GatherTiling, platform: Platform) -> Tiling:
-    batch, outer, count, inner = tiling.out.shape
-    rows, columns = tile_shape(platform, inner, arrays=16, itemsize=1)
-    blocks = batch * outer * ceil_div(count, rows) * ceil_div(inner, columns)
-    return decided(tiling, blocks, ROWS=rows, COLUMNS=columns, ALIGN=alignment(platform, tiling.x))
-
-
-@tile.register
-def _pad(tiling: PadTiling, platform: Platform) -> Tiling:
-    batch, hidden = tiling.out.shape
-    _, columns = tile_shape(platform, hidden, arrays=12, itemsize=1)
-    return decided(tiling, batch * ceil_div(hidden, columns), COLUMNS=columns, ALIGN=alignment(platform, tiling.x))
+def _copying_rows(tiling: GatherTiling | PadTiling, platform: Platform) -> Tiling:
+    *rows, width = tiling.out.shape
+    _, columns = tile_shape(platform, width, arrays=12, itemsize=1)
+    blocks = math.prod(rows) * ceil_div(width, columns)
+    return decided(tiling, blocks, COLUMNS=columns, ALIGN=alignment(platform, tiling.x))
 
 
 @tile.register

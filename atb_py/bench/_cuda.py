@@ -1,0 +1,208 @@
+"""Operators and decode on a GPU, against torch eager and torch.compile. Nothing is downloaded."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+
+from atb_py.bench._operators import as_list, check_outputs
+from atb_py.bench._report import Row
+from atb_py.bench._timing import Trial, best, interleave
+from atb_py.bench._workloads import Workload, workloads
+from atb_py.models import _batching
+from atb_py.models._decoder import Decoder
+from atb_py.models._kv_pool import BLOCK_SIZE, KVPool, blocks_for
+from atb_py.models._stepping import Stepper
+from atb_py.models._weights import EMBEDDING
+from atb_py.tiling._errors import AtbError, expect
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "max_position_embeddings": 8192,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 500000.0,
+    "tie_word_embeddings": False,
+}
+
+_PEER_SLACK = 8  # peers round between their steps
+_BEYOND_CACHES = 256 << 20
+_MAX_COPIES = 64
+_CONTEXT, _NEW_TOKENS = 128, 64
+_LOGITS_ERROR = 0.1  # of their norm: two bf16 runs differ by a few hundredths, and a wrong model by more than 1
+
+
+def operator_rows(device: torch.device, only: str, rounds: int, *, compiled: bool) -> Iterator[Row]:
+    for workload in workloads():
+        if only.lower() in workload.name.lower():
+            torch.manual_seed(0)
+            with torch.no_grad():
+                row = _operator_row(workload, device, rounds, compiled)
+            yield row
+
+
+def _operator_row(workload: Workload, device: torch.device, rounds: int, compiled: bool) -> Row:
+    on_host = workload.make()
+    wide = [x.to(torch.promote_types(x.dtype, torch.float64)) if x.dtype != torch.int32 else x for x in on_host]
+    truth, tensors = as_list(workload.plain(*wide)), [x.to(device) for x in on_host]
+    peers = {"eager, graphed": workload.plain}
+    if compiled:
+        torch.compiler.reset()
+        peers["compile, graphed"] = torch.compile(workload.plain, dynamic=False)
+    check_outputs(workload.name, out := as_list(workload.ours(*tensors)), truth)
+    for name, peer in peers.items():
+        check_outputs(f"{workload.name}, {name}", peer(*tensors), truth, _PEER_SLACK)
+
+    traffic = workload.traffic or sum(x.nbytes for x in (*tensors, *out))
+    trials = {name: _rotating(f, tensors, traffic) for name, f in {**peers, "ours": workload.ours}.items()}
+    trials["copy"] = _rotating(torch.clone, [torch.ones(traffic // 2, dtype=torch.uint8, device=device)], traffic)
+    figures = interleave(trials, rounds)
+    name = best({name: figures[name] for name in peers})
+    return Row(workload.name, figures["ours"], name, figures[name], "a copy", figures["copy"])
+
+
+def _rotating(function: Callable[..., Any], tensors: list[torch.Tensor], traffic: int) -> Trial:
+    """Times calls that take turns on copies of the tensors, so that a large one does not find them in the L2 cache."""
+    copies = [[x.clone() for x in tensors] for _ in range(min(_BEYOND_CACHES // traffic + 2, _MAX_COPIES))]
+    trial = graphed(lambda: [function(*copy) for copy in copies])
+    return lambda: trial() / len(copies)
+
+
+def graphed(function: Callable[[], object]) -> Trial:
+    """The device's time for a function, replayed as a CUDA graph so that no host cost is in it."""
+    function()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        function()
+
+    def trial(replays: int = 10) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()
+        start.record()
+        for _ in range(replays):
+            graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3 / replays
+
+    trial.tensors = function  # type: ignore[attr-defined]  # the graph holds only their addresses
+    return trial
+
+
+def decode_rows(device: torch.device, config: Mapping[str, Any], only: str, rounds: int) -> Iterator[Row]:
+    """Greedy decode on random bf16 weights. Both sides bring each token to the host, as a server must."""
+    expect(find_spec("transformers"), "atb bench model", "transformers, as the peer", "none installed")
+    import transformers
+
+    torch.manual_seed(0)
+    with torch.device(device):
+        stock: Any = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.for_model(**config), dtype=torch.bfloat16
+        ).eval()
+    weights = stock.state_dict()
+    decoder = Decoder(config, weights, device=device)
+    data = torch.ones(_BEYOND_CACHES, device=device)
+    readers = (graphed(data.sum), graphed(data.max), graphed(data.clone))
+    for sequences in (1, 16):
+        name = f"decode, {config['num_hidden_layers']} layers, batch {sequences}"
+        if only.lower() not in name:
+            continue
+        prompts = torch.randint(config["vocab_size"], (sequences, _CONTEXT))
+        contenders = {"ours": _Ours(decoder, prompts), **_peers(stock, prompts.to(device))}
+        _check_logits(contenders, prompts[:, 0])
+        size = sum(w.nbytes for key, w in weights.items() if key != EMBEDDING) / sequences
+        size += decoder.kv_spec.bytes_per_token * (_CONTEXT + _NEW_TOKENS / 2)
+
+        def floor(size: float = size) -> float:
+            return size / data.nbytes * min(readers[0](), readers[1](), readers[2]() / 2)
+
+        trials: dict[str, Trial] = {key: partial(_time_decode, one, prompts[:, 0]) for key, one in contenders.items()}
+        figures = interleave({**trials, "floor": floor}, rounds)
+        peer = best({key: figures[key] for key in contenders if key != "ours"})
+        yield Row(name, figures["ours"], peer, figures[peer], "memory bandwidth", figures["floor"], unit="token")
+
+
+class _Ours:
+    def __init__(self, decoder: Decoder, prompts: torch.Tensor) -> None:
+        length = _CONTEXT + _NEW_TOKENS
+        size = len(prompts) * blocks_for(length) * BLOCK_SIZE * decoder.kv_spec.bytes_per_token
+        pool = KVPool(decoder.kv_spec, decoder.device, length, size)
+        self._step, self._requests = Stepper(decoder, pool.memory), []
+        for prompt in prompts.tolist():
+            self._requests.append(request := _batching.Request(prompt, length))
+            _batching.admit(request, pool, must=True)
+
+    def prefill(self) -> None:
+        for request in self._requests:
+            del request.tokens[_CONTEXT:]
+            request.cached = 0
+        self._advance(_CONTEXT)
+
+    def decode(self, tokens: torch.Tensor) -> torch.Tensor:
+        for request, token in zip(self._requests, tokens.tolist(), strict=True):
+            request.tokens.append(token)
+        return self._advance(1)
+
+    def _advance(self, count: int) -> torch.Tensor:
+        logits = self._step(_batching.pack([(request, count) for request in self._requests], torch.device("cpu")))
+        for request in self._requests:
+            request.cached += count
+        return logits
+
+
+class _Transformers:
+    def __init__(self, model: Any, forward: Any, prompts: torch.Tensor) -> None:
+        from transformers import StaticCache
+
+        self._model, self._forward, self._prompts = model, forward, prompts
+        self._cache = StaticCache(config=model.config, max_cache_len=_CONTEXT + _NEW_TOKENS)
+
+    @torch.no_grad()
+    def prefill(self) -> None:
+        self._cache.reset()
+        self._model(self._prompts, past_key_values=self._cache, logits_to_keep=1)
+        self._position = torch.full_like(self._prompts[:, :1], _CONTEXT)
+
+    @torch.no_grad()
+    def decode(self, tokens: torch.Tensor) -> torch.Tensor:
+        torch.compiler.cudagraph_mark_step_begin()
+        tokens = tokens[:, None].to(self._prompts.device).contiguous()
+        logits: torch.Tensor = self._forward(tokens, position_ids=self._position, past_key_values=self._cache).logits
+        self._position = self._position + 1
+        return logits[:, -1]
+
+
+def _peers(model: Any, prompts: torch.Tensor) -> dict[str, Any]:
+    torch.compiler.reset()
+    compiled = torch.compile(model.forward, mode="reduce-overhead", dynamic=False)
+    return {
+        "transformers, static cache, eager": _Transformers(model, model, prompts),
+        "transformers, static cache, compile": _Transformers(model, compiled, prompts),
+    }
+
+
+def _check_logits(contenders: Mapping[str, Any], tokens: torch.Tensor) -> None:
+    """Over enough steps that both sides have captured their graphs, which also warms them up."""
+    logits = {}
+    for name, contender in contenders.items():
+        contender.prefill()
+        logits[name] = torch.stack([contender.decode(tokens).float().cpu() for _ in range(4)])
+    for name, theirs in logits.items():
+        if not (share := (theirs - logits["ours"]).norm() / theirs.norm()) < _LOGITS_ERROR:
+            raise AtbError(f"the logits of {name} differ from ours by {share:.0%}, so the times do not compare")
+
+
+def _time_decode(contender: Any, tokens: torch.Tensor) -> float:
+    contender.prefill()
+    tokens = contender.decode(tokens).argmax(-1).cpu()  # which also waits for the prefill
+    start = time.perf_counter()
+    for _ in range(_NEW_TOKENS - 1):
+        tokens = contender.decode(tokens).argmax(-1).cpu()
+    return (time.perf_counter() - start) / ((_NEW_TOKENS - 1) * len(tokens))
