@@ -20,6 +20,7 @@ class Value:
     users: "dict[Node, None]" = field(default_factory=dict)  # an ordered set
     is_output: bool = False
     is_written: bool = False  # in place, by some node; set on the value that views lead back to
+    _root: "Value | None" = field(default=None, init=False, repr=False)  # of a view, once it has been asked for
     successor: "Value | None" = None  # what a rewrite put in its place
 
     @classmethod
@@ -37,10 +38,22 @@ class Value:
     @property
     def root(self) -> "Value":
         """The value whose memory this one is a view of."""
-        value = self
-        while value.producer and isinstance(value.producer.op, ViewOp):
+        views, value = [], self
+        while not value._root and value.producer and isinstance(value.producer.op, ViewOp):
+            views.append(value)
             [value] = value.producer.given
-        return value
+        root = value._root or value
+        for view in views:
+            view._root = root
+        return root
+
+    def forget_roots(self) -> None:
+        """For when the views of this value come to show another."""
+        stale = [self]
+        for value in stale:
+            for view in (output for user in value.users for output in user.outputs if output._root):
+                view._root = None
+                stale.append(view)
 
     @property
     def only_user(self) -> "Node | None":
@@ -129,6 +142,7 @@ class Graph:
 
     def redirect(self, old: Value, new: Value) -> None:
         """Makes all that read `old` read `new`."""
+        old.forget_roots()
         for user in old.users:
             user.inputs = [new if value is old else value for value in user.inputs]
             self._use(new, user)

@@ -77,18 +77,21 @@ class Lowerer:
                 buffer_of(view).touch(step)
 
     def _view(self, value: Value) -> View:
-        """Views are resolved at each use, so that one that needs a copy sees the writes made until then."""
+        """A view that needs a copy is resolved at each use, so that it sees the writes made until then."""
         if value.constant:
             buffer = self._constants.setdefault(value.constant, Buffer(0, constant=value.constant))
             return View(value.spec, buffer)
-        ops = []
+        path = []
         while value not in self._views and not value.constant:
             assert value.producer
-            ops.append(cast(ViewOp, value.producer.op))
+            path.append((value, cast(ViewOp, value.producer.op)))
             [value] = value.producer.given
         view = self._view(value) if value.constant else self._views[value]
-        for op in reversed(ops):
+        buffer = buffer_of(view)
+        for value, op in reversed(path):
             view = op.view(self, view)
+            if view.buffer is buffer:
+                self._views[value] = view
         return view
 
     def _lower(self, node: Node) -> None:

@@ -5,6 +5,7 @@ large as its largest buffer, and the slots lie end to end.
 """
 
 import heapq
+from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -38,18 +39,21 @@ class Arena:
     def __init__(self, buffers: Iterable[Buffer], *, reuse: bool) -> None:
         self.slot_of: dict[Buffer, int] = {}
         self._sizes: list[set[int]] = []  # the distinct, perhaps symbolic, sizes of each slot's buffers
-        free: dict[int, int] = {}  # slot -> its size in the call being compiled
+        free: dict[int, deque[int]] = {}  # slots, by their size in the call being compiled
         busy: list[tuple[int, int, int]] = []  # last step, slot, size
         for buffer in sorted(buffers, key=lambda buffer: buffer.first_step or 0):
             while reuse and busy and busy[0][0] < (buffer.first_step or 0):
                 _, slot, size = heapq.heappop(busy)
-                free[slot] = size
+                free.setdefault(size, deque()).append(slot)
             need = evaluate(buffer.nbytes)
-            # The tightest slot that fits; failing that, the one that grows least.
-            slot = min(free, key=lambda s: (free[s] < need, abs(free[s] - need)), default=len(self._sizes))
-            if slot == len(self._sizes):
+            if free:
+                # The tightest slot that fits; failing that, the one that grows least.
+                size = min(free, key=lambda size: (size < need, abs(size - need)))
+                slot = (free[size] if len(free[size]) > 1 else free.pop(size)).popleft()
+            else:
+                size, slot = 0, len(self._sizes)
                 self._sizes.append(set())
-            heapq.heappush(busy, (buffer.last_step, slot, max(need, free.pop(slot, 0))))
+            heapq.heappush(busy, (buffer.last_step, slot, max(need, size)))
             self._sizes[slot].add(buffer.nbytes)
             self.slot_of[buffer] = slot
 

@@ -10,7 +10,12 @@ from atb_py.ops.slice import Narrow
 @rule("sibling projections", Linear)
 def sibling_projections(node: Node, rewrite: Rewrite) -> None:
     x = node.given[0]
-    siblings = [user for user in x.users if is_plain_linear(user) and user.given[0] is x]
+    readers = (user for user in x.users if is_plain_linear(user) and user.given[0] is x)
+    first = next(readers, None)
+    # Weights given at the call cannot be joined, and it is enough that the first sibling says so.
+    if first is None or (first is not node and not node.given[1].constant):
+        return
+    siblings = [first, *readers]
     if len(siblings) < 2 or node not in siblings:
         return
     constant = [sibling for sibling in siblings if all(value.constant for value in sibling.given[1:])]
