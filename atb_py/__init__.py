@@ -15,6 +15,8 @@ from atb_py.graphs.custom_op import custom_op
 from atb_py.graphs.function_graph import graph
 from atb_py.graphs.operation import Operation
 from atb_py.graphs.plan import Plan
+from atb_py.integrations import _capture  # noqa: F401 (registers torch.ops.atb_py)
+from atb_py.integrations._accelerate import accelerate, restore
 from atb_py.models._decoder import Batch, Decoder
 from atb_py.models._llm import LLM
 from atb_py.ops._enums import AclDataType, CommMode, DynamicQuantType, InputLayout, QuantType
@@ -128,6 +130,7 @@ __all__ = [
     "TrigParam",
     "UnpadParam",
     "WhereParam",
+    "accelerate",
     "activation",
     "attention",
     "colwise_mul",
@@ -143,6 +146,7 @@ __all__ = [
     "pad",
     "paged_attention",
     "reshape_and_cache",
+    "restore",
     "rms_norm",
     "rope",
     "rope_matrix",

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from pydantic import TypeAdapter
+from torch.compiler import is_dynamo_compiling
 
 from atb_py.graphs.cache import PlanCache
 from atb_py.graphs.compiler import Function
@@ -21,11 +22,18 @@ Recipe = tuple[Any, ...]
 
 _CAPACITY = 2048
 
+# While torch records a program, a call has to be one of its operators. `integrations` provides them.
+call_operator: Callable[[Recipe, Sequence[Any], Any], list[torch.Tensor]]
+# torch.export and fake tensors work by dispatch modes. Unlike `is_compiling`, this count is the thread's own.
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+
 
 def call(recipe: Recipe, tensors: Sequence[Any], out: Any = None) -> list[torch.Tensor]:
     """`out` is None, a tensor, or a sequence with a tensor or None for each result."""
     if out is not None and not isinstance(out, tuple | list):
         out = (out,)
+    if (is_dynamo_compiling() or _dispatch_modes()) and not tracer_of(tensors):
+        return call_operator(recipe, tensors, out)
     entry = _plans.lookup(recipe, tensors)
     if entry is None:
         if tracer_of(tensors):

@@ -4,6 +4,7 @@ There are many ways to write the rotation with slices, chunks, cat and stack. So
 parts lie in x, and not by the calls that cut them.
 """
 
+import itertools
 import math
 from typing import NamedTuple
 
@@ -31,16 +32,15 @@ class _Rotation(NamedTuple):
 @rule("rope from its formula", Elementwise)
 def plain_rope(node: Node, rewrite: Rewrite) -> None:
     products = [made_by(value, plain(Opcode.MUL)) for value in node.given] if node.op == plain(Opcode.ADD) else []
-    for straight, turned in zip(products, reversed(products), strict=True):
-        if not (straight and turned):
-            return None
+    for straight, turned in itertools.permutations(filter(None, products), 2):
         for factor, cos in either_way(straight):
             widening = made_by(factor, _WIDEN)
             for x in [factor, *(widening.given if widening else ())]:
                 for rotated, sin in either_way(turned):
                     if rotation := _rotation(rotated, x):
                         rewrite.take(straight, turned, *rotation.nodes)
-                        return _replace(node, rewrite, factor, _Tables(cos, sin, rotation.chunk))
+                        _replace(node, rewrite, factor, _Tables(cos, sin, rotation.chunk))
+                        return
 
 
 class _Tables(NamedTuple):

@@ -1,0 +1,1 @@
+"""Plug-ins for other libraries. Each loads its library on use."""

@@ -1,0 +1,1 @@
+"""Attention processors for diffusers, built on NormRopeConcat."""

@@ -1,0 +1,1 @@
+"""Runs a transformers language model as one planned graph."""
