@@ -45,9 +45,11 @@ class LinearTiling(Tiling):
 
         group_work = max(min(rows, block_rows), 4) * self.depth * panels * PANEL // 16
         block_groups = min(platform.share(row_blocks * groups, group_work), max(groups, 1))
-        block_groups = even_pieces(groups, min(block_groups, _MAX_GROUPS) if in_slabs else block_groups)
+        one_row = self.packed and rows == 1  # its panels are read as several streams, three at a time
+        limit = min(block_groups, _MAX_GROUPS) if in_slabs else block_groups
+        block_groups = even_pieces(groups, limit, multiple=3 if one_row and limit > 12 else 1)
 
-        sums = block_rows * PANEL * panels * (block_groups if in_slabs else 1)
+        sums = PANEL * panels * (block_groups if one_row else block_rows * (block_groups if in_slabs else 1))
         return replace(
             self,
             blocks=row_blocks * ceil_div(groups, block_groups),

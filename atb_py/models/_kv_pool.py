@@ -3,9 +3,11 @@
 import heapq
 import os
 import threading
+from typing import Any
 
 import torch
 
+from atb_py.kernels.devices import launcher_for
 from atb_py.models._decoder import KVSpec
 from atb_py.tiling._errors import expect
 from atb_py.tiling._platform import ceil_div
@@ -24,13 +26,11 @@ class KVPool:
         wanted = f"an int from {self.block_bytes} (one block) to {memory} (the device's memory)"
         expect(isinstance(size, int) and self.block_bytes <= size <= memory, "kv_cache_bytes", wanted, repr(size))
         self.blocks = size // self.block_bytes
-        # A head's keys lie together within a block. On CPU, pages that no sequence has used take no memory.
-        shape = (self.blocks, spec.kv_heads, BLOCK_SIZE, spec.head_dim)
+        # One tensor, as each argument costs every step some checks. It is indexed [layer][K or V], but blocks are
+        # its slowest axis: on CPU, those that no sequence has used take no memory. A head's keys lie together.
+        shape = (self.blocks, spec.layers, 2, spec.kv_heads, BLOCK_SIZE, spec.head_dim)
         with torch.inference_mode(False):
-            self.memory = [
-                tuple(torch.empty(shape, dtype=spec.dtype, device=device).transpose(1, 2) for _ in "kv")
-                for _ in range(spec.layers)
-            ]
+            self.memory: Any = launcher_for(device).empty(shape, spec.dtype).permute(1, 2, 0, 4, 3, 5)
         self._free = list(range(self.blocks))  # a heap: the lowest go first, so the same pages are used again
         self._lock = threading.RLock()  # the garbage collector may close a stream while this thread holds it
 

@@ -10,7 +10,19 @@ namespace {
 struct Linear : LinearArguments {
   const int64_t groups = ceil_div(columns, kPanel), panels_per_group = swiglu ? 2 : 1;
 
-  void run(Block block) const {
+  void run(Block block) const { packed&& x.size(1) == 1 ? run_one_row(block) : run_rows(block); }
+
+  void run_one_row(Block& block) const {
+    const int64_t first = block.index * block_groups, count = std::min(block_groups, groups - first);
+    const Operand a = activations(0, 0, 1, 0, block.take(slab + 16));
+    float* const sums = block.take(block_groups * panels_per_group * kPanel);
+    const Row panel = weight.row(first * panels_per_group);
+    multiply_row(a, Panel::packed(panel), panel.bytes(weight.stride(0)), count * panels_per_group, sums);
+    for (int64_t g = 0; g < count; ++g)
+      store_group(0, 0, 1, (first + g) * kPanel, sums + g * panels_per_group * kPanel);
+  }
+
+  void run_rows(Block& block) const {
     const int64_t column_blocks = ceil_div(groups, block_groups), row_blocks = ceil_div(x.size(1), block_rows);
     const int64_t b = block.index / column_blocks / row_blocks;
     const int64_t first_row = block.index / column_blocks % row_blocks * block_rows;

@@ -47,6 +47,9 @@ struct Sums {
 // `upcoming` is the next panel in a stream from memory, which is fetched meanwhile. It may be null.
 void multiply(const Operand& a, const Panel& panel, const Sums& sums, const std::byte* upcoming = nullptr);
 
+// One row by `count` panels, `panel_bytes` apart, into count * kPanel sums. Bound by memory, not arithmetic.
+void multiply_row(const Operand& a, Panel panel, int64_t panel_bytes, int64_t count, float* sums);
+
 // A panel whose columns are `depth` values from each of kPanel rows. Null rows count as zeros.
 // `buffer` holds kPanel * depth floats, with the depth rounded up to even.
 Panel transpose_into_panel(const std::byte* const* rows, DType dtype, int64_t depth, float* buffer);
