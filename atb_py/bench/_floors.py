@@ -22,10 +22,12 @@ def copying(traffic: int) -> Trial:
 
 
 def reading() -> Trial:
-    """Seconds to read one byte from memory, by the fastest of several of torch's reductions."""
+    """Seconds to read one byte from memory: by torch's reductions or by our product, whichever is fastest."""
     data = _filled(_BEYOND_CACHES)
-    readers = (data.sum, data.view(torch.int32).max, lambda: data.view(8, -1).T.sum(), lambda: data.dot(data))
-    trials = [repeating(reader) for reader in readers]
+    first, second = data.chunk(2)
+    weight, row = data.view(-1, 4096), torch.ones(4096)
+    ours = atb.graph(lambda x: atb.linear(x, weight))
+    trials = [repeating(reader) for reader in (data.sum, lambda: first.dot(second), lambda: ours(row))]
     return lambda: min(trial() for trial in trials) / data.nbytes
 
 

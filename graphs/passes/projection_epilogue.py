@@ -3,7 +3,7 @@
 from atb_py.graphs.graph import Node, Value
 from atb_py.graphs.passes.rewriting import Rewrite, either_way, made_by, rule
 from atb_py.graphs.passes.stacking import is_plain_linear, stack_projections
-from atb_py.ops._checks import squeezed
+from atb_py.ops._view import is_unit
 from atb_py.ops.activation import Swiglu
 from atb_py.ops.elementwise import Elementwise, plain
 from atb_py.ops.linear import Linear
@@ -23,7 +23,8 @@ def _sums_with_linear(node: Node) -> list[tuple[Node, Value]]:
 def bias(node: Node, rewrite: Rewrite) -> None:
     for linear, addend in _sums_with_linear(node):
         x, weight = linear.given[:2]
-        if is_plain_linear(linear) and not linear.input("bias") and squeezed(addend.shape) == weight.shape[-2:-1]:
+        is_vector = addend.shape[-1:] == weight.shape[-2:-1] and all(map(is_unit, addend.shape[:-1]))
+        if is_plain_linear(linear) and not linear.input("bias") and is_vector:
             rewrite.take(linear)
             rewrite.replace(node.outputs, rewrite.emit(linear.op, x, weight, addend))
             return

@@ -211,11 +211,7 @@ struct Attention : Sequences {
 
   void fetch(Tensor cache, const Work& work, Span keys) const {
     for_pages(cache, work.sequence, work.head, keys, [&](Span run, Row row) {
-      const int64_t bytes = row.bytes(cache.size(3)), step = row.bytes(cache.stride(1));
-      for (const std::byte* first = row.data; run.begin < run.end; ++run.begin, first += step) {
-        for (int64_t line = 0; line < bytes; line += 64) __builtin_prefetch(first + line, 0, 2);
-        asm volatile("");  // or GCC drops the loop, as one without effect
-      }
+      for (int64_t i = 0; i < run.size(); ++i) prefetch(row + i * cache.stride(1), cache.size(3));
     });
   }
 

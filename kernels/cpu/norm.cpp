@@ -15,19 +15,34 @@ struct Norm : NormArguments {
     const float* const addend = widen(bias.row(), n, block.take(n));
 
     for (const int64_t row : block.items(tiling)) {
-      const float* values = widen(x.row(row), n, buffer);
-      if (residual) {
-        const float* const skip = widen(residual.row(row), n, addend_buffer);
-        write(buffer, n, [=, factor = Vec(zoom)](auto at) ATB_FORMULA {
-          return fma(at(skip), factor, addend ? at(values) + at(addend) : at(values));
-        });
-        values = buffer;
-      }
-      if (summed) narrow(summed.row(row), values, n);
-      const Statistics stats = statistics(kind, values, n, eps);
+      const Statistics stats = read(row, buffer, addend, addend_buffer);
+      if (summed) narrow(summed.row(row), buffer, n);
       if (rstd) *rstd.row(row).as<float>() = stats.rstd;
-      normalize(out.row(row), values, n, stats, weight, shift);
+      normalize(out.row(row), buffer, n, stats, weight, shift);
     }
+  }
+
+  // Leaves x + bias + zoom * residual in `buffer`.
+  Statistics read(int64_t row, float* buffer, const float* addend, float* skip_buffer) const {
+    const int64_t n = x.size(1);
+    Statistics stats;
+    visit(x.row(row), [&]<class T>(T* values) ATB_FORMULA {
+      const auto with = [&](const auto* skip) ATB_FORMULA {
+        return statistics(kind, buffer, n, eps, [=, factor = Vec(zoom)](auto at) ATB_FORMULA {
+          const Vec total = fma(at(skip), factor, addend ? at(values) + at(addend) : at(values));
+          at.put(buffer, total);
+          return total;
+        });
+      };
+      if (!residual) {
+        stats = widen_with_statistics(kind, buffer, values, n, eps);
+      } else if (const Row skip = residual.row(row); skip.dtype == x.dtype()) {
+        stats = with(skip.as<T>());
+      } else {
+        stats = with(widen(skip, n, skip_buffer));
+      }
+    });
+    return stats;
   }
 
   const float* widen_gamma(float* buffer) const {

@@ -9,9 +9,10 @@ namespace {
 
 struct NormRopeConcat : NormRopeConcatArguments {
   static constexpr int kValue = 2, kEncoder = 3;
+  static constexpr int64_t kTogether = 8;  // heads whose square roots are under way at once
 
   struct Buffers {
-    float *token, *weight, *bias, *sin, *cos;
+    float *token, *weight, *bias, *sin, *cos, *staging;
   };
 
   // The tokens of one stream and one batch entry that a block takes.
@@ -22,8 +23,8 @@ struct NormRopeConcat : NormRopeConcatArguments {
   };
 
   void run(Block block) const {
-    const Buffers buffers{block.take(token_size), block.take(token_size), block.take(token_size),
-                          block.take(token_size), block.take(token_size)};
+    const auto array = [&] { return block.take(token_size); };
+    const Buffers buffers{array(), array(), array(), array(), array(), streaming ? array() : nullptr};
     const auto mine = block.items(tiling);
     int64_t first = mine.front(), end = mine.back() + 1;  // counted from the stream at hand
     for (int64_t output = 0; output < outputs.size; ++output) {
@@ -37,13 +38,15 @@ struct NormRopeConcat : NormRopeConcatArguments {
         }
       }
     }
+    end_streaming();
   }
 
   void move(const Run& run) const {
     const Tensor in = streams[kValue + kEncoder * run.encoder], out = outputs[kValue];
     for (int64_t t = run.first; t < run.end; ++t) {
       for (int64_t h = 0; h < in.size(2); ++h) {
-        convert(out.row(run.batch, h, run.first_position + t), in.row(run.batch, t, h), in.size(3), nullptr);
+        const Row from = in.row(run.batch, t, h), to = out.row(run.batch, h, run.first_position + t);
+        streaming ? stream(to.data, from.data, from.bytes(in.size(3))) : convert(to, from, in.size(3), nullptr);
       }
     }
   }
@@ -53,24 +56,34 @@ struct NormRopeConcat : NormRopeConcatArguments {
     const int64_t heads = in.size(2), width = in.size(3), which = run.output + 2 * run.encoder;
     const HeadNorm& how = run.encoder ? encoder_norm : norm;
     const int64_t span = how.across_heads ? heads * width : width, spans = how.across_heads ? 1 : heads;
+    const Tensor mean = means[which], rstd = rstds[which];
     const float* const weight = widen(weights[which].row(), span, buffers.weight);
     const float* const bias = widen(biases[which].row(), span, buffers.bias);
 
     for (int64_t t = run.first; t < run.end; ++t) {
-      for (int64_t h = 0; h < heads; ++h) widen_into(buffers.token + h * width, in.row(run.batch, t, h), width);
-      for (int64_t s = 0; s < spans && how.kind != NormKind::NONE; ++s) {
-        float* const values = buffers.token + s * span;
-        const Statistics stats = statistics(how.kind, values, span, how.eps);
-        normalize(values, values, span, stats, weight, bias);
-        if (!means[which]) continue;
-        *means[which].row(run.batch, t, s).as<float>() = stats.mean;
-        *rstds[which].row(run.batch, t, s).as<float>() = stats.rstd;
-      }
       const int64_t position = run.first_position + t;
       const Rotation rotation = rotation_at(position, buffers);
-      visit(out.row(run.batch, 0, position), [&](auto* first_head) ATB_FORMULA {
+      visit(in.row(run.batch, t), [&]<class T>(T* token) ATB_FORMULA {
         for (int64_t h = 0; h < heads; ++h) {
-          rotate(first_head + h * out.stride(1), buffers.token + h * width, width, rotation);
+          const T* const head = token + h * in.stride(2);
+          prefetch(in.row(run.batch, t + 1, h), t + 1 < run.end ? width : 0);
+          write(buffers.token + h * width, width, [=](auto at) ATB_FORMULA { return at(head); });
+        }
+        for (int64_t first = 0; first < spans && how.kind != NormKind::NONE; first += kTogether) {
+          Statistics stats[kTogether];
+          const int64_t count = std::min(kTogether, spans - first);
+          float* const values = buffers.token + first * span;
+          for (int64_t s = 0; s < count; ++s) stats[s] = statistics(how.kind, values + s * span, span, how.eps);
+          for (int64_t s = 0; s < count; ++s) {
+            normalize(values + s * span, values + s * span, span, stats[s], weight, bias);
+            if (!mean) continue;
+            *mean.row(run.batch, t, first + s).as<float>() = stats[s].mean;
+            *rstd.row(run.batch, t, first + s).as<float>() = stats[s].rstd;
+          }
+        }
+        for (int64_t h = 0; h < heads; ++h) {
+          put_row(out.row(run.batch, h, position), width, buffers.staging,
+                  [&](Row place) ATB_FORMULA { rotate(place.as<T>(), buffers.token + h * width, width, rotation); });
         }
       });
     }

@@ -16,13 +16,16 @@ class Shuffle {
         windows_(block.take<Window>(round_up(width, kLanes))) {}
 
   // False unless every column of y has a single 1 or -1, and zeros elsewhere.
-  bool adopt(const float* y, int64_t stride) {
+  bool adopt(const float* panels) {
+    const auto y = [&](int64_t i, int64_t j) {
+      return panels + j / kPanel * kPanel * width_ + i * kPanel + j % kPanel;
+    };
     std::fill_n(sources_, width_, -1);
     for (int64_t i = 0; i < width_; ++i) {
       for (int64_t first = 0; first < width_; first += kLanes) {
-        for (uint64_t found = (load(y + i * stride + first) != 0.f).mask(); found; found &= found - 1) {
+        for (uint64_t found = (load(y(i, first)) != 0.f).mask(); found; found &= found - 1) {
           const int64_t j = first + std::countr_zero(found);
-          signs_[j] = y[i * stride + j];
+          signs_[j] = *y(i, j);
           if (sources_[j] >= 0 || std::abs(signs_[j]) != 1) return false;
           sources_[j] = i;
         }
@@ -87,15 +90,12 @@ struct RopeMatrix : RopeMatrixArguments {
   };
 
   void run(Block block) const {
-    float *const values = block.take(tile_rows * padded), *const turned = block.take(tile_rows * padded);
+    float *const values = block.take(kTileRows * padded), *const turned = block.take(kTileRows * padded);
+    float* const staging = streaming ? block.take(padded) : nullptr;
     Table sines{block.take(tile_rows * padded)}, cosines{block.take(tile_rows * padded)};
-    float* const matrix = block.take(width * padded);
-    for (int64_t i = 0; i < width; ++i) {
-      widen_into(matrix + i * padded, y.row(i), width);
-      std::fill(matrix + i * padded + width, matrix + (i + 1) * padded, 0.f);
-    }
+    float* const panels = pack_y(block.take(width * padded));
     Shuffle shuffle(block, width);
-    const bool is_shuffle = shuffle.adopt(matrix, padded);
+    const bool is_shuffle = shuffle.adopt(panels);
 
     const int64_t heads = x.size(1), tiles = ceil_div(x.size(2), tile_rows);
     for (const int64_t item : block.items(tiling)) {
@@ -103,18 +103,41 @@ struct RopeMatrix : RopeMatrixArguments {
       const int64_t rows = std::min(tile_rows, x.size(2) - first);
       refresh(sines, sin, b, h, first, rows);
       refresh(cosines, cos, b, h, first, rows);
-      for (int64_t r = 0; r < rows; ++r) widen_into(values + r * padded, x.row(b, h, first + r), width);
-      if (is_shuffle) shuffle.apply(turned, values, rows, padded);
-      for (int64_t column = 0; column < width && !is_shuffle; column += kPanel) {
-        multiply(Operand::floats(values, padded, rows, width), Panel::plain(as_row(matrix + column), padded),
-                 {turned + column, padded, false});
-      }
-      for (int64_t r = 0, at_row = 0; r < rows; ++r, at_row += padded) {
-        write(out.row(b, h, first + r), width, [=](auto at) ATB_FORMULA {
-          return fma(at(turned + at_row), at(sines.values + at_row), at(values + at_row) * at(cosines.values + at_row));
-        });
+      // A few rows at a time stay in L1 through all three steps, while the next are fetched.
+      for (int64_t r = 0; r < rows; r += kTileRows) {
+        const int64_t count = std::min(kTileRows, rows - r);
+        for (int64_t i = 0; i < count; ++i) {
+          const int64_t later = r + i + 2 * kTileRows;
+          prefetch(later < rows ? x.row(b, h, first + later) : x.row(b, h + 1, first + later - rows), width);
+          widen_into(values + i * padded, x.row(b, h, first + r + i), width);
+        }
+        if (is_shuffle) shuffle.apply(turned, values, count, padded);
+        for (int64_t column = 0; column < width && !is_shuffle; column += kPanel) {
+          multiply(Operand::floats(values, padded, count, width), Panel::packed(as_row(panels + column * width)),
+                   {turned + column, padded, false});
+        }
+        for (int64_t i = 0; i < count; ++i) {
+          const float *const straight = values + i * padded, *const across = turned + i * padded;
+          const float *const s = sines.values + (r + i) * padded, *const c = cosines.values + (r + i) * padded;
+          put_row(out.row(b, h, first + r + i), width, staging, [&](Row place) ATB_FORMULA {
+            write(place, width, [=](auto at) ATB_FORMULA { return fma(at(across), at(s), at(straight) * at(c)); });
+          });
+        }
       }
     }
+    end_streaming();
+  }
+
+  float* pack_y(float* panels) const {
+    for (int64_t column = 0; column < width; column += kPanel) {
+      const int64_t n = std::min(kPanel, width - column);
+      for (int64_t i = 0; i < width; ++i) {
+        float* const step = panels + column * width + i * kPanel;
+        widen_into(step, y.row(i, column), n);
+        std::fill(step + n, step + kPanel, 0.f);
+      }
+    }
+    return panels;
   }
 
   void refresh(Table& table, Tensor source, int64_t b, int64_t h, int64_t first, int64_t rows) const {

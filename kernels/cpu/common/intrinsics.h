@@ -1,6 +1,7 @@
 // Vector types, and the few operations that xsimd lacks. No other file names an instruction set.
 #pragma once
 
+#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -165,16 +166,60 @@ ATB_INLINE void store(float* p, Vec v) { v.store_unaligned(p); }
 
 ATB_INLINE Vec load(const bf16* p) { return as_floats(load_halves(p) << 16); }
 
-// Rounds to nearest even. The carry could turn a NaN into a zero or an infinity, so NaNs become all ones.
-ATB_INLINE void store(bf16* p, Vec v) {
+// To nearest even, in the low halves. The carry could make a NaN a zero or an infinity, so NaNs are replaced.
+ATB_INLINE Bits round_to_bf16(Vec v) {
   const Bits bits = as_bits(v);
-  const Bits rounded = bits + 0x7fffu + ((bits >> 16) & 1u);
-  store_halves(p, (rounded | as_bits(xsimd::bitwise_cast(isnan(v)))) >> 16);
+  return as_bits(select(isnan(v), as_floats(0x7fc00000u), as_floats(bits + 0x7fffu + ((bits >> 16) & 1u)))) >> 16;
 }
+
+ATB_INLINE void store(bf16* p, Vec v) { store_halves(p, round_to_bf16(v)); }
 
 // Rounds to nearest even, and saturates. NaN becomes zero.
 ATB_INLINE void store(int8_t* p, Vec v) {
   store_bytes(p, nearbyint_as_int(select(isnan(v), Vec(0.f), min(max(v, Vec(-128.f)), Vec(127.f)))));
+}
+
+template <class T>
+ATB_INLINE void store_two(T* p, Vec first, Vec second) {
+  store(p, first);
+  store(p + kLanes, second);
+}
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+ATB_INLINE void store_two(bf16* p, Vec first, Vec second) {
+  const __m256i packed = _mm256_packus_epi32(round_to_bf16(first), round_to_bf16(second));
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm256_permute4x64_epi64(packed, 0xd8));
+}
+#endif
+
+// A copy that bypasses the caches where it can, which spares reading the lines that it overwrites.
+// Other cores see it after `end_streaming`.
+ATB_INLINE void stream(std::byte* out, const std::byte* in, int64_t bytes) {
+#if defined(__x86_64__)
+  if ((reinterpret_cast<uintptr_t>(out) | bytes) % 64 == 0) {
+    for (int64_t line = 0; line < bytes; line += 64) {
+      ATB_UNROLL for (int part = 0; part < 64; part += sizeof(Vec)) {
+        const int64_t i = line + part;
+        const Vec v = load(reinterpret_cast<const float*>(in + i));
+#if defined(__AVX512F__)
+        _mm512_stream_ps(reinterpret_cast<float*>(out + i), v);
+#elif defined(__AVX2__)
+        _mm256_stream_ps(reinterpret_cast<float*>(out + i), v);
+#else
+        _mm_stream_ps(reinterpret_cast<float*>(out + i), v);
+#endif
+      }
+    }
+    return;
+  }
+#endif
+  std::copy_n(in, bytes, out);
+}
+
+ATB_INLINE void end_streaming() {
+#if defined(__x86_64__)
+  _mm_sfence();
+#endif
 }
 
 }  // namespace atb

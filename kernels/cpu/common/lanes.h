@@ -64,7 +64,13 @@ ATB_INLINE void for_lanes(int64_t n, Body body) {
 
 template <class T, class Formula>
 ATB_INLINE void write(T* out, int64_t n, Formula formula) {
-  for_lanes(n, [=](auto at) ATB_FORMULA { at.put(out, formula(at)); });
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= n; i += 2 * kLanes) {
+    const Vec first = formula(Whole{i});
+    store_two(out + i, first, formula(Whole{i + kLanes}));
+  }
+  if (i + kLanes <= n) store(out + i, formula(Whole{i})), i += kLanes;
+  if (const Tail tail{i, n - i}; i < n) tail.put(out, formula(tail));
 }
 
 // The order of the additions depends on n alone.

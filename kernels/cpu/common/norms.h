@@ -12,19 +12,44 @@ struct Statistics {
   float mean, rstd;
 };
 
-ATB_INLINE Statistics statistics(NormKind kind, const float* x, int64_t n, float eps) {
-  const float mean = kind == NormKind::LAYER ? sum(n, [=](auto at) ATB_FORMULA { return at(x); }) / n : 0.f;
+// `values` gives the row, once, and leaves it in x.
+template <class Formula>
+ATB_INLINE Statistics statistics(NormKind kind, const float* x, int64_t n, float eps, Formula values) {
+  if (kind != NormKind::LAYER) {
+    const float squares = sum(n, [=](auto at) ATB_FORMULA {
+      const Vec value = values(at);
+      return value * value;
+    });
+    return {0.f, 1 / (kind == NormKind::L2 ? std::max(std::sqrt(squares), eps) : std::sqrt(squares / n + eps))};
+  }
+  const float mean = sum(n, values) / n;
   const float squares = sum(n, [=](auto at) ATB_FORMULA {
     const Vec centred = at(x) - mean;
     return centred * centred;
   });
-  if (kind == NormKind::L2) return {0.f, 1 / std::max(std::sqrt(squares), eps)};
   return {mean, 1 / std::sqrt(squares / n + eps)};
+}
+
+ATB_INLINE Statistics statistics(NormKind kind, const float* x, int64_t n, float eps) {
+  return statistics(kind, x, n, eps, [=](auto at) ATB_FORMULA { return at(x); });
+}
+
+// Widens a row into `buffer` on the way.
+template <class T>
+ATB_INLINE Statistics widen_with_statistics(NormKind kind, float* buffer, const T* x, int64_t n, float eps) {
+  return statistics(kind, buffer, n, eps, [=](auto at) ATB_FORMULA {
+    const Vec value = at(x);
+    at.put(buffer, value);
+    return value;
+  });
 }
 
 // `out` is a pointer or a Row. The weight and the bias may be null.
 ATB_INLINE void normalize(auto out, const float* x, int64_t n, Statistics stats, const float* weight,
                           const float* bias) {
+  if (weight && !bias && stats.mean == 0) {  // the usual RmsNorm
+    return write(out, n, [=](auto at) ATB_FORMULA { return at(x) * stats.rstd * at(weight); });
+  }
   write(out, n, [=](auto at) ATB_FORMULA {
     Vec y = (at(x) - stats.mean) * stats.rstd;
     if (weight) y *= at(weight);

@@ -102,7 +102,18 @@ inline void write_zeros(Row out, int64_t n) {
 }
 
 inline void prefetch(Row row, int64_t n) {
-  for (int64_t i = 0, end = row.bytes(n); i < end; i += 64) __builtin_prefetch(row.data + i);
+  for (int64_t i = 0, end = row.bytes(n); i < end; i += 64) {
+    __builtin_prefetch(row.data + i, 0, 2);
+    asm volatile("");  // or GCC drops the loop, as one without effect
+  }
+}
+
+// Lets `produce` write n values of a row. A large result goes by way of `staging`, and then past the caches.
+template <class Produce>
+ATB_INLINE void put_row(Row out, int64_t n, float* staging, Produce produce) {
+  const Row place = staging ? Row{as_row(staging).data, out.dtype} : out;
+  produce(place);
+  if (staging) stream(out.data, place.data, out.bytes(n));
 }
 
 }  // namespace atb
