@@ -33,7 +33,7 @@ def call(recipe: Recipe, tensors: Sequence[Any], out: Any = None) -> list[torch.
     if out is not None and not isinstance(out, tuple | list):
         out = (out,)
     if (is_dynamo_compiling() or _dispatch_modes()) and not tracer_of(tensors):
-        return call_operator(recipe, tensors, out)
+        return call_operator(recipe, tensors, out)  # noqa: F821 (set by `integrations`)
     entry = _plans.lookup(recipe, tensors)
     if entry is None:
         if tracer_of(tensors):

@@ -178,8 +178,8 @@ class Module(torch.nn.Module):
     def forward(self, x):
         return atb.trig(x)[0]
 x = torch.rand(5)
-for run in torch.compile(Module(), backend="atb", fullgraph=True), torch.export.export(Module(), (x,), strict=True).module():
-    torch.testing.assert_close(run(x), x.sin())
+torch.testing.assert_close(torch.compile(Module(), backend="atb", fullgraph=True)(x), x.sin())
+torch.testing.assert_close(torch.export.export(Module(), (x,), strict=True).module()(x), x.sin())
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 

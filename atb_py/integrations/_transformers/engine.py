@@ -147,7 +147,7 @@ def _check_rope(rotary: Any, config: ModelConfig) -> None:
 
 
 def _narrowest(model: Any) -> torch.dtype:
-    """Most fp32 models were widened from a bf16 checkpoint. Packed as bf16 they lose nothing, and read twice as fast."""
+    """Most fp32 models were widened from a bf16 checkpoint. Packed as bf16 they lose nothing, in half the bytes."""
     dtype: torch.dtype = model.dtype
     if dtype != torch.float32 or model.device.type != "cpu":
         return dtype
