@@ -11,6 +11,7 @@ import torch
 from atb_py.models._decoder import Decoder
 from atb_py.models._kv_pool import BLOCK_SIZE, KVPool, blocks_for
 from atb_py.models._network import Batch
+from atb_py.models._peers import expect_in_step
 from atb_py.models._sampling import Sampling
 from atb_py.tiling._errors import AtbError
 
@@ -45,6 +46,14 @@ def pack(parts: Sequence[tuple[Request, int]], device: torch.device) -> Batch:
     return Batch(*(torch.from_numpy(np.array(column, np.int32)).to(device) for column in columns))
 
 
+def pack_in_step(parts: Sequence[tuple[Request, int]], decoder: Decoder) -> Batch:
+    """The batch, once every rank is known to have the same."""
+    if decoder._ranks.size > 1:
+        work = [(request.cached, request.tokens[request.cached :][:count]) for request, count in parts]
+        expect_in_step(decoder._ranks, decoder.device, work)
+    return pack(parts, decoder.device)
+
+
 def admit(request: Request, pool: KVPool, *, must: bool) -> bool:
     """Gives a request all the blocks that it may come to need, so that it never has to wait again."""
     request.blocks = pool.take(blocks_for(request.limit)) or []
@@ -68,7 +77,7 @@ def generate(
             while waiting and len(running) < _STEP_SEQUENCES and admit(waiting[0], pool, must=not running):
                 running.append(waiting.popleft())
             parts = _share_step(running)
-            logits = decoder.step(pack(parts, decoder.device), pool.memory).float().cpu().numpy()
+            logits = decoder.step(pack_in_step(parts, decoder), pool.memory).float().cpu().numpy()
             for (request, count), row in zip(parts, logits, strict=True):
                 request.cached += count
                 if request.cached < len(request.tokens):

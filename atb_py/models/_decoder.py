@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
+from torch.distributed import ProcessGroup
 
 from atb_py.functional._five import pad
 from atb_py.graphs.function_graph import FunctionGraph
@@ -14,6 +15,8 @@ from atb_py.models._checkpoint import Checkpoint
 from atb_py.models._config import ModelConfig
 from atb_py.models._files import find_folder, read_json
 from atb_py.models._network import Batch, KVMemory, Network
+from atb_py.models._peers import join
+from atb_py.models._sharding import Shard
 from atb_py.models._weights import Progress, as_constants
 from atb_py.tiling._errors import expect
 
@@ -61,23 +64,27 @@ class Decoder:
         dtype: str | torch.dtype | None = None,
         activation_dtype: str | torch.dtype | None = None,
         quantize: str | None = None,
+        tensor_parallel: int | ProcessGroup = 1,
         _progress: Progress | None = None,
     ) -> None:
         """Takes a config and weights under transformers' names. The weights are copied when first planned for.
 
         `dtype` is that of the weights and the KV memory, by default the checkpoint's. Activations are fp32 on CPU
-        by default, and `dtype` elsewhere.
+        by default, and `dtype` elsewhere. `tensor_parallel` splits the model over that many processes, or over a
+        process group: each then holds its own heads' KV memory, is given the same tokens, and gets all the results.
         """
         expect(quantize in (None, "int8"), "quantize", "'int8' or None", repr(quantize))
         self._config = model = ModelConfig.parse(config)
-        self.device = find_device(device)
+        self._ranks = join(model, tensor_parallel, find_device(device).type)
+        self.device = find_device(device)  # joining may have given this rank its own accelerator
+        shard = Shard(model, self._ranks)
         dtype = _dtype("dtype", dtype) or _stored_dtype(weights)
         activations = _dtype("activation_dtype", activation_dtype) or (
             torch.float32 if self.device.type == "cpu" else dtype
         )
-        self.kv_spec = KVSpec(model.num_hidden_layers, model.kv_heads, model.head_size, dtype)
+        self.kv_spec = KVSpec(model.num_hidden_layers, shard.kv_heads, model.head_size, dtype)
         self._activation_dtype = activations
-        network = Network(model, as_constants(model, weights, dtype, _progress), activations, self.device)
+        network = Network(shard, as_constants(shard, weights, dtype, _progress), activations, self.device)
 
         options = Options(int8_weights=quantize == "int8")
         self.body = body = FunctionGraph(network.body, options, _VARYING)

@@ -9,23 +9,28 @@ import torch
 
 from atb_py.kernels.devices import launcher_for
 from atb_py.models._decoder import KVSpec
+from atb_py.models._peers import poll
+from atb_py.ops._collective import Ranks
 from atb_py.tiling._errors import expect
 from atb_py.tiling._platform import ceil_div
 
 BLOCK_SIZE = 32
 
 _DEFAULT_SEQUENCES = 64
+_ALONE = Ranks()
 
 
 class KVPool:
-    def __init__(self, spec: KVSpec, device: torch.device, context_length: int, size: int | None) -> None:
+    def __init__(
+        self, spec: KVSpec, device: torch.device, context_length: int, size: int | None, ranks: Ranks = _ALONE
+    ) -> None:
         self.block_bytes = BLOCK_SIZE * spec.bytes_per_token
         memory = _memory_size(device)
         if size is None:
             size = min(_DEFAULT_SEQUENCES * blocks_for(context_length) * self.block_bytes, memory // 4)
         wanted = f"an int from {self.block_bytes} (one block) to {memory} (the device's memory)"
         expect(isinstance(size, int) and self.block_bytes <= size <= memory, "kv_cache_bytes", wanted, repr(size))
-        self.blocks = size // self.block_bytes
+        self.blocks = min(poll(ranks, device, size // self.block_bytes))  # so that ranks admit the same requests
         # One tensor, as each argument costs every step some checks. It is indexed [layer][K or V], but blocks are
         # its slowest axis: on CPU, those that no sequence has used take no memory. A head's keys lie together.
         shape = (self.blocks, spec.layers, 2, spec.kv_heads, BLOCK_SIZE, spec.head_dim)

@@ -3,6 +3,7 @@
 import operator
 import os
 import reprlib
+import secrets
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -13,12 +14,14 @@ from typing import Any, TypedDict, Unpack
 import numpy as np
 import torch
 from pydantic import TypeAdapter
+from torch.distributed import ProcessGroup
 
 from atb_py.models import _batching
 from atb_py.models._batching import Request
 from atb_py.models._decoder import Batch, Decoder
 from atb_py.models._files import find_folder, read_json
 from atb_py.models._kv_pool import BLOCK_SIZE, KVPool, blocks_for
+from atb_py.models._peers import poll
 from atb_py.models._sampling import Sampling
 from atb_py.models._text import Text
 from atb_py.models._weights import Progress
@@ -57,17 +60,23 @@ class LLM:
         dtype: str | torch.dtype | None = None,
         quantize: str | None = None,
         kv_cache_bytes: int | None = None,
+        tensor_parallel: int | ProcessGroup = 1,
         _progress: Progress | None = None,
     ) -> None:
         """Loads a llama, mistral, qwen2 or qwen3 model from a hub name or a folder of safetensors files.
 
         `dtype` is that of the weights and the KV cache, by default the checkpoint's. `quantize` may be "int8".
         The KV cache defaults to room for 64 full contexts, within a quarter of the device's memory.
+        `tensor_parallel` splits the model over that many of torchrun's processes, which must all make the same calls.
         """
         folder = find_folder(model)
-        self.decoder = Decoder.load(folder, device=device, dtype=dtype, quantize=quantize, _progress=_progress)
+        self.decoder = Decoder.load(
+            folder, device=device, dtype=dtype, quantize=quantize, tensor_parallel=tensor_parallel, _progress=_progress
+        )
         self._config, self._text, self._end_tokens = self.decoder._config, Text(folder), _end_tokens(folder)
-        self._pool = KVPool(self.decoder.kv_spec, self.decoder.device, self._config.context_length, kv_cache_bytes)
+        self._pool = KVPool(
+            self.decoder.kv_spec, self.decoder.device, self._config.context_length, kv_cache_bytes, self.decoder._ranks
+        )
         # Planning is what reads the weights, and a damaged checkpoint should fail here.
         self.decoder.step.setup([self._example_batch(1), self._pool.memory])
 
@@ -98,7 +107,7 @@ class LLM:
         try:
             _batching.admit(request, self._pool, must=True)
             for rows in logits.split(_batching.STEP_TOKENS):
-                batch = _batching.pack([(request, len(rows))], self.decoder.device)
+                batch = _batching.pack_in_step([(request, len(rows))], self.decoder)
                 rows.copy_(self.decoder.head(self.decoder.body(batch, self._pool.memory)))
                 request.cached += len(rows)
         finally:
@@ -124,15 +133,17 @@ class LLM:
         valid = wanted is None or (isinstance(wanted, int | np.integer) and wanted >= 0)
         expect(valid, "max_new_tokens", "an int of at least 0", repr(wanted))
 
-        requests, repeats = [], Counter[tuple[int, ...]]()
+        # Ranks must draw the same tokens, so without a seed they all take the first one's.
+        fresh = poll(self.decoder._ranks, self.decoder.device, secrets.randbits(63))[0]
+        requests, repeats = list[Request](), Counter[tuple[int, ...]]()
         for ids in prompts:
             room = min(self._config.context_length, self._pool.blocks * BLOCK_SIZE) - len(ids)
             new = max(min(_DEFAULT_NEW_TOKENS, room), 1) if wanted is None else wanted
             self._check_room(len(ids), new)
             # A prompt draws the same numbers alone and in a batch, but each copy of it draws its own.
             repeats[tuple(ids)] += 1
-            random = np.random.default_rng(None if sampling.seed is None else [sampling.seed, repeats[tuple(ids)]])
-            requests.append(Request(list(ids), len(ids) + new, random))
+            seed = [fresh, len(requests)] if sampling.seed is None else [sampling.seed, repeats[tuple(ids)]]
+            requests.append(Request(list(ids), len(ids) + new, np.random.default_rng(seed)))
         end_tokens = frozenset() if options.get("ignore_eos") else self._end_tokens
         return requests, _batching.generate(self.decoder, self._pool, requests, sampling, end_tokens)
 

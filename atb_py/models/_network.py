@@ -1,7 +1,7 @@
 """The decoder of the llama, mistral and qwen families, dense or sparse, in plain ops. The planner does the fusing."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -11,8 +11,13 @@ from atb_py.functional._attention import paged_attention, reshape_and_cache, rop
 from atb_py.functional._experts import grouped_linear, route
 from atb_py.functional._layers import linear, rms_norm
 from atb_py.functional._shapes import gather
-from atb_py.models._config import ModelConfig
+from atb_py.graphs.traced import record
+from atb_py.models._sharding import Shard
 from atb_py.models._weights import EMBEDDING, HEAD
+from atb_py.ops._op import Op
+from atb_py.ops.all_gather import AllGather
+from atb_py.ops.all_reduce import AllReduce
+from atb_py.ops.linear_parallel import LinearParallel
 
 
 class Batch(NamedTuple):
@@ -31,14 +36,13 @@ KVMemory = Sequence[Sequence[Tensor]]
 
 
 class Network:
-    def __init__(
-        self, config: ModelConfig, weights: Mapping[str, Any], dtype: torch.dtype, device: torch.device
-    ) -> None:
-        self.config, self.weights, self.dtype = config, weights, dtype
-        self.frequencies = config.rope.frequencies(config.head_size).repeat(2).to(device)
+    def __init__(self, shard: Shard, weights: Mapping[str, Any], dtype: torch.dtype, device: torch.device) -> None:
+        self.config, self.ranks, self.weights, self.dtype = shard.config, shard.ranks, weights, dtype
+        self.frequencies = self.config.rope.frequencies(self.config.head_size).repeat(2).to(device)
+        self.embedding_rows = shard.embedding_rows().to(device) if self.ranks.size > 1 else None
 
     def body(self, batch: Batch, kv: KVMemory) -> Tensor:
-        x = gather(self.weights[EMBEDDING], batch.token_ids).to(self.dtype)
+        x = self._embed(batch.token_ids)
         tables = self._rope_tables(batch.positions)
         for i in range(self.config.num_hidden_layers):
             layer = f"model.layers.{i}"
@@ -49,7 +53,15 @@ class Network:
         return x
 
     def head(self, hidden: Tensor) -> Tensor:
-        return linear(self._norm(hidden, "model.norm"), self.weights[HEAD])
+        logits = linear(self._norm(hidden, "model.norm"), self.weights[HEAD])
+        if self.ranks.size == 1:
+            return logits
+        runs = _exchange(AllGather(self.ranks), logits[:, :-1])  # without the row of zeros
+        return runs.transpose(0, 1).flatten(1)[:, : self.config.vocab_size]
+
+    def _embed(self, token_ids: Tensor) -> Tensor:
+        rows = token_ids if self.embedding_rows is None else gather(self.embedding_rows, token_ids)
+        return self._total(gather(self.weights[EMBEDDING], rows).to(self.dtype))
 
     def _attention(
         self,
@@ -74,17 +86,17 @@ class Network:
             query_start_loc=batch.query_start_loc,
             window=window,
         )
-        return self._project(attended.flatten(1), f"{name}.o_proj")
+        return self._project_out(attended.flatten(1), f"{name}.o_proj")
 
     def _mlp(self, x: Tensor, name: str) -> Tensor:
         gate, up = self._project(x, f"{name}.gate_proj"), self._project(x, f"{name}.up_proj")
-        return self._project(silu(gate) * up, f"{name}.down_proj")
+        return self._project_out(silu(gate) * up, f"{name}.down_proj")
 
     def _mixture(self, x: Tensor, name: str) -> Tensor:
         logits = self._project(x, f"{name}.gate")
         weights, experts = route(logits, self.config.num_experts_per_tok, normalize=self.config.normalizes_routing)
         inner = grouped_linear(x, self.weights[f"{name}.experts.gate_up_proj"], experts, swiglu=True)
-        return grouped_linear(inner, self.weights[f"{name}.experts.down_proj"], experts, weights)
+        return self._total(grouped_linear(inner, self.weights[f"{name}.experts.down_proj"], experts, weights))
 
     def _rope_tables(self, positions: Tensor) -> list[Tensor]:
         angles = positions.float().unsqueeze(1) * self.frequencies
@@ -94,6 +106,20 @@ class Network:
     def _project(self, x: Tensor, name: str) -> Tensor:
         return linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
 
+    def _project_out(self, x: Tensor, name: str) -> Tensor:
+        """Out of a block: each rank has a part of x, and the bias goes on their sum."""
+        if self.ranks.size == 1:
+            return self._project(x, name)
+        weight, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
+        return _exchange(LinearParallel(self.ranks), x, weight, bias)
+
+    def _total(self, part: Tensor) -> Tensor:
+        return part if self.ranks.size == 1 else _exchange(AllReduce(self.ranks), part)
+
     def _norm(self, x: Tensor, name: str) -> Tensor:
         normed: Tensor = rms_norm(x, self.weights[f"{name}.weight"], self.config.rms_norm_eps)
         return normed
+
+
+def _exchange(op: Op, *inputs: Any) -> Tensor:
+    return cast(Tensor, record(op, *inputs)[0])

@@ -10,6 +10,7 @@ from atb_py.graphs.constants import Constant
 from atb_py.models._checkpoint import Checkpoint
 from atb_py.models._config import ModelConfig
 from atb_py.models._experts import stored_pieces
+from atb_py.models._sharding import Shard
 from atb_py.tiling._errors import AtbError, expect
 from atb_py.tiling._spec import Shape, TensorSpec
 
@@ -52,10 +53,10 @@ def _layer_shapes(config: ModelConfig, index: int) -> dict[str, Shape]:
 
 
 def as_constants(
-    config: ModelConfig, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype, progress: Progress | None
+    shard: Shard, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype, progress: Progress | None
 ) -> dict[str, Constant]:
     """Nothing is read until a plan needs it. Matrices take `dtype`; vectors are small, and stay in fp32."""
-    shapes = weight_shapes(config)
+    config, shapes = shard.config, weight_shapes(shard.config)
     found = tensors.shapes if isinstance(tensors, Checkpoint) else {n: tuple(t.shape) for n, t in tensors.items()}
     tied = config.tie_word_embeddings and (HEAD not in found or _head_is_embedding(tensors))
     if tied:
@@ -64,19 +65,21 @@ def as_constants(
     stored = {name: shape for group in pieces.values() for name, shape in group.items()}
     _check(config, stored, found)
 
-    def read_stored(name: str) -> torch.Tensor:
+    def read_stored(name: str, weight: str) -> torch.Tensor:
         tensor = tensors[name].detach()
         plain = tensor.is_floating_point() and tensor.element_size() > 1
         expect(plain, name, "floats of 16 bits or more, not a pre-quantized checkpoint", tensor.dtype)
         if progress:
             progress(name, len(stored))
-        return tensor.to(dtype if tensor.dim() > 1 else torch.float32)
+        return shard.cut(weight, tensor).to(dtype if tensor.dim() > 1 else torch.float32)
 
     def read(name: str) -> torch.Tensor:
-        parts = [read_stored(piece) for piece in pieces[name]]
-        return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(shapes[name])
+        parts = [read_stored(piece, name) for piece in pieces[name]]
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(specs[name].shape)
 
-    specs = {name: TensorSpec(shape, dtype if len(shape) > 1 else torch.float32) for name, shape in shapes.items()}
+    specs = {
+        name: TensorSpec(shard.shape(name, s), dtype if len(s) > 1 else torch.float32) for name, s in shapes.items()
+    }
     constants = {name: Constant(spec, partial(read, name)) for name, spec in specs.items()}
     return {HEAD: constants[EMBEDDING], **constants}
 
