@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 CXX_SOURCES := $(shell find kernels -name '*.cpp' -o -name '*.h')
 
-.PHONY: setup demo bench test test-install test-triton test-ascend lint format
+.PHONY: setup demo bench test test-install test-triton test-ascend lint format serve test-vllm bench-serve
 
 setup: $(VENV)/.built
 
@@ -57,6 +57,36 @@ test-triton test-ascend: test-%: setup .venv-%/.installed
 	TRITON_INTERPRET=1 $(BIN)/pytest -q tests/kernels/triton & \
 	$(BIN)/pytest -q tests/kernels/triton; compiled=$$?; \
 	wait $$! && exit $$compiled
+
+# vLLM has its own environment, as it wants an older transformers. Only its Python half is built.
+VLLM := .venv-vllm
+$(VLLM)/.installed:
+	$(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/pip install --quiet "pip>=25.1"
+	$(VLLM)/bin/pip install --quiet --no-compile torch==2.13.0 numpy pytest \
+		setuptools-scm setuptools-rust wheel cmake ninja jinja2 packaging regex
+	VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=0.35.0 \
+		$(VLLM)/bin/pip install --quiet --no-compile --no-build-isolation --no-binary vllm vllm==0.35.0
+	$(VLLM)/bin/pip uninstall --quiet --yes triton
+	touch $@
+
+# The wheel is made in the main environment's build folder, so no kernel is compiled twice.
+$(VLLM)/.built: $(VLLM)/.installed $(VENV)/.built $(shell find atb_py graphs kernels ops tiling -name '*.py')
+	rm -rf build/vllm
+	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --config-settings=build-dir=build/cmake -w build/vllm .
+	$(VLLM)/bin/pip uninstall --quiet --yes atb-py
+	$(VLLM)/bin/pip install --quiet build/vllm/*.whl
+	touch $@
+
+serve: $(VLLM)/.built
+	$(VLLM)/bin/atb serve $(MODEL) $(FLAGS)
+
+test-vllm: $(VLLM)/.built
+	$(VLLM)/bin/pytest -q tests/vllm_live
+
+bench-serve: $(VLLM)/.built
+	PYTHON=$(BIN)/python benchmarks/llama_cpp.sh $(MODEL)
+	$(VLLM)/bin/python benchmarks/serving.py $(MODEL) $(FLAGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -82,7 +82,7 @@ def combine(parts: torch.Tensor, reduction: str) -> torch.Tensor:
 
     A ring's order depends on where an element lies, so a row's bits would depend on the rest of the batch.
     """
-    return reduce(_REDUCTIONS[reduction], wide(parts) if parts.is_floating_point() else parts)
+    return reduce(_REDUCTIONS[reduction], (wide(parts) if parts.is_floating_point() else parts).unbind())
 
 
 def check_reduction(field: str, reduction: str) -> str:

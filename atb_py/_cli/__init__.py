@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from atb_py._cli import bench, check, explain, generate, ops
+from atb_py._cli import bench, check, explain, generate, ops, serve
 from atb_py.tiling._errors import AtbError, printable
 
 app = typer.Typer(
@@ -16,6 +16,7 @@ app = typer.Typer(
 app.command()(generate.generate)
 app.command()(explain.explain)
 app.command()(ops.ops)
+app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve.serve)
 app.command()(check.check)
 app.add_typer(bench.app, name="bench")
 

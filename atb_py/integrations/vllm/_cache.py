@@ -1,0 +1,62 @@
+"""Asks vLLM for KV memory and for each step's block tables. Attention itself is in the decoder's graph."""
+
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
+
+from atb_py.models._decoder import KVSpec
+
+
+class _MetadataBuilder(AttentionMetadataBuilder):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """vLLM declares it abstract."""
+        super().__init__(*args, **kwargs)
+
+    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Any:
+        return common_attn_metadata
+
+
+class _Backend(AttentionBackend):
+    @staticmethod
+    def get_name() -> str:
+        return "CUSTOM"
+
+    @staticmethod
+    def get_builder_cls() -> type:
+        return _MetadataBuilder
+
+    @classmethod
+    def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
+        return (KVCacheLayout.LBHNC,)
+
+
+class Cache(torch.nn.Module, AttentionLayerBase):
+    """One layer's keys, or its values.
+
+    vLLM would put K and V side by side in each row. Declared apart, a head's keys lie together within a block,
+    and a call can tell from their addresses alone that no two caches overlap.
+    """
+
+    def __init__(self, spec: KVSpec) -> None:
+        super().__init__()
+        self._spec = spec
+
+    def get_attn_backend(self) -> type:
+        return _Backend
+
+    def get_kv_cache_config(self, vllm_config: Any) -> Any:
+        """Layers with a window keep all their blocks too, so that all layers share one block table."""
+        spec = AttentionSpec(
+            block_size=vllm_config.cache_config.block_size,
+            num_kv_heads=self._spec.kv_heads,
+            head_size=self._spec.head_dim // 2,  # vLLM doubles it, for K and V
+            dtype=self._spec.dtype,
+        )
+        return FullAttentionManager.layer_config(spec)
+
+    def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
+        self.kv_cache = kv_cache.transpose(1, 2)

@@ -1,0 +1,103 @@
+"""`atb serve` under vLLM's own serving benchmark, beside atb.LLM and llama.cpp on the same lengths.
+
+`make bench-serve` runs it. Throughput is of output tokens, over a time that includes the prompts. The server's
+figures also pay for HTTP, streaming and the benchmark's client, all on the same cores.
+"""
+
+import contextlib
+import io
+import json
+import socket
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import openai
+import torch
+import typer
+from vllm.benchmarks import serve as vllm_bench
+from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+import atb_py as atb
+from atb_py.bench._llama_cpp import LlamaCpp
+from atb_py.bench._report import machine
+from atb_py.bench._timing import Figure, timed
+
+PROMPT_TOKENS, NEW_TOKENS = 128, 64
+WAVES = {1: 3, 16: 1}  # by the number of clients: the requests that each sends in a round
+
+
+@contextlib.contextmanager
+def server(model, *flags):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [Path(sys.executable).with_name("atb"), "serve", model, f"--port={port}", *flags]
+    with Path("build/serving.log").open("w") as log, subprocess.Popen(command, stdout=log, stderr=log) as process:
+        try:
+            client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
+            while process.poll() is None:
+                with contextlib.suppress(openai.APIConnectionError):
+                    client.models.list()
+                    break
+                time.sleep(0.5)
+            else:
+                sys.exit(f"the server failed to start: see {log.name}")
+            yield client
+        finally:
+            process.terminate()
+
+
+def served(client, model, clients, seed):
+    requests = clients * WAVES[clients]
+    parser = FlexibleArgumentParser()
+    vllm_bench.add_cli_args(parser)
+    flags = f"""--host 127.0.0.1 --port {client.base_url.port} --dataset-name random --seed {seed} --disable-tqdm
+        --random-input-len {PROMPT_TOKENS} --random-output-len {NEW_TOKENS} --ignore-eos --temperature 0
+        --num-prompts {requests} --max-concurrency {clients}"""
+    with contextlib.redirect_stdout(io.StringIO()):
+        result = vllm_bench.main(parser.parse_args(["--model", model, *flags.split()]))
+    assert result["total_output_tokens"] == requests * NEW_TOKENS, result
+    return {
+        "atb serve, tokens/s": result["output_throughput"],
+        "atb serve, ms to the first token": result["median_ttft_ms"],
+        "atb serve, ms for each token after": result["median_tpot_ms"],
+    }
+
+
+def direct(llm, clients):
+    waves = torch.randint(1000, (WAVES[clients], clients, PROMPT_TOKENS)).tolist()
+    seconds = timed(lambda: [llm.generate(prompts, max_new_tokens=NEW_TOKENS, ignore_eos=True) for prompts in waves])
+    return {"atb.LLM, tokens/s": len(waves) * clients * NEW_TOKENS / seconds}
+
+
+def peer(llama, weights, flash, clients):
+    sizes = ("-npp", PROMPT_TOKENS, "-ntg", NEW_TOKENS, "-npl", clients, "-c", 256 * clients)
+    text = llama._run("llama-batched-bench", weights, "-fa", flash, *sizes, "--output-format", "jsonl")
+    seconds = json.loads(text[text.index("{") : text.rindex("}") + 1])["t"]
+    return {f"llama.cpp {weights}, flash {flash}, tokens/s": clients * NEW_TOKENS / seconds}
+
+
+def main(model: str, int8: bool = False, rounds: int = 3, peers: Path = Path(".peers")):
+    llama, samples = LlamaCpp(peers, model), defaultdict(list)
+    with server(model, "--no-enable-prefix-caching", *["--quantize=int8"] * int8) as client:
+        llm, prompt = atb.LLM(model, quantize="int8" if int8 else None), "Once upon a time"
+        answer = client.completions.create(model=model, prompt=prompt, max_tokens=16, temperature=0).choices[0].text
+        assert answer == llm.generate(prompt, max_new_tokens=16)[0].text
+        for seed in range(rounds):
+            for clients in WAVES:
+                figures = served(client, model, clients, seed) | direct(llm, clients)
+                for flash in ("on", "off") if clients > 1 and llama.available else ():
+                    figures |= peer(llama, "q8_0" if int8 else "f16", flash, clients)
+                print(f"round {seed + 1}, {clients} at once: {figures}", file=sys.stderr)
+                for name, value in figures.items():
+                    samples[clients, name].append(value)
+    print(machine(torch.device("cpu")))
+    for (clients, name), values in samples.items():
+        figure = Figure.of(values)
+        print(f"{clients:2} at once  {name:40}{figure.median:8.1f} ±{figure.spread / 2:.0%}")
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,55 @@
+"""What of the plug-in can be tested without vLLM. tests/vllm_live has the rest."""
+
+import os
+from importlib import metadata
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import atb_py as atb
+from atb_py._cli import app
+from atb_py.integrations import vllm
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
+    return lambda version: monkeypatch.setattr(metadata, "version", lambda _: version)
+
+
+@pytest.mark.parametrize("plugins", [None, "", "other,atbx"])
+def test_the_entry_points_do_nothing_unless_chosen(monkeypatch, installed, plugins):
+    installed("0.1.0")
+    monkeypatch.delenv("VLLM_PLUGINS", raising=False)
+    if plugins is not None:
+        monkeypatch.setenv("VLLM_PLUGINS", plugins)
+    points = [p for p in metadata.distribution("atb-py").entry_points if p.group.startswith("vllm.")]
+    assert [(point.name, point.load()()) for point in points] == [("atb", None)] * 2
+
+
+def test_another_version_is_refused(monkeypatch, installed):
+    installed("0.36.0")
+    monkeypatch.setenv("VLLM_PLUGINS", "other,atb")
+    with pytest.raises(atb.AtbError, match=rf"expected version {vllm.VERSION}.*got 0\.36\.0"):
+        vllm.register()
+
+
+def test_an_accelerator_is_refused(monkeypatch, installed):
+    installed(vllm.VERSION)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    with pytest.raises(atb.AtbError, match="CPU only"):
+        vllm.check_environment()
+
+
+def test_serve_stays_on_loopback_and_lets_the_users_flags_come_last(monkeypatch, installed):
+    installed(f"{vllm.VERSION}+empty")
+    launched = []
+    monkeypatch.setattr(os, "execve", lambda _, *launch: launched.extend(launch))
+    environment = {"VLLM_PLUGINS": "other", "VLLM_HOST_IP": None, "GLOO_SOCKET_IFNAME": "lo0"}
+    assert CliRunner().invoke(app, ["serve", "model", "--port", "1", "-tp", "2"], env=environment).exit_code == 0
+    command, environment = launched
+    assert command[command.index("serve") :][:4] == ["serve", "model", "--host", "127.0.0.1"]
+    assert command[-4:] == ["--port", "1", "-tp", "2"]
+    chosen = [environment[name] for name in ("VLLM_PLUGINS", "VLLM_HOST_IP", "GLOO_SOCKET_IFNAME")]
+    assert chosen == ["atb,other", "127.0.0.1", "lo0"]

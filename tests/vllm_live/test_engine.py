@@ -1,0 +1,51 @@
+"""vLLM's engine in this process, which starts far sooner than a server."""
+
+import pytest
+import torch
+from vllm import LLM, EngineArgs, SamplingParams
+
+import atb_py as atb
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL = {"max_model_len": 128, "kv_cache_memory_bytes": 16 << 20}
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("mistral", {"sliding_window": 8}),
+        ("mixtral", {"num_local_experts": 4}),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}),
+        ("qwen3", {"head_dim": 24, "tie_word_embeddings": True}),
+    ],
+)
+def test_a_family_matches_transformers(random_model, family, options):
+    folder, model = random_model(family, **options)
+    engine = LLM(folder, dtype="float32", skip_tokenizer_init=True, **SMALL)
+    prompt = list(range(100, 300, 5))
+    [result] = engine.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, ignore_eos=True))
+    new = list(result.outputs[0].token_ids)
+    assert new == model(torch.tensor([prompt + new])).logits[0, len(prompt) - 1 : -1].argmax(-1).tolist()
+
+
+def test_bf16_gives_the_tokens_of_our_own_loop():
+    prompts = ["Once upon a time", "The capital of France is", "def fibonacci(n):"]
+    results = LLM(MODEL, **SMALL).generate(prompts, SamplingParams(temperature=0, max_tokens=16, ignore_eos=True))
+    wanted = atb.LLM(MODEL).generate(prompts, max_new_tokens=16, ignore_eos=True)
+    assert [list(result.outputs[0].token_ids) for result in results] == [result.token_ids for result in wanted]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"enable_lora": True}, "LoRA is not supported"),
+        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative decoding"),
+        ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype"),
+        ({"load_format": "dummy"}, "--load-format"),
+        ({"model_impl": "transformers"}, "architecture|--model-impl"),
+    ],
+)
+def test_what_we_do_not_support_is_refused_at_start_up(options, message):
+    with pytest.raises((atb.AtbError, ValueError), match=message):
+        EngineArgs(MODEL, **options).create_engine_config()

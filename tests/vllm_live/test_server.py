@@ -1,0 +1,199 @@
+"""The real server, through the OpenAI client."""
+
+import contextlib
+import json
+import math
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from urllib.request import Request, urlopen
+
+import openai
+import pytest
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import atb_py as atb
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "Once upon a time, there was a"
+CONTEXT, STEP_TOKENS = 256, 48
+
+
+def call_worker(client, method):
+    body = json.dumps({"method": method}).encode()
+    request = Request(str(client.base_url.join("/collective_rpc")), body, {"Content-Type": "application/json"})
+    return json.load(urlopen(request))["results"][0]
+
+
+def metric(client, name):
+    families = text_string_to_metric_families(urlopen(str(client.base_url.join("/metrics"))).read().decode())
+    return sum(sample.value for family in families for sample in family.samples if sample.name == f"vllm:{name}")
+
+
+def complete(client, prompt=PROMPT, *, max_tokens=12, temperature=0, **options):
+    return client.completions.create(
+        model="m", prompt=prompt, max_tokens=max_tokens, temperature=temperature, **options
+    )
+
+
+def text(client, *prompt, **options):
+    return complete(client, *prompt, **options).choices[0].text
+
+
+@pytest.fixture(scope="module")
+def client(serve):
+    """Its KV memory holds little more than one full context."""
+    client = serve(
+        MODEL,
+        *("--dtype", "float32", "--max-model-len", CONTEXT, "--max-num-batched-tokens", STEP_TOKENS),
+        *("--max-num-seqs", 16, "--kv-cache-memory-bytes", 16 << 20, "--block-size", 16),
+        *("--worker-extension-cls", "counting.Counting"),
+    )
+    call_worker(client, "start_counting")
+    return client
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(MODEL)
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
+
+
+def test_greedy_text_is_transformers_and_comes_from_our_kernels(client, tokenizer, reference):
+    ids = tokenizer(PROMPT, return_tensors="pt").input_ids
+    wanted = reference.generate(ids, max_new_tokens=24, do_sample=False)[0, ids.numel() :]
+    call_worker(client, "take_counts")
+    assert text(client, max_tokens=24) == tokenizer.decode(wanted)
+    counts = call_worker(client, "take_counts")
+    assert counts["tokens"] == [ids.numel()] + [1] * 23
+    assert {"attention", "linear"} <= set(counts["kernels"])
+    assert not [kernel for kernel in counts["kernels"] if kernel.startswith("torch")]
+
+
+def test_streaming(client):
+    pieces = [chunk.choices[0].text for chunk in complete(client, stream=True)]
+    assert len(pieces) > 1
+    assert "".join(pieces) == text(client)
+
+
+def test_seeds(client):
+    first, again, other = (text(client, temperature=1, top_p=0.95, seed=seed) for seed in (-7, -7, 2))
+    assert first == again != other
+
+
+def test_n_choices_differ(client):
+    first, second = complete(client, temperature=1, seed=0, n=2).choices
+    assert first.text != second.text
+
+
+def test_logprobs_of_the_prompt_and_the_answer(client, tokenizer, reference):
+    """The prompt takes two steps."""
+    prompt = "The quick brown fox jumps over the lazy dog. " * 6
+    [choice] = complete(client, prompt, max_tokens=4, logprobs=2, echo=True).choices
+    ids = tokenizer(choice.text, return_tensors="pt").input_ids[0]
+    wanted = reference(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None]).flatten()
+    torch.testing.assert_close(torch.tensor(choice.logprobs.token_logprobs[1:]), wanted, atol=1e-3, rtol=0)
+
+
+def test_samples_follow_the_models_distribution(client, tokenizer, reference):
+    prompt, draws = "The", 128
+    logits, ids = reference(tokenizer(prompt, return_tensors="pt").input_ids).logits[0, -1].topk(3)
+    choices = complete(client, prompt, max_tokens=1, temperature=0.3, seed=0, n=draws, extra_body={"top_k": 3}).choices
+    seen = Counter(choice.text for choice in choices)
+    shares = {tokenizer.decode(i): p for i, p in zip(ids, (logits / 0.3).softmax(0).tolist(), strict=True)}
+    assert seen.keys() <= shares.keys()
+    for token, p in shares.items():
+        assert abs(seen[token] - draws * p) <= 3 * math.sqrt(draws * p * (1 - p))
+
+
+def test_stop_strings(client):
+    whole = text(client)
+    stop = whole.split()[4]
+    [choice] = complete(client, stop=[stop]).choices
+    assert (choice.text, choice.finish_reason) == (whole[: whole.index(stop)], "stop")
+
+
+def test_biases_penalties_and_the_least_length(client, tokenizer):
+    (cat, dog), end = tokenizer(" cat dog").input_ids, tokenizer.eos_token_id
+    assert text(client, max_tokens=3, extra_body={"allowed_token_ids": [cat]}) == " cat" * 3
+    assert text(client, logit_bias={cat: 60, end: 100}, extra_body={"min_tokens": 2}) == " cat" * 2
+    once = {"repetition_penalty": 4}
+    assert text(client, max_tokens=2, logit_bias={cat: 100, dog: 60}, extra_body=once) == " cat dog"
+
+
+def test_a_json_schema(client):
+    properties = {"city": {"enum": ["Paris", "Rome"]}, "large": {"type": "boolean"}}
+    schema = {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}
+    answer = client.chat.completions.create(
+        model="m",
+        messages=[{"role": "user", "content": "Name the capital of France, in JSON."}],
+        response_format={"type": "json_schema", "json_schema": {"name": "city", "schema": schema}},
+        temperature=0,
+        max_tokens=64,
+    )
+    parsed = json.loads(answer.choices[0].message.content)
+    assert parsed["city"] in ("Paris", "Rome")
+    assert isinstance(parsed["large"], bool)
+
+
+def test_each_of_a_crowd_gets_the_text_that_it_gets_alone(client):
+    shared = "The following are notes from a long and rambling lecture about the history of science. " * 2
+    prompts = [shared * (i % 2) + f"Chapter {i}. " + "And so it went on. " * i for i in range(16)]
+
+    def ask(i, **extra):
+        sampling = {"temperature": 0.8, "seed": i} if i % 4 == 0 else {}
+        return text(client, prompts[i], max_tokens=24 + i, **sampling, extra_body={"ignore_eos": True, **extra})
+
+    names = ("num_preemptions_total", "prefix_cache_hits_total")
+    before = [metric(client, name) for name in names]
+    call_worker(client, "take_counts")
+    with ThreadPoolExecutor(16) as pool:
+        together = list(pool.map(ask, range(16)))
+    assert max(call_worker(client, "take_counts")["tokens"]) == STEP_TOKENS
+    for name, count in zip(names, before, strict=True):
+        assert metric(client, name) > count, name
+    # The salt keeps each from the blocks that the crowd left in the prefix cache.
+    assert together == [ask(i, cache_salt=f"alone {i}") for i in range(16)]
+
+
+def test_it_still_serves_after_bad_clients(client, tokenizer):
+    wanted = text(client)
+    with pytest.raises(openai.BadRequestError, match=str(CONTEXT)):
+        complete(client, "word " * CONTEXT)
+    with pytest.raises(openai.BadRequestError, match="vocabulary"):
+        complete(client, [10**6])
+    assert complete(client, [100] * (CONTEXT - 1), max_tokens=1).usage.total_tokens == CONTEXT
+    end = tokenizer.eos_token_id
+    with contextlib.suppress(openai.BadRequestError):  # no token at all is allowed
+        complete(client, temperature=1, top_p=0.5, extra_body={"allowed_token_ids": [end], "min_tokens": 2})
+
+    generated = metric(client, "generation_tokens_total")
+    with complete(client, max_tokens=240, stream=True, extra_body={"ignore_eos": True}) as stream:
+        next(stream)
+    assert text(client) == wanted
+    while metric(client, "num_requests_running"):
+        time.sleep(0.1)
+    assert metric(client, "generation_tokens_total") - generated < 240
+
+
+def test_int8_weights(serve):
+    client = serve(MODEL, "--quantize", "int8", "--max-model-len", CONTEXT, "--kv-cache-memory-bytes", 16 << 20)
+    [choice] = complete(client, logprobs=0).choices
+    llm = atb.LLM(MODEL, quantize="int8")
+    assert choice.text == llm.generate(PROMPT, max_new_tokens=12)[0].text
+    assert choice.logprobs.token_logprobs[0] == pytest.approx(llm.logits(PROMPT)[-1].log_softmax(0).max(), abs=1e-4)
+
+
+def test_tensor_parallel(serve, random_model):
+    folder, model = random_model("qwen2")
+    flags = ("--dtype", "float32", "--skip-tokenizer-init", "--kv-cache-memory-bytes", 1 << 20)
+    client, prompt = serve(folder, "--tensor-parallel-size", 2, *flags), list(range(100, 300, 7))
+    [choice] = complete(client, prompt, extra_body={"return_token_ids": True}).choices
+    wanted = model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)
+    assert choice.token_ids == wanted[0, len(prompt) :].tolist()
