@@ -14,7 +14,7 @@ def describe(tensors: Sequence[Any]) -> list[Any]:
     return [
         None
         if t is None
-        else (type(t), t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_conj(), t.is_neg())
+        else (type(t), t.shape, t.stride(), t.dtype, t.is_cpu or t.device, t.requires_grad, t.is_conj(), t.is_neg())
         for t in tensors
     ]
 

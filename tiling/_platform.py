@@ -17,10 +17,6 @@ class Platform:
     local_bytes: int  # the fast memory that one core has to itself: L2, shared memory or unified buffer
     cube_cores: int = 0  # Ascend's, for matrix products; `cores` counts its vector cores
 
-    def streams(self, output_bytes: int) -> bool:
-        """Whether an output is too large to be found in cache by its reader, and is best written past it."""
-        return self.kind == "cpu" and output_bytes >= 32 * self.local_bytes
-
     def share(self, items: int, item_work: int, *, multiple: int = 1) -> int:
         """How many of `items` one block takes, when each costs `item_work` element operations."""
         affordable = items * item_work // _MIN_BLOCK_WORK

@@ -26,11 +26,9 @@ class NormRopeConcatTiling(RangeTiling):
     rotary_chunk: int  # values in each half of a rotated pair of chunks: 1 interleaves
     encoder_first: bool
     token_size: int = 0
-    streaming: bool = False
 
     def tile(self, platform: Platform) -> Self:
         tokens = sum(out.shape[0] * out.shape[2] for out in self.outputs)
         size = max(out.shape[1] * out.shape[3] for out in self.outputs)
-        scratch = scratch_bytes(*[size] * 6)  # the token, weight, bias, sin, cos, staging
-        streaming = platform.streams(sum(out.nbytes for out in self.outputs))
-        return self.split(platform, tokens, size, token_size=size, streaming=streaming, scratch=scratch)
+        scratch = scratch_bytes(*[size] * 5)  # the token, weight, bias, sin, cos
+        return self.split(platform, tokens, size, token_size=size, scratch=scratch)

@@ -17,15 +17,13 @@ class RopeMatrixTiling(RangeTiling):
     cos: TensorSpec
     out: TensorSpec
     tile_rows: int = 0
-    streaming: bool = False
 
     def tile(self, platform: Platform) -> Self:
         batch, heads, positions, width = self.x.shape
         padded = round_up(width, PANEL)
         rows = even_pieces(positions, platform.local_bytes // (64 * max(padded, 1)), multiple=TILE_ROWS)
-        tiles = [TILE_ROWS * padded] * 2 + [padded] + [rows * padded] * 2  # x, x @ y, staging, sin, cos
+        tiles = [TILE_ROWS * padded] * 2 + [rows * padded] * 2  # x, x @ y, sin, cos
         shuffle = [width, width, 48 * padded]  # sources, signs, and at worst a window for each column
         scratch = scratch_bytes(*tiles, width * padded, *shuffle)
         items = batch * heads * ceil_div(positions, rows)
-        streaming = platform.streams(self.out.nbytes)
-        return self.split(platform, items, rows * width, tile_rows=rows, streaming=streaming, scratch=scratch)
+        return self.split(platform, items, rows * width, tile_rows=rows, scratch=scratch)

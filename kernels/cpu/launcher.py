@@ -54,7 +54,7 @@ class CpuLauncher:
 
 
 def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    tensor = torch.empty(shape, dtype=dtype, device=_CPU)
+    tensor = torch.empty(*shape or [()], dtype=dtype, device=_CPU)  # torch parses loose sizes faster
     # Faulting a large tensor in by small pages can cost more than the kernel that fills it.
     if tensor.nbytes >= 2 * _HUGE_PAGE:
         _native.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)

@@ -12,7 +12,7 @@ struct NormRopeConcat : NormRopeConcatArguments {
   static constexpr int64_t kTogether = 8;  // heads whose square roots are under way at once
 
   struct Buffers {
-    float *token, *weight, *bias, *sin, *cos, *staging;
+    float *token, *weight, *bias, *sin, *cos;
   };
 
   // The tokens of one stream and one batch entry that a block takes.
@@ -24,7 +24,7 @@ struct NormRopeConcat : NormRopeConcatArguments {
 
   void run(Block block) const {
     const auto array = [&] { return block.take(token_size); };
-    const Buffers buffers{array(), array(), array(), array(), array(), streaming ? array() : nullptr};
+    const Buffers buffers{array(), array(), array(), array(), array()};
     const auto mine = block.items(tiling);
     int64_t first = mine.front(), end = mine.back() + 1;  // counted from the stream at hand
     for (int64_t output = 0; output < outputs.size; ++output) {
@@ -38,7 +38,6 @@ struct NormRopeConcat : NormRopeConcatArguments {
         }
       }
     }
-    end_streaming();
   }
 
   void move(const Run& run) const {
@@ -46,7 +45,9 @@ struct NormRopeConcat : NormRopeConcatArguments {
     for (int64_t t = run.first; t < run.end; ++t) {
       for (int64_t h = 0; h < in.size(2); ++h) {
         const Row from = in.row(run.batch, t, h), to = out.row(run.batch, h, run.first_position + t);
-        streaming ? stream(to.data, from.data, from.bytes(in.size(3))) : convert(to, from, in.size(3), nullptr);
+        prefetch(in.row(run.batch, t + 1, h), in.size(3));
+        prefetch(out.row(run.batch, h, run.first_position + t + 1), in.size(3));
+        convert(to, from, in.size(3), nullptr);
       }
     }
   }
@@ -82,8 +83,8 @@ struct NormRopeConcat : NormRopeConcatArguments {
           }
         }
         for (int64_t h = 0; h < heads; ++h) {
-          put_row(out.row(run.batch, h, position), width, buffers.staging,
-                  [&](Row place) ATB_FORMULA { rotate(place.as<T>(), buffers.token + h * width, width, rotation); });
+          prefetch(out.row(run.batch, h, position + 1), width);
+          rotate(out.row(run.batch, h, position).as<T>(), buffers.token + h * width, width, rotation);
         }
       });
     }

@@ -36,14 +36,15 @@ class Shuffle {
     return true;
   }
 
-  // Rows of x and of out are padded to whole vectors.
-  void apply(float* out, const float* x, int64_t rows, int64_t stride) const {
+  // On kTileRows rows, padded to whole vectors.
+  void apply(float* out, const float* x, int64_t stride) const {
     for (const Window* w = windows_; w < windows_ + count_; ++w) {
       const Window window = *w;
-      for (int64_t at = 0; at < rows * stride; at += stride) {
-        const Vec picked = swizzle(load(x + at + window.source), window.lanes) * window.signs;
-        float* const place = out + at + window.target;
-        store(place, window.first ? picked : select(window.signs != 0.f, picked, load(place)));
+      const auto own = window.signs != 0.f;
+      ATB_UNROLL for (int r = 0; r < kTileRows; ++r) {
+        const Vec picked = pick_lanes(load(x + r * stride + window.source), window.lanes) * window.signs;
+        float* const place = out + r * stride + window.target;
+        store(place, window.first ? picked : select(own, picked, load(place)));
       }
     }
   }
@@ -91,7 +92,6 @@ struct RopeMatrix : RopeMatrixArguments {
 
   void run(Block block) const {
     float *const values = block.take(kTileRows * padded), *const turned = block.take(kTileRows * padded);
-    float* const staging = streaming ? block.take(padded) : nullptr;
     Table sines{block.take(tile_rows * padded)}, cosines{block.take(tile_rows * padded)};
     float* const panels = pack_y(block.take(width * padded));
     Shuffle shuffle(block, width);
@@ -111,7 +111,7 @@ struct RopeMatrix : RopeMatrixArguments {
           prefetch(later < rows ? x.row(b, h, first + later) : x.row(b, h + 1, first + later - rows), width);
           widen_into(values + i * padded, x.row(b, h, first + r + i), width);
         }
-        if (is_shuffle) shuffle.apply(turned, values, count, padded);
+        if (is_shuffle) shuffle.apply(turned, values, padded);
         for (int64_t column = 0; column < width && !is_shuffle; column += kPanel) {
           multiply(Operand::floats(values, padded, count, width), Panel::packed(as_row(panels + column * width)),
                    {turned + column, padded, false});
@@ -119,13 +119,12 @@ struct RopeMatrix : RopeMatrixArguments {
         for (int64_t i = 0; i < count; ++i) {
           const float *const straight = values + i * padded, *const across = turned + i * padded;
           const float *const s = sines.values + (r + i) * padded, *const c = cosines.values + (r + i) * padded;
-          put_row(out.row(b, h, first + r + i), width, staging, [&](Row place) ATB_FORMULA {
-            write(place, width, [=](auto at) ATB_FORMULA { return fma(at(across), at(s), at(straight) * at(c)); });
-          });
+          prefetch(out.row(b, h, first + r + i + kTileRows), width);
+          write(out.row(b, h, first + r + i), width,
+                [=](auto at) ATB_FORMULA { return fma(at(across), at(s), at(straight) * at(c)); });
         }
       }
     }
-    end_streaming();
   }
 
   float* pack_y(float* panels) const {

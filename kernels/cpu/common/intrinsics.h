@@ -1,7 +1,6 @@
 // Vector types, and the few operations that xsimd lacks. No other file names an instruction set.
 #pragma once
 
-#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -192,33 +191,12 @@ ATB_INLINE void store_two(bf16* p, Vec first, Vec second) {
 }
 #endif
 
-// A copy that bypasses the caches where it can, which spares reading the lines that it overwrites.
-// Other cores see it after `end_streaming`.
-ATB_INLINE void stream(std::byte* out, const std::byte* in, int64_t bytes) {
-#if defined(__x86_64__)
-  if ((reinterpret_cast<uintptr_t>(out) | bytes) % 64 == 0) {
-    for (int64_t line = 0; line < bytes; line += 64) {
-      ATB_UNROLL for (int part = 0; part < 64; part += sizeof(Vec)) {
-        const int64_t i = line + part;
-        const Vec v = load(reinterpret_cast<const float*>(in + i));
-#if defined(__AVX512F__)
-        _mm512_stream_ps(reinterpret_cast<float*>(out + i), v);
-#elif defined(__AVX2__)
-        _mm256_stream_ps(reinterpret_cast<float*>(out + i), v);
+// xsimd's own takes four instructions on AVX2.
+ATB_INLINE Vec pick_lanes(Vec v, Bits lanes) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_permutevar8x32_ps(v, lanes);
 #else
-        _mm_stream_ps(reinterpret_cast<float*>(out + i), v);
-#endif
-      }
-    }
-    return;
-  }
-#endif
-  std::copy_n(in, bytes, out);
-}
-
-ATB_INLINE void end_streaming() {
-#if defined(__x86_64__)
-  _mm_sfence();
+  return swizzle(v, lanes);
 #endif
 }
 

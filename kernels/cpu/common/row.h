@@ -108,12 +108,4 @@ inline void prefetch(Row row, int64_t n) {
   }
 }
 
-// Lets `produce` write n values of a row. A large result goes by way of `staging`, and then past the caches.
-template <class Produce>
-ATB_INLINE void put_row(Row out, int64_t n, float* staging, Produce produce) {
-  const Row place = staging ? Row{as_row(staging).data, out.dtype} : out;
-  produce(place);
-  if (staging) stream(out.data, place.data, out.bytes(n));
-}
-
 }  // namespace atb
