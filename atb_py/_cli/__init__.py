@@ -1,5 +1,6 @@
 """The `atb` command, one module a subcommand."""
 
+import gc
 import sys
 
 import typer
@@ -22,6 +23,7 @@ app.add_typer(bench.app, name="bench")
 
 
 def main() -> None:
+    gc.freeze()  # or collections during loading would walk all of torch's objects, again and again
     try:
         app()
     except (AtbError, OSError) as error:

@@ -1,5 +1,6 @@
 """The costs around the kernels: a call, a new plan, sampling, starting up, and memory."""
 
+import compileall
 import itertools
 import subprocess
 import sys
@@ -102,6 +103,9 @@ def _first_token(folder: str, rounds: int) -> Iterator[Row]:
         "transformers": partial(_until_output, _TRANSFORMERS_SCRIPT, folder, _PROMPT, "auto"),
         "floor": partial(_until_output, "import torch; print(flush=True)"),
     }
+    # An installed package has its bytecode compiled, as the peer's is. A checkout may not.
+    for package in ("atb_py", "atb_py.graphs", "atb_py.kernels", "atb_py.ops", "atb_py.tiling"):
+        compileall.compile_dir(next(iter(sys.modules[package].__path__)), quiet=1)
     ours, theirs, floor = interleave(trials, rounds).values()
     yield Row("first token: from process start", ours, "a transformers script", theirs, "import torch", floor)
 
