@@ -15,15 +15,16 @@ _ALIGNED = 4  # int32 values in 16 bytes: Triton compiles anew for a pointer tha
 class Stepper:
     def __init__(self, decoder: Decoder, kv: KVMemory) -> None:
         self._decoder, self._kv = decoder, kv
-        self._replays = launcher_for(decoder.device).vendor is not None
+        self._on_accelerator = launcher_for(decoder.device).vendor is not None
         self._buckets: dict[tuple[int, int], _Bucket] = {}
         self._lock = threading.Lock()  # a bucket has one set of tensors
 
     def __call__(self, batch: Batch) -> torch.Tensor:
         """Takes an int32 batch on the CPU, and gives the logits there, in fp32."""
         sequences, width = batch.block_table.shape
-        if not self._replays or len(batch.token_ids) > sequences:
-            batch = Batch(*(tensor.to(self._decoder.device) for tensor in batch))
+        if not self._on_accelerator or len(batch.token_ids) > sequences:
+            if self._on_accelerator:
+                batch = Batch(*(tensor.to(self._decoder.device) for tensor in batch))
             logits: torch.Tensor = self._decoder.step(batch, self._kv)
             return logits.float().cpu()
         key = (1 << (sequences - 1).bit_length(), width)

@@ -11,6 +11,13 @@ def sigmoid(x):
 
 
 @triton.jit
+def log(x):
+    # CUDA's library takes a subnormal number for zero.
+    tiny = tl.abs(x) < 1e-30
+    return tl.log(tl.where(tiny, x * 4294967296.0, x)) - tl.where(tiny, 22.18070977791825, 0.0)
+
+
+@triton.jit
 def tanh(x):
     small = tl.exp(-2 * tl.abs(x))
     far = tl.where(x < 0, small - 1, 1 - small) / (1 + small)
@@ -20,23 +27,26 @@ def tanh(x):
 
 
 @triton.jit
-def turn_pairs(x):
-    """(a, b) -> (-b, a), for each pair of neighbours in a row: a product with i."""
-    a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
-    return tl.reshape(tl.join(-b, a), (x.shape[0], x.shape[1]))
+def turn(x, CHUNK: tl.constexpr):
+    """(a, b) -> (-b, a), for each pair of chunks in a row. CHUNK is a power of two; at 1, this is a product with i."""
+    if CHUNK == 1:
+        a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
+        turned = tl.join(-b, a)
+    else:
+        pairs = tl.reshape(x, (x.shape[0], x.shape[1] // (2 * CHUNK), 2, CHUNK))
+        a, b = tl.split(tl.permute(pairs, (0, 1, 3, 2)))
+        turned = tl.permute(tl.join(-b, a), (0, 1, 3, 2))
+    return tl.reshape(turned, (x.shape[0], x.shape[1]))
 
 
 @triton.jit
-def rotate(x, cos, sin, rotary, CHUNK: tl.constexpr):
-    """x * cos + turn(x) * sin in the first `rotary` columns, where each pair of chunks (a, b) turns to (-b, a).
-
-    A CHUNK of 0 is one of 1 that stays in a thread's registers.
-    """
+def rotate(x, cos, sin, rotary, CHUNK: tl.constexpr, GATHER: tl.constexpr):
+    """x * cos + turn(x) * sin in the first `rotary` columns. Gathering each value's partner works for any CHUNK."""
     columns = tl.arange(0, x.shape[1])[None, :]
-    if CHUNK == 0:
-        turned = turn_pairs(x)
-    else:
+    if GATHER:
         leads = columns // CHUNK == columns // (2 * CHUNK) * 2
         partners = tl.minimum(tl.where(leads, columns + CHUNK, columns - CHUNK), x.shape[1] - 1)
         turned = tl.gather(x, tl.broadcast_to(partners, (x.shape[0], x.shape[1])), 1) * tl.where(leads, -1.0, 1.0)
+    else:
+        turned = turn(x, CHUNK)
     return tl.where(columns < rotary.to(tl.int32), x * cos + turned * sin, x)

@@ -2,7 +2,7 @@
 
 import triton
 import triton.language as tl
-from atb_py.kernels.triton._functions import turn_pairs
+from atb_py.kernels.triton._functions import turn
 from atb_py.kernels.triton._kernel import Kernel, offsets
 from atb_py.kernels.triton._tiles import at, blocks, column_span, read, row_span, size, write
 from atb_py.tiling.colwise_mul import ColwiseMulTiling
@@ -20,7 +20,7 @@ def colwise_mul(mat, vec, out, t, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ALI
         real = read(at(vec, t, T.vec, 1, 2 * rows), in_rows)
         imaginary = read(at(vec + 1, t, T.vec, 1, 2 * rows), in_rows)
         z = read(at(mat, t, T.mat, ALIGN, 2 * rows) + columns, in_rows & in_columns)
-        write(at(out, t, T.out, ALIGN, 2 * rows) + columns, z * real + turn_pairs(z) * imaginary, in_rows & in_columns)
+        write(at(out, t, T.out, ALIGN, 2 * rows) + columns, z * real + turn(z, 1) * imaginary, in_rows & in_columns)
 
 
 KERNEL = Kernel(T, colwise_mul, complex_as_floats=True)

@@ -25,7 +25,7 @@ _FORMULAS = {
     Opcode.SQRT: "tl.sqrt({a})",
     Opcode.RSQRT: "tl.rsqrt({a})",
     Opcode.EXP: "tl.exp({a})",
-    Opcode.LOG: "tl.log({a})",
+    Opcode.LOG: "log({a})",
     Opcode.SIN: "tl.sin({a})",
     Opcode.COS: "tl.cos({a})",
     Opcode.TAN: "tl.sin({a}) / tl.cos({a})",

@@ -40,7 +40,7 @@ def _moment(
 def _stream(
     x, weight, bias, means, rstds, sin, cos, out, t, start, eps, X: tl.constexpr, OUT: tl.constexpr,
     NORM: tl.constexpr, ACROSS: tl.constexpr,
-    HEADS: tl.constexpr, COLUMNS: tl.constexpr, ALIGN: tl.constexpr, CHUNK: tl.constexpr,
+    HEADS: tl.constexpr, COLUMNS: tl.constexpr, ALIGN: tl.constexpr, CHUNK: tl.constexpr, GATHER: tl.constexpr,
 ):  # fmt: skip
     """Writes the tokens of x to the positions of out from `start` on."""
     length, count, width = size(t, X, 1), size(t, X, 2), size(t, X, 3, ALIGN)
@@ -84,7 +84,7 @@ def _stream(
             if bias is not None:
                 values += read(bias + places, in_places)
             if cos is not None:
-                values = rotate(values, cosines, sines, rotary, CHUNK)
+                values = rotate(values, cosines, sines, rotary, CHUNK, GATHER)
             write(at(out, t, OUT, ALIGN, b, heads, start + s) + columns, values, inside)
 
 
@@ -93,19 +93,19 @@ def _join(
     x, weight, bias, means, rstds, encoder, encoder_weight, encoder_bias, encoder_means, encoder_rstds,
     sin, cos, out, t, X: tl.constexpr, ENCODER: tl.constexpr, OUT: tl.constexpr,
     NORM: tl.constexpr, ACROSS: tl.constexpr, ENCODER_NORM: tl.constexpr, ENCODER_ACROSS: tl.constexpr,
-    HEADS: tl.constexpr, COLUMNS: tl.constexpr, ALIGN: tl.constexpr, CHUNK: tl.constexpr,
+    HEADS: tl.constexpr, COLUMNS: tl.constexpr, ALIGN: tl.constexpr, CHUNK: tl.constexpr, GATHER: tl.constexpr,
 ):  # fmt: skip
     encoder_first = tl.load(t + T.encoder_first)
     _stream(
         x, weight, bias, means, rstds, sin, cos, out, t,
         encoder_first * size(t, ENCODER, 1), real(t + T.norm, NORM_FIELDS.eps),
-        X, OUT, NORM, ACROSS, HEADS, COLUMNS, ALIGN, CHUNK,
+        X, OUT, NORM, ACROSS, HEADS, COLUMNS, ALIGN, CHUNK, GATHER,
     )  # fmt: skip
     if encoder is not None:
         _stream(
             encoder, encoder_weight, encoder_bias, encoder_means, encoder_rstds, sin, cos, out, t,
             (1 - encoder_first) * size(t, X, 1), real(t + T.encoder_norm, NORM_FIELDS.eps),
-            ENCODER, OUT, ENCODER_NORM, ENCODER_ACROSS, HEADS, COLUMNS, ALIGN, CHUNK,
+            ENCODER, OUT, ENCODER_NORM, ENCODER_ACROSS, HEADS, COLUMNS, ALIGN, CHUNK, GATHER,
         )  # fmt: skip
 
 
@@ -116,23 +116,23 @@ def norm_rope_concat(
     means_0, means_1, means_2, means_3, rstds_0, rstds_1, rstds_2, rstds_3,
     sin, cos, outputs_0, outputs_1, outputs_2, t,
     NORM: tl.constexpr, ACROSS: tl.constexpr, ENCODER_NORM: tl.constexpr, ENCODER_ACROSS: tl.constexpr,
-    HEADS: tl.constexpr, COLUMNS: tl.constexpr, ALIGN: tl.constexpr, CHUNK: tl.constexpr,
+    HEADS: tl.constexpr, COLUMNS: tl.constexpr, ALIGN: tl.constexpr, CHUNK: tl.constexpr, GATHER: tl.constexpr,
 ):  # fmt: skip
     _join(
         streams_0, weights_0, biases_0, means_0, rstds_0, streams_3, weights_2, biases_2, means_2, rstds_2,
         sin, cos, outputs_0, t, T.streams_0, T.streams_3, T.outputs_0,
-        NORM, ACROSS, ENCODER_NORM, ENCODER_ACROSS, HEADS, COLUMNS, ALIGN, CHUNK,
+        NORM, ACROSS, ENCODER_NORM, ENCODER_ACROSS, HEADS, COLUMNS, ALIGN, CHUNK, GATHER,
     )  # fmt: skip
     _join(
         streams_1, weights_1, biases_1, means_1, rstds_1, streams_4, weights_3, biases_3, means_3, rstds_3,
         sin, cos, outputs_1, t, T.streams_1, T.streams_4, T.outputs_1,
-        NORM, ACROSS, ENCODER_NORM, ENCODER_ACROSS, HEADS, COLUMNS, ALIGN, CHUNK,
+        NORM, ACROSS, ENCODER_NORM, ENCODER_ACROSS, HEADS, COLUMNS, ALIGN, CHUNK, GATHER,
     )  # fmt: skip
     if outputs_2 is not None:
         _join(
             streams_2, None, None, None, None, streams_5, None, None, None, None,
             None, None, outputs_2, t, T.streams_2, T.streams_5, T.outputs_2,
-            "NONE", False, "NONE", False, HEADS, COLUMNS, ALIGN, CHUNK,
+            "NONE", False, "NONE", False, HEADS, COLUMNS, ALIGN, CHUNK, GATHER,
         )  # fmt: skip
 
 

@@ -14,7 +14,7 @@ T = offsets(RopeTiling, "q k cos sin q_out k_out q_gamma k_gamma v key_cache val
 @triton.jit
 def _rotate_heads(
     x, gamma, cosines, sines, out, out_stride, count, t, token,
-    X: tl.constexpr, HEADS: tl.constexpr, ALIGN: tl.constexpr, CHUNK: tl.constexpr,
+    X: tl.constexpr, HEADS: tl.constexpr, ALIGN: tl.constexpr, CHUNK: tl.constexpr, GATHER: tl.constexpr,
 ):  # fmt: skip
     width = size(t, X, 2, ALIGN)
     columns, in_columns = column_span(0, width, cosines.shape[1])
@@ -24,14 +24,14 @@ def _rotate_heads(
         if gamma is not None:
             scale = tl.rsqrt(tl.sum(values * values, 1)[:, None] / width.to(tl.float32) + real(t, T.eps))
             values = values * scale * read(gamma + columns, in_columns)
-        values = rotate(values, cosines, sines, size(t, T.cos, 1), CHUNK)
+        values = rotate(values, cosines, sines, size(t, T.cos, 1), CHUNK, GATHER)
         write(out + heads * out_stride + columns, values, in_heads & in_columns)
 
 
 @triton.jit
 def rope(
     q, k, cos, sin, q_out, k_out, q_gamma, k_gamma, v, key_cache, value_cache, slots, t,
-    HEADS: tl.constexpr, COLUMNS: tl.constexpr, ALIGN: tl.constexpr, CHUNK: tl.constexpr,
+    HEADS: tl.constexpr, COLUMNS: tl.constexpr, ALIGN: tl.constexpr, CHUNK: tl.constexpr, GATHER: tl.constexpr,
 ):  # fmt: skip
     for token in range(tl.program_id(0), blocks(t), tl.num_programs(0)):
         columns, rotated = column_span(0, size(t, T.cos, 1, ALIGN), COLUMNS)
@@ -40,14 +40,18 @@ def rope(
         sines = read(at(sin, t, T.sin, ALIGN, position) + columns, rotated)
 
         out, step = at(q_out, t, T.q_out, ALIGN, token), stride(t, T.q_out, 1, ALIGN)
-        _rotate_heads(q, q_gamma, cosines, sines, out, step, size(t, T.q, 1), t, token, T.q, HEADS, ALIGN, CHUNK)
+        _rotate_heads(
+            q, q_gamma, cosines, sines, out, step, size(t, T.q, 1), t, token, T.q, HEADS, ALIGN, CHUNK, GATHER
+        )
         if k_out is not None:
             out, step = at(k_out, t, T.k_out, ALIGN, token), stride(t, T.k_out, 1, ALIGN)
-            _rotate_heads(k, k_gamma, cosines, sines, out, step, size(t, T.k, 1), t, token, T.k, HEADS, ALIGN, CHUNK)
+            _rotate_heads(
+                k, k_gamma, cosines, sines, out, step, size(t, T.k, 1), t, token, T.k, HEADS, ALIGN, CHUNK, GATHER
+            )
         if key_cache is not None:
             line, count = cache_line(key_cache, slots, t, token, T.key_cache, T.slots, ALIGN)
             step = stride(t, T.key_cache, 2, ALIGN)
-            _rotate_heads(k, k_gamma, cosines, sines, line, step, count, t, token, T.k, HEADS, ALIGN, CHUNK)
+            _rotate_heads(k, k_gamma, cosines, sines, line, step, count, t, token, T.k, HEADS, ALIGN, CHUNK, GATHER)
         if v is not None:
             store_token(v, value_cache, slots, t, token, T.v, T.value_cache, T.slots, HEADS, COLUMNS, ALIGN)
 

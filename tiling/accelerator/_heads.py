@@ -14,8 +14,8 @@ from ._tiles import alignment, capacity, decided, padded, power_of_two, tile
 def _rope(tiling: RopeTiling, platform: Platform) -> Tiling:
     shape = _head_tile(platform, tiling.q, tiling.k, tiling.v)
     tensors = (tiling.q, tiling.k, tiling.v, tiling.cos, tiling.sin, tiling.key_cache, tiling.value_cache)
-    chunk = _chunk(platform, tiling.rotary_chunk)
-    return decided(tiling, tiling.q.shape[0], **shape, ALIGN=alignment(platform, *tensors), CHUNK=chunk)
+    rotation = _rotation(platform, tiling.rotary_chunk)
+    return decided(tiling, tiling.q.shape[0], **shape, ALIGN=alignment(platform, *tensors), **rotation)
 
 
 @tile.register
@@ -31,15 +31,15 @@ def _norm_rope_concat(tiling: NormRopeConcatTiling, platform: Platform) -> Tilin
         max(stream.shape[0] * stream.shape[1] for stream in tiling.streams if stream),
         **_head_tile(platform, *tiling.streams),
         ALIGN=alignment(platform, *tiling.streams, tiling.sin, tiling.cos),
-        CHUNK=_chunk(platform, tiling.rotary_chunk),
+        **_rotation(platform, tiling.rotary_chunk),
         **_norm("", tiling.norm),
         **_norm("ENCODER_", tiling.encoder_norm),
     )
 
 
-def _chunk(platform: Platform, chunk: int) -> int:
-    """CUDA swaps neighbours for nothing. Ascend cannot align the buffers of that form, and gathers as for any chunk."""
-    return 0 if chunk == 1 and platform.kind == "cuda" else chunk
+def _rotation(platform: Platform, chunk: int) -> dict[str, int]:
+    """CUDA swaps chunks of a power of two by reshaping. Ascend cannot align the buffers of that form."""
+    return {"CHUNK": chunk, "GATHER": platform.kind == "npu" or chunk != power_of_two(chunk)}
 
 
 def _norm(prefix: str, norm: HeadNorm) -> dict[str, object]:

@@ -38,6 +38,8 @@ def _divide(
     specs = merge_axes(*specs) if narrow else specs
     flat = specs[0].rank == 1  # its length may be a count of tokens, and so must decide nothing
     leading = merge_axes(*(TensorSpec(spec.shape[:-1], spec.dtype, spec.strides[:-1]) for spec in specs))
+    if leading[0].numel == 1:  # the stride of a lone row must not spoil the alignment
+        leading = [TensorSpec((1,), spec.dtype, (0,)) for spec in specs]
     specs = [
         TensorSpec((*front.shape, spec.shape[-1]), spec.dtype, (*front.strides, spec.strides[-1]))
         for front, spec in zip(leading, specs, strict=True)
