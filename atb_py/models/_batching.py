@@ -13,6 +13,7 @@ from atb_py.models._kv_pool import BLOCK_SIZE, KVPool, blocks_for
 from atb_py.models._network import Batch
 from atb_py.models._peers import expect_in_step
 from atb_py.models._sampling import Sampling
+from atb_py.models._stepping import Stepper
 from atb_py.tiling._errors import AtbError
 
 STEP_TOKENS = 512  # bounds the arena; more would be no faster
@@ -46,12 +47,12 @@ def pack(parts: Sequence[tuple[Request, int]], device: torch.device) -> Batch:
     return Batch(*(torch.from_numpy(np.array(column, np.int32)).to(device) for column in columns))
 
 
-def pack_in_step(parts: Sequence[tuple[Request, int]], decoder: Decoder) -> Batch:
+def pack_in_step(parts: Sequence[tuple[Request, int]], decoder: Decoder, device: torch.device) -> Batch:
     """The batch, once every rank is known to have the same."""
     if decoder._ranks.size > 1:
         work = [(request.cached, request.tokens[request.cached :][:count]) for request, count in parts]
         expect_in_step(decoder._ranks, decoder.device, work)
-    return pack(parts, decoder.device)
+    return pack(parts, device)
 
 
 def admit(request: Request, pool: KVPool, *, must: bool) -> bool:
@@ -63,7 +64,7 @@ def admit(request: Request, pool: KVPool, *, must: bool) -> bool:
 
 
 def generate(
-    decoder: Decoder,
+    step: Stepper,
     pool: KVPool,
     requests: Sequence[Request],
     sampling: Sampling,
@@ -77,7 +78,7 @@ def generate(
             while waiting and len(running) < _STEP_SEQUENCES and admit(waiting[0], pool, must=not running):
                 running.append(waiting.popleft())
             parts = _share_step(running)
-            logits = decoder.step(pack_in_step(parts, decoder), pool.memory).float().cpu().numpy()
+            logits = step(pack_in_step(parts, step.decoder, torch.device("cpu"))).numpy()
             for (request, count), row in zip(parts, logits, strict=True):
                 request.cached += count
                 if request.cached < len(request.tokens):

@@ -23,6 +23,7 @@ from atb_py.models._files import find_folder, read_json
 from atb_py.models._kv_pool import BLOCK_SIZE, KVPool, blocks_for
 from atb_py.models._peers import poll
 from atb_py.models._sampling import Sampling
+from atb_py.models._stepping import Stepper
 from atb_py.models._text import Text
 from atb_py.models._weights import Progress
 from atb_py.ops._param import validating
@@ -77,6 +78,7 @@ class LLM:
         self._pool = KVPool(
             self.decoder.kv_spec, self.decoder.device, self._config.context_length, kv_cache_bytes, self.decoder._ranks
         )
+        self._stepper = Stepper(self.decoder, self._pool.memory)
         # Planning is what reads the weights, and a damaged checkpoint should fail here.
         self.decoder.step.setup([self._example_batch(1), self._pool.memory])
 
@@ -107,7 +109,7 @@ class LLM:
         try:
             _batching.admit(request, self._pool, must=True)
             for rows in logits.split(_batching.STEP_TOKENS):
-                batch = _batching.pack_in_step([(request, len(rows))], self.decoder)
+                batch = _batching.pack_in_step([(request, len(rows))], self.decoder, self.decoder.device)
                 rows.copy_(self.decoder.head(self.decoder.body(batch, self._pool.memory)))
                 request.cached += len(rows)
         finally:
@@ -145,7 +147,7 @@ class LLM:
             seed = [fresh, len(requests)] if sampling.seed is None else [sampling.seed, repeats[tuple(ids)]]
             requests.append(Request(list(ids), len(ids) + new, np.random.default_rng(seed)))
         end_tokens = frozenset() if options.get("ignore_eos") else self._end_tokens
-        return requests, _batching.generate(self.decoder, self._pool, requests, sampling, end_tokens)
+        return requests, _batching.generate(self._stepper, self._pool, requests, sampling, end_tokens)
 
     def _check_room(self, prompt: int, new: int) -> None:
         asked, context = f"{prompt} prompt tokens and {new} new ones", self._config.context_length

@@ -14,7 +14,7 @@ _ALIGNED = 4  # int32 values in 16 bytes: Triton compiles anew for a pointer tha
 
 class Stepper:
     def __init__(self, decoder: Decoder, kv: KVMemory) -> None:
-        self._decoder, self._kv = decoder, kv
+        self.decoder, self._kv = decoder, kv
         self._on_accelerator = launcher_for(decoder.device).vendor is not None
         self._buckets: dict[tuple[int, int], _Bucket] = {}
         self._lock = threading.Lock()  # a bucket has one set of tensors
@@ -24,13 +24,13 @@ class Stepper:
         sequences, width = batch.block_table.shape
         if not self._on_accelerator or len(batch.token_ids) > sequences:
             if self._on_accelerator:
-                batch = Batch(*(tensor.to(self._decoder.device) for tensor in batch))
-            logits: torch.Tensor = self._decoder.step(batch, self._kv)
+                batch = Batch(*(tensor.to(self.decoder.device) for tensor in batch))
+            logits: torch.Tensor = self.decoder.step(batch, self._kv)
             return logits.float().cpu()
         key = (1 << (sequences - 1).bit_length(), width)
         with self._lock, torch.inference_mode(False):
             if key not in self._buckets:
-                self._buckets[key] = _Bucket(self._decoder, self._kv, *key)
+                self._buckets[key] = _Bucket(self.decoder, self._kv, *key)
             return self._buckets[key].step(batch).to("cpu", torch.float32, copy=True)
 
 
