@@ -9,6 +9,7 @@ from atb_py.ops import _checks as check
 from atb_py.ops._attending import Attending, check_ragged_mask, mask_of, ragged_mask
 from atb_py.ops._op import Lowering, wide
 from atb_py.ops._view import View
+from atb_py.ops.int8_linear import unpacked
 from atb_py.ops.quantize import Quantizing
 from atb_py.tiling._errors import expect
 from atb_py.tiling._spec import FLOATS, DType, TensorSpec
@@ -117,18 +118,17 @@ class Int8PagedAttention(PagedAttention):
     def _decoding(self, emit: Lowering, *vectors: Any) -> dict[str, View | None]:
         # K's offset adds the same to all of a query's scores, which the softmax takes away again.
         k_descale, _, v_descale, v_offset = vectors
-        k_descale, v_descale = (emit.rows(_unpacked(descale)) for descale in (k_descale, v_descale))
+        k_descale, v_descale = (emit.rows(_low_halves(descale)) for descale in (k_descale, v_descale))
         return {"k_descale": k_descale, "v_descale": v_descale, "v_offset": emit.rows(v_offset)}
 
 
 def _dequantized(rows: torch.Tensor, descale: torch.Tensor, offset: torch.Tensor | None) -> torch.Tensor:
     shifted = rows.flatten(1).int() + (0 if offset is None else offset)
-    scale = descale if descale.is_floating_point() else descale.view(torch.int64).int().view(torch.float32)
-    return (shifted * scale).view(rows.shape)
+    return (shifted * unpacked(descale)).view(rows.shape)
 
 
-def _unpacked(descale: View) -> View:
-    """The low halves of 64-bit integers, seen as fp32."""
+def _low_halves(descale: View) -> View:
+    """What `unpacked` gives, as a view."""
     if descale.dtype == DType.FLOAT32:
         return descale
     return View(TensorSpec(descale.shape, DType.FLOAT32, [2 * descale.strides[0]]), descale.buffer, 2 * descale.offset)
