@@ -64,7 +64,7 @@ class LLM:
         tensor_parallel: int | ProcessGroup = 1,
         _progress: Progress | None = None,
     ) -> None:
-        """Loads a llama, mistral, qwen2 or qwen3 model from a hub name or a folder of safetensors files.
+        """Loads a llama, mistral, mixtral, qwen2, qwen3 or qwen3_moe model from a hub name or a safetensors folder.
 
         `dtype` is that of the weights and the KV cache, by default the checkpoint's. `quantize` may be "int8".
         The KV cache defaults to room for 64 full contexts, within a quarter of the device's memory.
