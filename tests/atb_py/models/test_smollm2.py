@@ -1,0 +1,81 @@
+"""A real model, against transformers in fp32. `pytest -s` prints the figures."""
+
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy, kl_div
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import atb_py as atb
+
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CONVERSATION = [
+    {"role": "system", "content": "Answer briefly."},
+    {"role": "user", "content": "Où est Zürich? 🙂"},
+    {"role": "assistant", "content": "In Switzerland."},
+    {"role": "user", "content": "What is the capital of France?"},
+]
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).requires_grad_(False)
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(NAME)
+
+
+@pytest.fixture(scope="module")
+def llm():
+    return atb.LLM(NAME)
+
+
+@pytest.fixture(scope="module")
+def ids(tokenizer):
+    """2,000 tokens of the language reference that comes with Python."""
+    prose = " ".join((topics["objects"] + topics["execmodel"]).split())
+    tokens = torch.tensor(tokenizer.encode(prose)[:2000])
+    assert len(tokens) == 2000
+    return tokens
+
+
+@pytest.fixture(scope="module")
+def logits(llm, ids):
+    return llm.logits(ids)
+
+
+def test_64_greedy_tokens_in_float32(reference, tokenizer):
+    prompt = tokenizer("Once upon a time", return_tensors="pt")
+    expected = reference.generate(**prompt, max_new_tokens=64, do_sample=False)[0, prompt.input_ids.shape[1] :]
+    [result] = atb.LLM(NAME, dtype="float32").generate(["Once upon a time"], max_new_tokens=64)
+    assert len(expected) == 64
+    assert result.token_ids == expected.tolist()
+    assert result.text == tokenizer.decode(expected)
+
+
+def test_kl_divergence_in_bfloat16(llm, reference, ids, logits):
+    assert llm.decoder.kv_spec.dtype == torch.bfloat16
+    pairs = zip(logits.split(100), reference(ids[None]).logits[0].split(100), strict=True)
+    total = sum(kl_div(*(x.double().log_softmax(1) for x in pair), reduction="sum", log_target=True) for pair in pairs)
+    print(f"mean KL divergence: {total / len(ids):.2e}")
+    assert total / len(ids) < 1e-4
+
+
+def test_int8_keeps_the_perplexity_within_1_percent(ids, logits):
+    quantized = atb.LLM(NAME, quantize="int8").logits(ids)
+    plain, int8 = (cross_entropy(x[:-1], ids[1:]).exp().item() for x in (logits, quantized))
+    print(f"perplexity: {plain:.3f} in bf16, {int8:.3f} in int8")
+    assert int8 != plain
+    assert int8 == pytest.approx(plain, rel=0.01)
+
+
+def test_chat_follows_the_template_and_stops_at_the_end_token(llm, tokenizer):
+    prompt = tokenizer.apply_chat_template(CONVERSATION, add_generation_prompt=True)["input_ids"]
+    result = llm.chat(CONVERSATION)
+    assert llm._chat_ids(CONVERSATION) == prompt
+    assert "Paris" in result.text
+    assert result.token_ids[-1] == tokenizer.eos_token_id
+    assert "".join(llm.stream(CONVERSATION)) == result.text
