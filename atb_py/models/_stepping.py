@@ -4,6 +4,7 @@ import threading
 
 import torch
 
+from atb_py.graphs import nesting
 from atb_py.kernels.devices import launcher_for
 from atb_py.models._decoder import Decoder
 from atb_py.models._network import Batch, KVMemory
@@ -46,8 +47,9 @@ class _Bucket:
         padding.query_start_loc.copy_(torch.arange(sequences + 1))
         padding.slots.fill_(-1)
         self._on_device = self._padding.to(decoder.device, copy=True)
-        batch = self._as_batch(self._on_device)
-        self._replay = decoder.step.setup([batch, kv]).bind([*batch, *(cache for layer in kv for cache in layer)])
+        arguments, tensors = [self._as_batch(self._on_device), kv], list[torch.Tensor]()
+        nesting.flatten(arguments, tensors)
+        self._replay = decoder.step.setup(arguments).bind(tensors)
 
     def _as_batch(self, flat: torch.Tensor) -> Batch:
         parts = zip(flat.split(self._sizes), self._shapes, strict=True)
