@@ -37,3 +37,17 @@ def swiglu_backward(t: Tensors) -> Iterator[Case]:
 def dynamic_ntk(t: Tensors) -> Iterator[Case]:
     param = atb.DynamicNTKParam("acl_float16" if t.dtype == torch.float16 else "acl_bf16")
     yield Case("far positions", param, t.below(256_000, 7), t(3, 16, dtype=torch.float32), t.ints([3, 0, 4]))
+
+
+@group()
+def param_modes(t: Tensors) -> Iterator[Case]:
+    x, y, gamma = t(3, 20), t(3, 20), t(20)
+    for kind in ("add", "sub", "mul", "realdiv", "less", "greater", "equal", "logical_and", "logical_or"):
+        yield Case(kind, atb.ElewiseParam(f"elewise_{kind}"), x, y)
+    for kind in ("faster_gelu_forward", "swiglu_forward"):
+        yield Case(kind, atb.ActivationParam(f"activation_{kind}"), x)
+    yield Case("exact gelu", atb.ActivationParam("activation_gelu", gelu_mode="none_mode"), x)
+    yield Case("norm", atb.RmsNormParam(1), x, gamma)
+    yield Case("high performance", atb.RmsNormParam(1, {"precision_mode": "high_performance_mode"}), x, gamma)
+    yield Case("pre-norm with a bias", atb.RmsNormParam(2, pre_norm_param={"has_bias": True}), x, t(20), y, gamma)
+    yield Case("post-norm", atb.RmsNormParam(3), x, y, gamma)
