@@ -1,0 +1,88 @@
+"""Huawei's compiler lowers every kernel for a 910B, with the tiles that it gets at the sizes of real models.
+
+The last step, to an ELF file, needs CANN. The one before it plans the unified buffer, and fails on an overflow.
+"""
+
+import importlib.util
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import triton
+import triton.language as tl
+
+from model_launches import WORKLOADS, calls, pointer_types
+from simulated import ON_ASCEND
+
+pytestmark = pytest.mark.skipif(not ON_ASCEND, reason="needs triton-ascend")
+
+SOC = "Ascend910B4"
+ENABLED = ("auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile", "triton-kernel-compile")
+
+
+def to_linalg(function, pointers, constants):
+    """The first stages of `triton.compile`, which itself stops for want of CANN."""
+    from triton._C.libtriton import ir
+    from triton.backends.ascend import compiler
+
+    backend = compiler.AscendBackend(triton.backends.compiler.GPUTarget("npu", SOC, 0))
+    options, context = backend.parse_options({}), ir.context()
+    ir.load_dialects(context)
+    constants = {name: value for name, value in constants.items() if name in function.arg_names}
+    source = triton.compiler.ASTSource(function, pointers, constants)
+    module = source.make_ir(options, backend.get_codegen_implementation(), backend.get_module_map(), context)
+    metadata = dict(vars(options))
+    try:
+        text = compiler.ttir_to_linalg(compiler.make_ttir(module, metadata, options), metadata, options, named_ops=True)
+    except subprocess.CalledProcessError as error:
+        pytest.fail(f"{function.__name__}: {error.stderr.decode()[:1500]}", pytrace=False)
+    return compiler._parse_linalg_metadata(text, metadata)[0]
+
+
+def errors_of_planning(linalg, folder):
+    program = Path(importlib.util.find_spec("ascendnpuir").origin).with_name("bin") / "bishengir-compile"
+    planned = folder / "module.hivm.opt.mlir"
+    planned.unlink(missing_ok=True)
+    (folder / "kernel.mlir").write_text(linalg)
+    command = [program, "kernel.mlir", f"--target={SOC}", f"--save-temps={folder}", "-o", "kernel"]
+    run = subprocess.run(
+        [*command, *(f"--enable-{name}=true" for name in ENABLED)], cwd=folder, capture_output=True, text=True
+    )
+    reached_the_last_step = planned.exists() and "External hivmc run fails" in run.stderr
+    errors = [line[:300] for line in run.stderr.splitlines() if "hivmc" not in line]
+    return "" if reached_the_last_step else "\n".join([f"exit status {run.returncode}", *errors[:5]])
+
+
+def unsafe_masks(linalg):
+    """Accesses of a whole tile. A mask that the compiler understands becomes a subview of the tensor instead."""
+    loads, stores = r"memref\.copy %reinterpret_cast", r"in writable %reinterpret_cast\w* : \(tensor<(?!(?:1x)+\D)"
+    return re.findall(f".*(?:{loads}|{stores}|ExtractedLoadOrStore).*", linalg)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_lowers(name, tmp_path):
+    for call in calls(*WORKLOADS[name]):
+        linalg = to_linalg(call.function, pointer_types(call), call.constants)
+        assert not unsafe_masks(linalg), call.function.__name__
+        errors = errors_of_planning(linalg, tmp_path)
+        assert not errors, f"{call.function.__name__}: {errors}"
+
+
+def test_a_tile_that_overflows_is_caught(tmp_path):
+    [call] = calls(*WORKLOADS["trig"])
+    linalg = to_linalg(call.function, pointer_types(call), {**call.constants, "COLUMNS": 65536})
+    assert "ub overflow" in errors_of_planning(linalg, tmp_path)
+
+
+@triton.jit
+def _copy_by_unsafe_mask(x, out, t, LOAD: tl.constexpr):
+    places, n = tl.arange(0, 64), tl.load(t).to(tl.int32)
+    safe, unsafe = places < n, places != n
+    tl.store(out + places, tl.load(x + places, unsafe if LOAD else safe), safe if LOAD else unsafe)
+
+
+@pytest.mark.parametrize("load", [True, False])
+def test_an_unsafe_mask_is_caught(load):
+    linalg = to_linalg(_copy_by_unsafe_mask, {"x": "*fp32", "out": "*fp32", "t": "*i64"}, {"LOAD": load})
+    assert unsafe_masks(linalg)

@@ -1,0 +1,90 @@
+"""The real accelerator launcher, over CPU tensors and a stand-in for torch.cuda or torch.npu."""
+
+import contextlib
+import importlib.util
+from types import SimpleNamespace
+
+import torch
+
+from atb_py.graphs import units
+from atb_py.graphs.cache import PlanCache
+from atb_py.kernels import devices
+from atb_py.kernels.accelerator.executable import DeviceExecutable
+from atb_py.kernels.accelerator.launcher import AcceleratorLauncher
+from atb_py.kernels.accelerator.vendor import Vendor
+from atb_py.tiling.accelerator import ASCEND_910B, H100
+
+CPU = torch.device("cpu")
+ON_ASCEND = importlib.util.find_spec("ascendnpuir") is not None
+PLATFORM = ASCEND_910B if ON_ASCEND else H100
+
+
+class Stream:
+    def record_event(self):
+        return object()
+
+
+class Graph:
+    """Like a device graph, it runs nothing when captured, and replays on the tensors of the capture."""
+
+    def __init__(self):
+        self.runs, self.replays = [], 0
+
+    def replay(self):
+        self.replays += 1
+        for run in self.runs:
+            run()
+
+
+class SimulatedVendor(Vendor):
+    triton_advice = "install Triton"
+
+    def __init__(self, monkeypatch):
+        self.graphs, self.capturing, stream, run = [], None, Stream(), DeviceExecutable.run
+        self.runtime = SimpleNamespace(
+            Stream=Stream,
+            current_stream=lambda: stream,
+            device=contextlib.nullcontext,
+            graph=self._capture,
+            is_current_stream_capturing=lambda: self.capturing is not None,
+        )
+
+        def run_or_record(*arguments):
+            return self.capturing.runs.append(lambda: run(*arguments)) if self.capturing else run(*arguments)
+
+        monkeypatch.setattr(DeviceExecutable, "run", run_or_record)
+
+    @contextlib.contextmanager
+    def _capture(self, graph, **_options):
+        self.capturing = graph
+        try:
+            yield
+        finally:
+            self.capturing = None
+
+    def platform(self, device):
+        return PLATFORM
+
+    def new_graph(self):
+        self.graphs.append(Graph())
+        return self.graphs[-1]
+
+    def upload(self, values, device):
+        return values
+
+
+@contextlib.contextmanager
+def simulating(monkeypatch):
+    """Within this, plans for CPU tensors are an accelerator's. Gives the vendor."""
+    vendor = SimulatedVendor(monkeypatch)
+    monkeypatch.setattr(devices, "CpuLauncher", lambda: AcceleratorLauncher(CPU, vendor))
+    monkeypatch.setattr(units, "_plans", PlanCache(units._function, units._CAPACITY))
+    devices.launcher_for.cache_clear()
+    try:
+        yield vendor
+    finally:
+        devices.launcher_for.cache_clear()
+
+
+def kernels_of(operation, *inputs):
+    return [launch.kernel for launch in operation.setup(inputs).launches]
