@@ -35,14 +35,17 @@ class ReduceScatterVParam(CollectiveParam):
 
     def _bind(self) -> Binding:
         reduction = check_reduction("reduce_type", self.reduce_type)
-        return Binding(ReduceScatterV(self._ranks(), reduction), ReduceScatterV.inputs)
+        op = ReduceScatterV(self._ranks(), reduction)
+        return Binding(op, op.input_names)
 
 
 @dataclass(frozen=True)
 class ReduceScatterV(Collective):
-    inputs = ("x", "counts", "displacements", "recv_count", "rows")
-
     reduction: str = "sum"
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return ("x", "counts", "displacements", "recv_count", "rows")
 
     def infer(self, x: TensorSpec, *others: TensorSpec) -> list[TensorSpec]:
         counts, displacements, recv_count, rows = others
