@@ -18,7 +18,8 @@ struct Dots {
 };
 
 template <int kRows>
-void dot_tile(const Dots& tile) {
+void dot_tile(const Dots& given) {
+  const Dots tile = given;  // a local stays in registers across the barrier below
   Ints sums[kRows][kDotColumns];
   const auto for_tile = [](auto body) ATB_FORMULA {
     ATB_UNROLL for (int r = 0; r < kRows; ++r) { ATB_UNROLL for (int c = 0; c < kDotColumns; ++c) body(r, c); }
