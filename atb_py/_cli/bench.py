@@ -1,5 +1,6 @@
 """`atb bench`. The benchmarks load only when one is run."""
 
+import re
 from functools import partial
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +14,15 @@ from atb_py.tiling._errors import expect
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Only = Annotated[str, typer.Option(help="Run only the rows whose names hold this.")]
+
+def _pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+Only = Annotated[str, typer.Option(callback=_pattern, help="Run only the rows that this regular expression finds.")]
 Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")]
 Device = Annotated[str, typer.Option(help="cpu or cuda.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]

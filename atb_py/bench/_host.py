@@ -2,6 +2,7 @@
 
 import compileall
 import itertools
+import re
 import subprocess
 import sys
 import time
@@ -47,7 +48,7 @@ def host_rows(model: str, only: str, rounds: int) -> Iterator[Row]:
         "first token": _first_token,
         "peak memory": _peak_memory,
     }.items():
-        if only.lower() in name:
+        if re.search(only, name, re.IGNORECASE):
             yield from measure(str(find_folder(model)), rounds)
 
 

@@ -1,6 +1,7 @@
 """A language model on the CPU, against llama.cpp and transformers."""
 
 import math
+import re
 import time
 from collections.abc import Iterator
 from functools import cache, partial
@@ -53,7 +54,7 @@ def model_rows(model: str, peers: Path, only: str, rounds: int) -> Iterator[Row]
             _check_text(llm, f"llama.cpp {weights}", llama.complete(weights, _PROMPT, _CHECKED_TOKENS))
         return llm
 
-    for run in (run for run in _RUNS if only.lower() in run.name):
+    for run in (run for run in _RUNS if re.search(only, run.name, re.IGNORECASE)):
         llm, settings = load(run.int8), {}
         if run.against_transformers:
             if not find_spec("transformers"):
@@ -61,7 +62,7 @@ def model_rows(model: str, peers: Path, only: str, rounds: int) -> Iterator[Row]
             settings = _transformers_trials(llm, model, run)
         elif llama.available:
             settings = llama.trials(int8=run.int8, sequences=run.sequences, context=run.context, tokens=run.tokens)
-        peer = best(interleave(settings, 2 if rounds > 3 else 1)) if settings else ""
+        peer = best(interleave(settings, 1 + rounds // 6)) if settings else ""
         ours = partial(_time_ours, llm, run)
         ours()
         floor, least = _floor(llm, run, reading, multiplying)

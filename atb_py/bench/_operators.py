@@ -1,5 +1,6 @@
 """Single operators on the CPU, against the best of torch eager and torch.compile."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -19,7 +20,7 @@ _PEER_SLACK = 8
 
 def operator_rows(only: str, rounds: int, *, compiled: bool) -> Iterator[Row]:
     for workload in workloads():
-        if only.lower() in workload.name.lower():
+        if re.search(only, workload.name, re.IGNORECASE):
             torch.manual_seed(0)
             with torch.no_grad():
                 row = _measure(workload, rounds, compiled)

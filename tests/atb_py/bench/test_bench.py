@@ -1,0 +1,39 @@
+"""The benchmarks' bookkeeping. Speed itself is never asserted."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from typer.testing import CliRunner
+
+import atb_py as atb
+from atb_py._cli import app
+from atb_py.bench import _operators
+from atb_py.bench._timing import Figure, interleave
+from atb_py.bench._workloads import workloads
+
+
+def test_contenders_take_turns():
+    turns = []
+
+    def trial(name, times):
+        return lambda: turns.append(name) or times.pop()
+
+    figures = interleave({"a": trial("a", [1.0, 2.0, 9.0]), "b": trial("b", [4.0] * 3)}, 3)
+    assert turns == ["a", "b"] * 3
+    assert figures == {"a": Figure(2.0, 2.0), "b": Figure(4.0, 0.0)}
+
+
+def test_json_gives_the_ratio_of_the_medians():
+    run = CliRunner().invoke(app, ["bench", "ops", "--only", "1 token$", "--rounds", "1", "--no-compile", "--json"])
+    rows = json.loads(run.stdout)["rows"]
+    assert [row["name"] for row in rows] == ["add + RmsNorm, 1 token", "Rope, 1 token", "SwiGLU, 1 token"]
+    for row in rows:
+        assert row["ratio"] == row["theirs"]["median"] / row["ours"]["median"]
+
+
+@pytest.mark.parametrize("wrong", [lambda x, out=None: atb.swiglu(x) * 1.05, lambda x, out=None: atb.swiglu(x)[:, 1:]])
+def test_a_wrong_result_is_not_timed(wrong):
+    workload = next(workload for workload in workloads() if workload.name == "SwiGLU, 1 token")
+    with pytest.raises(atb.AtbError, match="their time means nothing"):
+        _operators._measure(replace(workload, ours=wrong), 1, compiled=False)
