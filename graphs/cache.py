@@ -1,8 +1,10 @@
 """The bounded plan cache: from a call's tensors to what runs them."""
 
+import gc
 import os
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -21,6 +23,18 @@ os.register_at_fork(
     after_in_parent=_planning.release,
     after_in_child=_planning._at_fork_reinit,  # type: ignore[attr-defined]
 )
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """Planning makes many objects and little garbage, so the collector would only walk them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Entry(NamedTuple):
@@ -55,7 +69,7 @@ class PlanCache:
 
     def runner(self, static: Hashable, specs: Specs, device: torch.device, function: Function) -> Runner:
         key = (static, device, *(spec and (spec.dtype, spec.rank, is_dense(spec)) for spec in specs))
-        with _planning:
+        with _planning, _without_collections():
             family = self._families.get(key) or Family(function, specs, device)
             compiled, values = family.find(specs)
             self._keep(self._families, key, family)

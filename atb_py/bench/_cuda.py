@@ -1,5 +1,6 @@
 """Operators and decode on a GPU, against torch eager and torch.compile. Nothing is downloaded."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -41,7 +42,7 @@ _LOGITS_ERROR = 0.1  # of their norm: two bf16 runs differ by a few hundredths, 
 
 def operator_rows(device: torch.device, only: str, rounds: int, *, compiled: bool) -> Iterator[Row]:
     for workload in workloads():
-        if only.lower() in workload.name.lower():
+        if re.search(only, workload.name, re.IGNORECASE):
             torch.manual_seed(0)
             with torch.no_grad():
                 row = _operator_row(workload, device, rounds, compiled)
@@ -112,7 +113,7 @@ def decode_rows(device: torch.device, config: Mapping[str, Any], only: str, roun
     readers = (graphed(data.sum), graphed(data.max), graphed(data.clone))
     for sequences in (1, 16):
         name = f"decode, {config['num_hidden_layers']} layers, batch {sequences}"
-        if only.lower() not in name:
+        if not re.search(only, name, re.IGNORECASE):
             continue
         prompts = torch.randint(config["vocab_size"], (sequences, _CONTEXT))
         contenders = {"ours": _Ours(decoder, prompts), **_peers(stock, prompts.to(device))}
