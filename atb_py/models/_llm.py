@@ -164,7 +164,7 @@ class LLM:
         for message in messages:
             valid = isinstance(message, Mapping) and message.keys() >= {"role", "content"}
             expect(valid, "messages", "dicts with a role and a content", repr(message))
-        return self._text.encode_chat(messages)
+        return self._token_ids(self._text.encode_chat(messages))
 
     def _token_ids(self, prompt: Any) -> list[int]:
         ids = self._text.encode(prompt) if isinstance(prompt, str) else _integers(prompt)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from functools import cached_property
@@ -45,8 +46,10 @@ class Text:
         template = read_text(path) if path.exists() else self._config.get("chat_template")
         if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
             template = {entry.get("name"): entry.get("template") for entry in template}.get("default")
-        valid = isinstance(template, str | None)
-        expect(valid, "tokenizer_config.json: chat_template", "a template, or a list of named ones", repr(template))
+        # An empty file, or a template's name in place of the template, would drop the prompt.
+        valid = template is None or (isinstance(template, str) and "messages" in template)
+        place = path.name if path.exists() else "tokenizer_config.json: chat_template"
+        expect(valid, place, "a Jinja template that reads `messages`", reprlib.repr(template))
         return template
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:

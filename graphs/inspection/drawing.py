@@ -1,4 +1,4 @@
-"""Draws a graph as SVG, laid out by Graphviz, with what repeats drawn once."""
+"""Draws a graph as SVG, laid out by Graphviz, with what repeats drawn once. Views cost nothing, and are left out."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -11,13 +11,13 @@ from atb_py.tiling._errors import AtbError, printable
 
 _MAX_NODES = 500  # after folding; the layout of more takes minutes, and cannot be read
 _TEXT = {"fontname": "Helvetica", "fontsize": 10}
-_BOX = {"shape": "box", "style": "filled,rounded", "height": 0.2, "margin": "0.1,0.04", "color": "#8c98a8"}
-_PLAIN, _FUSED, _VIEW, _END = "#e6edf7", "#bfe8cf", "#ffffff", "#fdf0cd"
+_BOX = {"shape": "box", "style": "filled,rounded", "height": 0.2, "margin": "0.05,0.03", "color": "#8c98a8"}
+_PLAIN, _FUSED, _END = "#e6edf7", "#bfe8cf", "#fdf0cd"
 
 
 def draw(graph: Graph, input_names: Sequence[str], symbols: Sequence[int]) -> str | None:
     """None if the graph is too large."""
-    canvas, nodes = _new_canvas(), graph.nodes()
+    canvas, nodes = _new_canvas(), [node for node in graph.nodes() if not isinstance(node.op, ViewOp)]
     runs = fold([_signature(node, symbols) for node in nodes])
     if sum(run.period for run in runs) > _MAX_NODES:
         return None
@@ -32,20 +32,21 @@ def draw(graph: Graph, input_names: Sequence[str], symbols: Sequence[int]) -> st
         owner = canvas.add_subgraph(name=f"cluster{run.start}", **frame) if run.times > 1 else canvas
         for i in run.shown:
             node = nodes[i]
-            colour = _VIEW if isinstance(node.op, ViewOp) else _FUSED if ".." in node.name else _PLAIN
-            label = _label(f"{node.op.name}  {shapes(node.outputs)}", node.name)
-            owner.add_node(i, label=label, fillcolor=colour, tooltip=_label(f"from {shapes(node.given)}"))
+            label = _label(node.op.name, shapes((node.outputs + node.written)[:1]))
+            tooltip = _label(node.name, f"from {shapes(node.given)}", f"to {shapes(node.outputs + node.written)}")
+            owner.add_node(i, label=label, tooltip=tooltip, fillcolor=_FUSED if ".." in node.name else _PLAIN)
 
     names = dict(zip(graph.inputs, [*input_names, *["captured"] * len(graph.inputs)], strict=False))
 
     def connect(value: Value, target: int | str, *, is_repeat: bool = False) -> None:
+        value = value.root
         if value.producer:
             source = place[value.producer]
             loops = isinstance(target, int) and source >= target
             canvas.add_edge(source, target, **({"style": "dashed", "constraint": False} if loops else {}))
         elif value in names and not is_repeat:
             name = f"input {graph.inputs.index(value)}"
-            canvas.add_node(name, label=_label(names[value], shapes([value])), fillcolor=_END)
+            canvas.add_node(name, label=_label(names[value]), tooltip=shapes([value]), fillcolor=_END)
             canvas.add_edge(name, target)
 
     for i, node in enumerate(nodes):
@@ -66,7 +67,7 @@ def _new_canvas() -> Any:
         from pygraphviz import AGraph
     except ImportError as error:
         raise AtbError("the HTML page needs pygraphviz: install atb-py with its `explain` extra") from error
-    canvas = AGraph(name="graph", directed=True, bgcolor="transparent", ranksep=0.2, nodesep=0.15)
+    canvas = AGraph(name="graph", directed=True, bgcolor="transparent", ranksep=0.2, nodesep=0.1)
     canvas.node_attr.update(_BOX, **_TEXT)
     canvas.edge_attr.update(color="#667385", arrowsize=0.6)
     return canvas

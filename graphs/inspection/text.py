@@ -48,7 +48,9 @@ def note_lines(notes: Iterable[Note]) -> list[str]:
 
 
 def split_of(task: Tiling | HostTask) -> str:
-    return f"{task.blocks} blocks" if isinstance(task, Tiling) else "in Python"
+    if isinstance(task, HostTask):
+        return "in Python"
+    return "1 block" if task.blocks == 1 else f"{task.blocks} blocks"
 
 
 def _launch_lines(schedule: Schedule) -> Iterator[str]:

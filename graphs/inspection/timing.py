@@ -11,7 +11,7 @@ import torch
 from atb_py.graphs.inspection.floors import Machine, Work, measure_machine, seconds, work_of
 from atb_py.graphs.runner import Runner
 from atb_py.graphs.sizes import evaluate_spec
-from atb_py.kernels.schedule import ALIGNMENT, TORCH_DTYPES, Schedule, Step, tensor_at
+from atb_py.kernels.schedule import ALIGNMENT, TORCH_DTYPES, Executable, Schedule, Step, tensor_at
 from atb_py.tiling._spec import TensorSpec
 from atb_py.tiling._struct import Tiling, layout
 
@@ -38,12 +38,17 @@ def measure(runner: Runner, inputs: Sequence[torch.Tensor]) -> Timing:
 
     # Calling an empty schedule costs what a launch pays for being called alone.
     empty, whole = launcher.prepare(replace(schedule, steps=[], first_checks=[])), launcher.prepare(schedule)
+
+    def timed(part: Executable) -> float:
+        empty.run(tensors, workspace)  # the launch before may have pushed Python's own code out of the caches
+        return seconds(launcher.device, part.run, tensors, workspace)
+
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + _SECONDS
     while len(rounds) < _MIN_ROUNDS or (len(rounds) < _MAX_ROUNDS and time.perf_counter() < deadline):
-        parts = [seconds(launcher.device, part.run, tensors, workspace) for part in (*stepwise.launches, empty, empty)]
+        parts = list(map(timed, (*stepwise.launches, empty)))
         rounds.append([*parts, seconds(launcher.device, whole.run, tensors, None)])
-    *launches, _, overhead, total = map(median, zip(*rounds, strict=True))
+    *launches, overhead, total = map(median, zip(*rounds, strict=True))
 
     machine = measure_machine(launcher.device, sum(work.nbytes for work in works))
     return Timing(total, [max(t - overhead, 0) for t in launches], list(map(machine.floor, works)), machine)
