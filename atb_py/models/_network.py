@@ -18,6 +18,7 @@ from atb_py.ops._op import Op
 from atb_py.ops.all_gather import AllGather
 from atb_py.ops.all_reduce import AllReduce
 from atb_py.ops.linear_parallel import LinearParallel
+from atb_py.tiling._errors import expect
 
 
 class Batch(NamedTuple):
@@ -42,9 +43,11 @@ class Network:
         self.embedding_rows = shard.embedding_rows().to(device) if self.ranks.size > 1 else None
 
     def body(self, batch: Batch, kv: KVMemory) -> Tensor:
+        layers = self.config.num_hidden_layers
+        expect(len(kv) == layers, "kv", f"K and V for each of {layers} layers", len(kv))
         x = self._embed(batch.token_ids)
         tables = self._rope_tables(batch.positions)
-        for i in range(self.config.num_hidden_layers):
+        for i in range(layers):
             layer = f"model.layers.{i}"
             h = self._norm(x, f"{layer}.input_layernorm")
             x = x + self._attention(h, f"{layer}.self_attn", batch, kv[i], tables, self.config.window(i))

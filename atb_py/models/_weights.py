@@ -62,6 +62,8 @@ def as_constants(
     if tied:
         del shapes[HEAD]
     pieces = {name: stored_pieces(config.model_type, name, shape, found) for name, shape in shapes.items()}
+    if tied and HEAD in found and EMBEDDING not in found:  # of two names for one tensor, safetensors saves either
+        pieces[EMBEDDING] = {HEAD: shapes[EMBEDDING]}
     stored = {name: shape for group in pieces.values() for name, shape in group.items()}
     _check(config, stored, found)
 

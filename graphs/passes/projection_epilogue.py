@@ -22,6 +22,9 @@ def _sums_with_linear(node: Node) -> list[tuple[Node, Value]]:
 @rule("bias into the projection", Elementwise)
 def bias(node: Node, rewrite: Rewrite) -> None:
     for linear, addend in _sums_with_linear(node):
+        # A residual of one row looks like a bias. Taking it for one would tie the program to that row count.
+        if not all(isinstance(size, int) for size in addend.shape[:-1]):
+            continue
         x, weight = linear.given[:2]
         is_vector = addend.shape[-1:] == weight.shape[-2:-1] and all(map(is_unit, addend.shape[:-1]))
         if is_plain_linear(linear) and not linear.input("bias") and is_vector:

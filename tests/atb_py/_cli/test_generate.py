@@ -1,5 +1,6 @@
 import io
 import re
+import subprocess
 import sys
 
 import atb_py as atb
@@ -31,3 +32,12 @@ def test_a_damaged_model_gets_one_line(folder, command):
         f"atb: {folder}/config.json: expected a JSON object, got list",
         ("", ""),
     )
+
+
+def test_it_imports_neither_torchs_compiler_nor_transformers(tiny):
+    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from atb_py._cli import main; main()"
+    arguments = ["generate", tiny[0], "Hi", "--max-new-tokens=3"]
+    run = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True)
+    modules = set(run.stdout.splitlines()[-1].split())
+    assert "tokenizers" in modules
+    assert not modules & {"transformers", "torch._dynamo", "torch._inductor", "sympy", "triton"}

@@ -60,6 +60,13 @@ def test_a_config_saved_on_windows(tiny, folder, encoding):
     assert torch.equal(atb.LLM(folder).logits(IDS), atb.LLM(tiny[0]).logits(IDS))
 
 
+@pytest.mark.parametrize("dropped", [EMBEDDING, HEAD])
+def test_tied_weights_are_saved_under_either_name(tiny, folder, edit_json, edit_weights, dropped):
+    edit_json(tie_word_embeddings=True)
+    edit_weights({dropped: None})
+    assert_as_in_transformers(folder, tiny[1])
+
+
 def test_mixed_dtypes_and_an_old_rope_buffer(tiny, folder, edit_weights):
     dtypes, weights = [torch.float16, torch.bfloat16, torch.float32, torch.float64], tiny[1].state_dict()
     mixed = {name: x.to(dtypes[i % 4]) for i, (name, x) in enumerate(weights.items())}
@@ -134,6 +141,7 @@ def test_weights_are_refused_by_name(folder, edit_weights, changes, message):
         ("chat_template.jinja", None, "no chat template"),
         ("chat_template.jinja", lambda data: data.decode().encode("utf-16"), "chat_template.jinja: not valid UTF-8"),
         ("chat_template.jinja", lambda _: b"{{ messages | length // 0 }}", "chat template failed"),
+        ("chat_template.jinja", lambda _: b"", "chat_template.jinja: expected a Jinja template"),
         ("chat_template.jinja", lambda _: b"{{ messages.append(1) }}", "chat template failed.*unsafe"),
     ],
 )
@@ -154,7 +162,7 @@ def test_templates_in_their_other_forms(tiny, folder, edit_json):
     for form in (template, marked, named):
         edit_json("tokenizer_config.json", chat_template=form, bos_token={"content": "<s>"})
         assert atb.LLM(folder)._chat_ids("a") == atb.LLM(tiny[0])._chat_ids("a")
-    edit_json("tokenizer_config.json", chat_template=["a"])
+    edit_json("tokenizer_config.json", chat_template="chatml")
     assert_refused(folder, "tokenizer_config.json: chat_template")
 
 

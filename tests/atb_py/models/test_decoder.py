@@ -96,3 +96,10 @@ def test_a_bad_index_is_refused_before_anything_is_written(tiny, field, value):
     with pytest.raises(atb.AtbError, match=f"got {value}"):
         decoder.step(step, kv)
     assert kv[0][0]._base.isnan().all()
+
+
+@pytest.mark.parametrize("layers", [1, 3])
+def test_memory_for_another_number_of_layers_is_refused(tiny, layers):
+    decoder = atb.Decoder.load(tiny[0])
+    with pytest.raises(atb.AtbError, match=f"kv: expected K and V for each of 2 layers, got {layers}"):
+        decoder.step(batch((1, 0, 5)), memory(decoder.kv_spec._replace(layers=layers)))

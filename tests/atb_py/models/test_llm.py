@@ -5,6 +5,7 @@ import torch
 from transformers import AutoTokenizer
 
 import atb_py as atb
+from atb_py.graphs.compiler import Compiled
 from atb_py.graphs.runner import Runner
 from atb_py.kernels.cpu import _native
 
@@ -58,6 +59,13 @@ def test_a_warm_step_is_one_native_call_and_no_new_plan(tiny, monkeypatch):
     runs = count_calls(monkeypatch, _native.Executable, "run")
     llm.generate(["xyz"], max_new_tokens=1000)
     assert (len(plans), len(runs)) == (0, 1000)
+
+
+def test_the_program_made_at_loading_serves_every_batch(tiny, monkeypatch):
+    llm = atb.LLM(tiny[0])
+    programs = count_calls(monkeypatch, Compiled, "__init__")
+    llm.generate(PROMPTS, max_new_tokens=3)
+    assert not programs
 
 
 def test_a_stream_joins_up_to_the_text(tiny, llm):
