@@ -12,6 +12,7 @@ from atb_py.graphs.operation import Operation
 from atb_py.graphs.passes import Options
 from atb_py.graphs.separation import Separation
 from atb_py.graphs.traced import record
+from atb_py.graphs.tracing import MAX_NODES, check_size
 from atb_py.ops._param import Param, ParamError
 from atb_py.ops.reshape import Reshape
 from atb_py.tiling._errors import AtbError, expect, naming
@@ -136,8 +137,9 @@ class Builder:
         self._check_name(name)
         self._outputs.append(name)
 
-    def build(self, *, fuse: bool = True) -> Operation:
+    def build(self, *, fuse: bool = True, max_nodes: int = MAX_NODES) -> Operation:
         with naming(self._name):
+            check_size(len(self._steps), max_nodes)
             steps, inputs, outputs = self._sorted_steps(), tuple(self._inputs), tuple(self._outputs)
 
         def body(tensors: Sequence[Any]) -> tuple[None, Sequence[Any]]:
@@ -150,7 +152,8 @@ class Builder:
                     values[name] = results[place]
             return None, separation.drop_needless_copies([values[name] for name in outputs])
 
-        return Operation._of(Function(self._name, inputs, body, options=Options(fuse=fuse)), len(outputs))
+        options = Options(fuse=fuse, max_nodes=max_nodes)
+        return Operation._of(Function(self._name, inputs, body, options=options), len(outputs))
 
     def _check_name(self, name: object) -> None:
         if not isinstance(name, str):

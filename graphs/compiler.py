@@ -37,9 +37,9 @@ class Function:
     varying: dict[str, dict[int, str]] = field(default_factory=dict)
 
     def trace(self, specs: Specs, device: torch.device) -> tuple[Tracer, Any]:
-        tracer = Tracer(device, self.snapshots)
+        tracer = Tracer(device, self.snapshots, self.options.max_nodes)
         inputs = [Traced(tracer, value) if value else None for value in map(tracer.add_input, specs)]
-        with torch.no_grad(), tracer.as_current():
+        with torch.no_grad(), tracer.as_current(), tracer.eager:
             structure, results = self.body(inputs)
         tracer.finish([value_of(tracer, result) for result in results])
         return tracer, structure
@@ -62,6 +62,7 @@ class Compiled:
         with naming(function.name):
             launcher = launcher_for(device)
         tracer, self.structure = function.trace(symbolic, device)
+        self._symbols.tracing = False
         self.graph: Graph = tracer.graph
         self.state = tracer.state
         with torch.inference_mode(False), torch.no_grad():

@@ -7,7 +7,9 @@ from functools import partial
 
 import torch
 
+from atb_py.graphs.eager import Versions, version_of
 from atb_py.kernels.schedule import ALIGNMENT, Launcher, tensor_at
+from atb_py.tiling._errors import AtbError
 from atb_py.tiling._platform import round_up
 from atb_py.tiling._spec import TensorSpec
 
@@ -90,10 +92,20 @@ class Snapshots:
 
     def __init__(self) -> None:
         self._by_storage = weakref.WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, Constant]]()
+        self._versions = Versions()
+
+    def note_read(self, storage: torch.UntypedStorage, version: int) -> None:
+        """A new plan must not take newer values than the old plans have."""
+        if version > self._versions.setdefault(storage, version):
+            raise AtbError(
+                "a captured tensor has changed since the graph's first call, and this call would need its old values; "
+                "make the graph again, or pass the tensor as an argument"
+            )
 
     def of(self, tensor: torch.Tensor) -> Constant:
         known = self._by_storage.setdefault(tensor.untyped_storage(), {})
         if (key := memory_key(tensor)) not in known:
+            self.note_read(tensor.untyped_storage(), version_of(tensor))
             known[key] = Constant(TensorSpec(tensor.shape, tensor.dtype), tensor.detach)
             known[key]._borrowed = True
         return known[key]

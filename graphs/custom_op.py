@@ -12,7 +12,7 @@ from atb_py.graphs.signature import check_tensor
 from atb_py.graphs.traced import record, tracer_of
 from atb_py.ops._op import Op
 from atb_py.tiling._errors import AtbError, expect
-from atb_py.tiling._spec import TensorSpec
+from atb_py.tiling._spec import FLOATS, TensorSpec
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,6 +42,13 @@ class _Custom(Op):
         _, results = _call(self.function, self.arguments, tensors)
         if versions != [tensor._version for tensor in tensors]:
             raise AtbError("a custom op must not write its inputs")
+        for result, spec in zip(results, self.specs, strict=False):
+            expect(
+                result.is_floating_point() == (spec.dtype in FLOATS),
+                "a result",
+                f"{spec.dtype}, as planned",
+                result.dtype,
+            )
         return results
 
 
@@ -78,12 +85,13 @@ def custom_op(function: Callable[..., Any] | None = None, *, infer: Callable[...
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         tensors: list[Any] = []
         arguments = nesting.flatten((args, kwargs), tensors)
-        if not tracer_of(tensors):
+        if not (tracer := tracer_of(tensors)):
             return function(*args, **kwargs)
         if infer:
             structure, specs = _call(infer, arguments, [TensorSpec(x.shape, x.dtype) for x in tensors])
         else:
-            structure, specs = _rehearse(function, arguments, tensors)
+            with tracer.eager.paused():
+                structure, specs = _rehearse(function, arguments, tensors)
         op = _Custom(function, arguments, len(tensors), specs)
         for path, leaf in nesting.leaves(structure, "result"):
             expect(leaf is None or leaf[1] is None, f"{op.name}: {path}", "a tensor", leaf and leaf[0].__name__)

@@ -13,6 +13,7 @@ from atb_py.graphs.compiler import Function
 from atb_py.graphs.explain import Explanation
 from atb_py.graphs.operation import Operation
 from atb_py.graphs.passes import Options
+from atb_py.graphs.tracing import MAX_NODES
 from atb_py.tiling._errors import AtbError, expect
 
 
@@ -23,8 +24,7 @@ class FunctionGraph(Operation):
         self, function: Callable[..., Any], options: Options, varying: dict[str, dict[int, str]] | None = None
     ) -> None:
         functools.update_wrapper(self, function, updated=())
-        signature = inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
-        names = [p.name for p in signature.parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        names = _positional_names(function.forward if isinstance(function, torch.nn.Module) else function)
         name = getattr(function, "__name__", type(function).__name__)
         base = Function(name, names, lambda _: (None, ()), options=options, varying=varying or {})
         self._adopt(base, 0, specialize=functools.partial(_specialize, base, function))
@@ -68,6 +68,14 @@ class FunctionGraph(Operation):
         return nesting.flatten((tuple(inputs), {}), tensors), tensors
 
 
+def _positional_names(function: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except ValueError:  # torch's built-in functions have no signature
+        return []
+    return [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+
+
 def _specialize(base: Function, function: Callable[..., Any], structure: nesting.Structure) -> Function:
     """The function for arguments nested in this way."""
     (_, positional), (_, named) = structure[1]
@@ -89,15 +97,15 @@ def _specialize(base: Function, function: Callable[..., Any], structure: nesting
 
 
 @overload
-def graph(function: Callable[..., Any], *, fuse: bool = True) -> FunctionGraph: ...
+def graph(function: Callable[..., Any], *, fuse: bool = True, max_nodes: int = MAX_NODES) -> FunctionGraph: ...
 @overload
-def graph(*, fuse: bool = True) -> Callable[[Callable[..., Any]], FunctionGraph]: ...
-def graph(function: Callable[..., Any] | None = None, *, fuse: bool = True) -> Any:
+def graph(*, fuse: bool = True, max_nodes: int = MAX_NODES) -> Callable[[Callable[..., Any]], FunctionGraph]: ...
+def graph(function: Callable[..., Any] | None = None, *, fuse: bool = True, max_nodes: int = MAX_NODES) -> Any:
     """Makes a fused, planned graph of a function of unit calls and tensor arithmetic.
 
     Tensors that the function captures are constants, copied at the first call, unless the graph writes them.
     """
     if function is None:
-        return functools.partial(graph, fuse=fuse)
+        return functools.partial(graph, fuse=fuse, max_nodes=max_nodes)
     expect(callable(function), "graph: function", "a function", type(function).__name__)
-    return FunctionGraph(function, Options(fuse=fuse))
+    return FunctionGraph(function, Options(fuse=fuse, max_nodes=max_nodes))

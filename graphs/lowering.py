@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -105,6 +106,7 @@ class Lowerer:
                 self._check_writable(name, value, view)
                 inputs[i] = usable = self.rows(view)
                 stand_ins += [] if usable.buffer is view.buffer else [(usable, view)]
+        inputs = self._apart_from_writes(op, inputs) if op.writes else inputs
         if not self.try_kernels(op, *inputs, *outputs):
             self.call(f"torch: {op.name}", _Reference(op), *inputs, *outputs)
         for stand_in, view in stand_ins:
@@ -121,6 +123,16 @@ class Lowerer:
             del self.launches[before:]
             return False
         return True
+
+    def _apart_from_writes(self, op: Op, inputs: list[View | None]) -> list[View | None]:
+        """Copies the inputs that the op might overwrite while it reads them."""
+        named = list(zip(op.input_names, inputs, strict=True))
+        written = [(name, view) for name, view in named if view and name in op.writes]
+        for (first, a), (second, b) in combinations(written, 2):
+            same = a.buffer is b.buffer and a.offset == b.offset and a.numel and b.numel
+            expect(not same, second, "its own memory, as it is written in place", f"{first}'s")
+        buffers = {view.buffer for _, view in written}
+        return [self._dense(x) if x and x.buffer in buffers and name not in op.writes else x for name, x in named]
 
     def _check_writable(self, name: str, value: Value, view: View) -> None:
         repeats = any(stride == 0 and size > 1 for size, stride in zip(view.shape, view.strides, strict=True))

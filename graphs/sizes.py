@@ -26,6 +26,7 @@ class Symbols:
         self.values: list[int] = []
         self._guards: set[tuple[_Terms, _Relation, bool]] = set()
         self._closed = False
+        self.tracing = True  # users' code is running, not the planner's
 
     def new(self, value: int) -> int:
         self.values.append(value)
@@ -135,7 +136,8 @@ class Size:
         return not self.symbols.decide(self.terms, operator.eq)
 
     def __hash__(self) -> int:
-        return hash(self.terms)
+        # To users a size must equal its int even in a set, and a lookup that misses compares nothing.
+        return hash(int(self)) if self.symbols.tracing else hash(self.terms)
 
     def __repr__(self) -> str:
         return " + ".join("*".join([str(factor), *(f"s{i}" for i in product)]) for product, factor in self.terms)

@@ -28,6 +28,7 @@ from atb_py.tiling.elementwise import Opcode
 
 # Methods that torch would hand over with a real tensor as `self`, which they cannot index or write.
 _NOT_ON_A_TENSOR = ("__getitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__")
+_COMPARISONS = (Opcode.LESS, Opcode.GREATER, Opcode.EQUAL)
 
 
 class _UntraceableError(AtbError, AttributeError):
@@ -60,6 +61,8 @@ def _unary(opcode: Opcode) -> Callable[["Traced"], "Traced"]:
 def _binary(opcode: Opcode, reflected: bool = False) -> Callable[[Any, Any], "Traced"]:
     def method(a: Any, b: Any) -> "Traced":
         a, b = (int(x) if isinstance(x, Size) else x for x in ((b, a) if reflected else (a, b)))
+        if opcode in _COMPARISONS and isinstance(b, int | float) and a.dtype.is_floating_point:
+            b = torch.tensor(b, dtype=a.dtype, device="cpu").item()  # as in torch, bfloat16(0.1) == 0.1
         if isinstance(b, int | float):
             return record(with_scalar(opcode, b), a)[0]
         if isinstance(a, int | float):
@@ -76,7 +79,10 @@ def _in_place(opcode: Opcode) -> Callable[["Traced", Any], "Traced"]:
         ops = [node.op for node in (self.value.producer, *self.value.users) if node]
         if not self.value.producer or any(isinstance(op, ViewOp) for op in ops):
             raise AtbError("in-place arithmetic on an input or a view cannot be traced; write x = x + y")
-        self.value = _binary(opcode)(self, other).to(self.dtype).value
+        result = _binary(opcode)(self, other)
+        fits = result.shape == self.shape and torch.can_cast(result.dtype, self.dtype)
+        expect(fits, "in-place arithmetic", f"a result that fits {self.value.spec}", result.value.spec)
+        self.value = result.to(self.dtype).value
         return self
 
     return method

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from atb_py.graphs.constants import Constant, Snapshots, memory_key
+from atb_py.graphs.eager import EagerReads
 from atb_py.graphs.graph import Graph, Node, Value, complete_inputs, label
 from atb_py.graphs.signature import check_tensor
 from atb_py.ops._op import Composed, Op
@@ -17,10 +18,19 @@ from atb_py.tiling._spec import TensorSpec
 # For ops without inputs, which cannot lead to their graph.
 current_tracer: "ContextVar[Tracer]" = ContextVar("current_tracer")
 
+# A loop that never ends is stopped within seconds, and the largest models stay far below this.
+MAX_NODES = 100_000
+
+
+def check_size(nodes: int, limit: int) -> None:
+    if nodes > limit:
+        raise AtbError(f"the graph exceeds the limit of {limit:,} nodes; raise max_nodes in atb.graph or Builder.build")
+
 
 class Tracer:
-    def __init__(self, device: torch.device, snapshots: Snapshots) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, snapshots: Snapshots, max_nodes: int = MAX_NODES) -> None:
+        self.device, self._max_nodes = device, max_nodes
+        self.eager = EagerReads()
         self.graph = Graph()
         self.constants: list[Constant] = []
         self.state: list[torch.Tensor] = []  # captured tensors that the graph writes: inputs, not constants
@@ -78,6 +88,7 @@ class Tracer:
                 return self._expand(op, inputs, name)
 
             return list(op.compose(emit, *complete_inputs(op, inputs)))
+        check_size(len(self.graph.dag) + 1, self._max_nodes)
         node = Node(op, inputs, name)
         self.graph.add(node)
         self.written += [value.root for value in node.written]
@@ -89,6 +100,11 @@ class Tracer:
         self.graph.order_effects()
         captured = self._captured.values()
         written = {tensor.untyped_storage() for value, tensor, _ in captured if value.is_written}
+        if not written.isdisjoint(self.eager.versions):
+            raise AtbError(
+                "a captured tensor that the graph writes is also read by a step without traced inputs, "
+                "which would run only once; pass it as an argument"
+            )
         for value, tensor, snapshots in captured:
             if tensor.untyped_storage() in written:
                 self.graph.inputs.append(value)
@@ -96,4 +112,6 @@ class Tracer:
             else:
                 value.constant = snapshots.of(tensor)
                 self.constants.append(value.constant)
+        for storage, version in self.eager.versions.items():
+            self._scopes[0][1].note_read(storage, version)
         return self.graph

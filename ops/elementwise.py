@@ -1,5 +1,6 @@
 """The element-wise op: a small program over broadcast inputs. Elewise, Activation and tracing all make it."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -115,6 +116,8 @@ def plain(opcode: Opcode, dtype: DType | None = None) -> Elementwise:
 
 def constant(value: float) -> Instruction:
     whole = value if isinstance(value, int) and -(2**63) <= value < 2**63 else 0
+    if value == 0 and math.copysign(1, value) < 0:
+        whole = -1  # unused in a float program; it keeps -0.0 from comparing equal to 0.0, and being merged with it
     return Instruction(Opcode.CONSTANT, constant=float(value), integer=whole)
 
 

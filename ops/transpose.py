@@ -26,6 +26,11 @@ class TransposeParam(Param):
 class Transpose(ViewOp):
     perm: tuple[int, ...]
 
+    def __post_init__(self) -> None:
+        """One spelling for each permutation, so that fusions recognise it."""
+        rank = len(self.perm)
+        object.__setattr__(self, "perm", tuple(axis + rank if -rank <= axis < 0 else axis for axis in self.perm))
+
     @classmethod
     def swapping(cls, rank: int, first: int, second: int) -> "Transpose":
         perm = list(range(rank))

@@ -10,6 +10,7 @@ from atb_py.graphs.passes import (
     pack_weights,
     plain_rms_norm,
     plain_rope,
+    plain_swiglu,
     projection_epilogue,
     quantize_in_producer,
     residual_norm,
@@ -21,6 +22,7 @@ from atb_py.graphs.passes import (
 )
 from atb_py.graphs.passes.cleanup import fold_constants, remove_dead, remove_repeated
 from atb_py.graphs.passes.rewriting import Report, Rule, apply_rule
+from atb_py.graphs.tracing import MAX_NODES
 from atb_py.kernels.schedule import Launcher
 
 
@@ -29,6 +31,7 @@ class Options:
     fuse: bool = True
     reuse_memory: bool = True
     int8_weights: bool = False
+    max_nodes: int = MAX_NODES
 
 
 # Large patterns go before the small ones that would take their parts.
@@ -41,6 +44,7 @@ _FUSIONS = (
     trig.trig,
     projection_epilogue.bias,
     projection_epilogue.gate_and_up,
+    plain_swiglu.plain_swiglu,
     projection_epilogue.swiglu,
     sibling_projections.sibling_projections,
     projection_epilogue.residual,

@@ -59,7 +59,8 @@ def _is_foldable(node: Node) -> bool:
 
 def _compute(op: Op, places: tuple[bool, ...], index: int, dtype: DType, *tensors: torch.Tensor) -> torch.Tensor:
     given = iter(tensors)
-    return op.reference(*(next(given) if place else None for place in places))[index].to(TORCH_DTYPES[dtype])
+    with torch.autocast(tensors[0].device.type, enabled=False):
+        return op.reference(*(next(given) if place else None for place in places))[index].to(TORCH_DTYPES[dtype])
 
 
 def _undo(op: Op) -> Undo | None:

@@ -64,4 +64,6 @@ def _inputs(group: Sequence[Node]) -> list[Value]:
 def _would_repeat_work(node: Node, root: Node) -> bool:
     """A costly function of a small tensor is better done once than for each element that it is broadcast to."""
     axes = [sum(not is_unit(size) for size in n.outputs[0].shape) for n in (node, root)]
-    return axes[0] < axes[1] and any(i.opcode in _COSTLY for i in op_of(node, Elementwise).program)
+    # The ranks tell even in a batch of one, which must round where larger batches do.
+    smaller = axes[0] < axes[1] or node.outputs[0].spec.rank < root.outputs[0].spec.rank
+    return smaller and any(i.opcode in _COSTLY for i in op_of(node, Elementwise).program)

@@ -27,7 +27,9 @@ def bias(node: Node, rewrite: Rewrite) -> None:
             continue
         x, weight = linear.given[:2]
         is_vector = addend.shape[-1:] == weight.shape[-2:-1] and all(map(is_unit, addend.shape[:-1]))
-        if is_plain_linear(linear) and not linear.input("bias") and is_vector:
+        # A residual of one row looks like a bias, but must be treated as in any other batch.
+        is_bias = is_vector and (addend.constant or addend.shape != node.outputs[0].shape)
+        if is_plain_linear(linear) and not linear.input("bias") and is_bias:
             rewrite.take(linear)
             rewrite.replace(node.outputs, rewrite.emit(linear.op, x, weight, addend))
             return
