@@ -4,6 +4,8 @@ import subprocess
 import sys
 import textwrap
 from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -72,3 +74,14 @@ def threads(count):
 def run_python(source):
     """For what may crash or hang."""
     return subprocess.run([sys.executable, "-c", textwrap.dedent(source)], capture_output=True, text=True, timeout=600)
+
+
+def planted(kind, **changes):
+    """Makes a tiling wrong, to show that a check can fail. Each change is a function of a field's right value."""
+    tile = kind.tile
+
+    def wrong(tiling, platform):
+        right = tile(tiling, platform)
+        return replace(right, **{name: change(getattr(right, name)) for name, change in changes.items()})
+
+    return mock.patch.object(kind, "tile", wrong)

@@ -1,0 +1,137 @@
+"""`@atb.graph`: arguments and results, tensor arithmetic, and `explain`."""
+
+from collections import namedtuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import atb_py as atb
+
+from helpers import assert_close, kernels, randn, refused
+
+Pair = namedtuple("Pair", "a b")
+
+
+def test_arguments_and_results_may_be_nested():
+    graph = atb.graph(lambda pair, *, more: {"sum": Pair(pair.a + more["x"][0], None), "rows": len(pair.b)})
+    result = graph(Pair(torch.ones(1), randn(3)), more={"x": [torch.ones(1)]})
+    assert (result["sum"].a.tolist(), result["sum"].b, result["rows"]) == ([2], None, 3)
+
+
+def test_each_value_of_another_argument_gets_its_own_plan():
+    scale, x = atb.graph(lambda x, factor: x * factor), torch.tensor([3])
+    for factor in (2, 2.0, 3, True, 2):
+        torch.testing.assert_close(scale(x, factor), x * factor)
+    with refused("factor: expected a tensor or a hashable value, got set"):
+        scale(x, {2})
+
+
+def test_modules_and_methods():
+    class Layer(torch.nn.Linear):
+        @atb.graph
+        def doubled(self, x):
+            return self(x) * 2
+
+    x = randn(2, 4)
+    for layer in (Layer(4, 3), Layer(4, 3)):
+        assert_close([atb.graph(layer)(x), layer.doubled(x)], [layer(x).detach(), layer(x).detach() * 2])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x[1], x[-1, 2:], x[..., None, ::2], x[:, -9:9], x[3:1], x[:, 0, -1]),
+        lambda x: (x.permute(2, 0, 1).reshape(-1, 4), x.transpose(0, -1).flatten(1), x[0].T, x.view(4, -1)),
+        lambda x: (x.chunk(4, 1), x.split(3, -1), x.split([1, 3]), x.unbind(1), list(x)),
+        lambda x: (x[:1].expand(2, 3, -1, -1), x[:, :1].squeeze(), x.squeeze(0), x.unflatten(1, (-1, 2))),
+        lambda x: (torch.stack([x, -x], -1), torch.cat([x, x[:, :2]], dim=1), x.unsqueeze(-1)),
+        lambda x: (2 - x, 2 / x, x**2, x**3, x.abs() ** -0.5, torch.ones(5) - x, torch.ones(5) / x),
+        lambda x: (x > 0, 0.5 > x, x == x, x != x[0], (x > 0) * x, (x * 4).to(torch.int32), (x > 0) + 1),  # noqa: SIM300
+        lambda x: (x @ x[0].T, x @ x.transpose(1, 2), F.linear(x, x[1], x[0, :, 0]), F.softmax(x, dim=1)),
+        lambda x: (F.gelu(x, approximate="tanh"), F.relu(x), torch.sigmoid(x), x.half(), x.half() * torch.tensor(2.0)),
+    ],
+)
+def test_tensor_methods_mean_what_they_mean_in_torch(function):
+    x = randn(4, 6, 5, seed=0)
+    torch.testing.assert_close(atb.graph(function)(x), function(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_number_is_compared_in_the_tensors_dtype(dtype):
+    def compare(x):
+        return x == 0.1, x > 0.1, x < 0.1, x != 0.1
+
+    x = torch.tensor([0.1, 0.2], dtype=dtype)
+    torch.testing.assert_close(atb.graph(compare)(x), compare(x))
+
+
+def test_zeros_of_either_sign_stay_apart():
+    graph = atb.graph(lambda x: (1 / (x * 0.0), 1 / (x * -0.0)))
+    assert [y.item() for y in graph(torch.ones(1))] == [torch.inf, -torch.inf]
+
+
+def test_in_place_arithmetic_is_traced_only_where_it_means_the_same():
+    def add(x, y, own):
+        x = alias = x * 2 if own else x
+        x += y
+        return alias
+
+    assert atb.graph(add)(torch.ones(1), torch.ones(1), True).item() == 3
+    with refused("in-place arithmetic on an input"):
+        atb.graph(add)(torch.ones(1), torch.ones(1), False)
+    with refused(r"in-place.*float32\[1\], got float32\[2\]"):
+        atb.graph(add)(torch.ones(1), torch.ones(2), True)
+    with refused(r"in-place.*int64\[1\], got float32\[1\]"):
+        atb.graph(add)(torch.tensor([1]), torch.ones(1), True)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x if x[0] > 0 else -x,
+        lambda x: x.cumprod(0),
+        torch.fft.fft,
+        lambda x: torch.div(x, 2, rounding_mode="floor"),
+        lambda x: x.__setitem__(0, 1),
+        lambda x: torch.zeros(3).add_(x),
+    ],
+)
+def test_what_cannot_be_traced_says_so(function):
+    with refused("cannot be traced into a graph; wrap that step in @atb.custom_op"):
+        atb.graph(function)(randn(3))
+
+
+def test_a_traced_tensor_is_of_no_use_outside_its_function():
+    leaked = []
+    atb.graph(lambda x: leaked.append(x) or x)(randn(3))
+    with refused("after its graph's function had returned"):
+        leaked[0] + 1
+    with refused("one of another"):
+        atb.graph(lambda x: x + leaked[0])(randn(3))
+
+
+def test_views_cost_no_launch():
+    graph = atb.graph(lambda x: x.view(4, 3, 2).transpose(0, 1)[1:, ::2].split(1, -1)[1].exp())
+    assert kernels(graph, randn(4, 6)) == ["elementwise"]
+
+
+def test_explain_tells_what_fused_what_did_not_and_why():
+    weight = randn(8, 8)
+
+    @atb.graph
+    def block(x):
+        y = atb.linear(atb.rms_norm(x + x.exp()), weight)
+        return y + x, y
+
+    text = block.explain(atb.TensorSpec([3, 8], "float32"))
+    assert "5 nodes, 4 launches" in text
+    assert "residual add with the norm: Add_1, RmsNorm_2" in text
+    assert "residual into the projection: Linear_3, Add_4: the result of Linear_3 is needed elsewhere" in text
+    assert "arena: " in text
+
+
+def test_explain_does_not_let_a_name_steer_the_terminal():
+    builder = atb.Builder("\x1b[2J")
+    builder.mark_output(builder.add_input("x"))
+    assert builder.build().explain(randn(1)).startswith(r"\x1b[2J")
