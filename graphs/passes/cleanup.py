@@ -59,7 +59,7 @@ def _is_foldable(node: Node) -> bool:
 
 def _compute(op: Op, places: tuple[bool, ...], index: int, dtype: DType, *tensors: torch.Tensor) -> torch.Tensor:
     given = iter(tensors)
-    with torch.autocast(tensors[0].device.type, enabled=False):
+    with torch.autocast(tensors[0].device.type if tensors else "cpu", enabled=False):
         return op.reference(*(next(given) if place else None for place in places))[index].to(TORCH_DTYPES[dtype])
 
 

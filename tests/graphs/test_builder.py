@@ -87,7 +87,7 @@ def test_unknown_and_repeated_names_are_refused():
     builder = builder_of("x")
     with refused("'x' again"):
         builder.add_input("x")
-    with refused("mark_output"):
+    with refused("outputs: expected at least one"):
         builder.build()
     node = builder.add_node(["x", "typo"], ADD)
     with refused("an output below 1, got 1"):
