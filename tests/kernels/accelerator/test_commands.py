@@ -1,0 +1,59 @@
+"""`atb check`, and all of the CUDA benchmarks but their clock, run on the CPU."""
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from atb_py._check import run
+from atb_py._cli import app
+from atb_py.bench import _cuda
+from atb_py.bench._timing import timed
+
+from simulated import CPU
+
+SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+def check(*arguments):
+    return CliRunner().invoke(app, ["check", *arguments])
+
+
+@pytest.mark.parametrize("group", ["colwise_mul", "replay"])
+def test_check_prints_a_table(group):
+    result = check("--only", group)
+    assert result.exit_code == 0
+    assert f"| {group}" in result.stdout
+    assert f"torch {torch.__version__}" in result.stdout
+
+
+@pytest.mark.parametrize(("measure", "cause"), [(lambda _: 3.0, "3 times"), (lambda _: 1 / 0, "ZeroDivisionError")])
+def test_check_names_each_failure(monkeypatch, measure, cause):
+    monkeypatch.setattr(run, "worst_error", measure)
+    result = check("--only", "colwise_mul")
+    assert result.exit_code == 1
+    assert "FAILED" in result.stdout
+    assert f"colwise_mul: 1 x 1 (complex64, dense): {cause}" in result.stdout
+
+
+@pytest.fixture
+def without_a_gpu(monkeypatch):
+    monkeypatch.setattr(_cuda, "graphed", lambda function: lambda: timed(function))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(_cuda, "_BEYOND_CACHES", 1 << 16)
+    monkeypatch.setattr(_cuda, "_NEW_TOKENS", 5)
+
+
+@pytest.mark.usefixtures("without_a_gpu")
+def test_the_operator_benchmark():
+    [row] = _cuda.operator_rows(CPU, "SwiGLU, 1 token", 1, compiled=True)
+    assert row.ratio > 0
+    assert row.share_of_floor > 0
+
+
+@pytest.mark.usefixtures("without_a_gpu")
+def test_the_decode_benchmark():
+    """It raises unless our logits are those of transformers."""
+    config = {**_cuda.LLAMA_8B, **SMALL, "vocab_size": 100, "num_hidden_layers": 1}
+    [row] = _cuda.decode_rows(CPU, config, "batch 16", 1)
+    assert "static cache" in row.peer
+    assert row.ratio > 0
