@@ -12,8 +12,7 @@ from torch.utils._pytree import tree_leaves
 from atb_py.graphs.cache import PlanCache
 from atb_py.graphs.compiler import Function
 from atb_py.graphs.constants import Constant
-from atb_py.graphs.explain import Explanation
-from atb_py.graphs.signature import spec_of
+from atb_py.graphs.inspection.text import describe_plan
 from atb_py.graphs.traced import Traced, value_of
 from atb_py.integrations._compile.nodes import apply, example, tensors_of
 from atb_py.integrations._compile.sizes import Formula, expression, is_size
@@ -89,7 +88,7 @@ class Region:
             entry = plans.plan(numbers, tensors)
             if self._loud:
                 self._loud = False
-                print(Explanation(entry.runner, list(map(spec_of, tensors)), tensors))
+                print(describe_plan(entry.runner))
         results = zip(entry.run(tensors), self._inverses, strict=True)
         return [result if inverse is None else result.permute(inverse) for result, inverse in results]
 
