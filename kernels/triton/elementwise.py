@@ -43,8 +43,8 @@ _FORMULAS = {
     Opcode.LESS: "{a} < {b}",
     Opcode.GREATER: "{a} > {b}",
     Opcode.EQUAL: "{a} == {b}",
-    Opcode.AND: "~({a} == 0) & ~({b} == 0)",
-    Opcode.OR: "~(({a} == 0) & ({b} == 0))",
+    Opcode.AND: "tl.where({a} == 0, 0, tl.where({b} == 0, 0, 1))",
+    Opcode.OR: "tl.where(({a} == 0) & ({b} == 0), 0, 1)",
 }
 
 _TEMPLATE = """\
