@@ -45,6 +45,6 @@ class LlamaCpp:
             sizes = ("-npp", context, "-ntg", tokens, "-npl", sequences, "-c", 256 * sequences)
             text = self._run("llama-batched-bench", weights, "-fa", flash, *sizes, "--output-format", "jsonl")
             return 1 / float(json.loads(text[text.index("{") : text.rindex("}") + 1])["speed_tg"])
-        sizes = ("-p", 0, "-n", tokens, "-d", context) if tokens else ("-p", context, "-n", 0)
-        [result] = json.loads(self._run("llama-bench", weights, "-fa", flash, *sizes, "-r", 1, "-o", "json"))
+        lengths = ("-p", 0, "-n", tokens, "-d", context) if tokens else ("-p", context, "-n", 0)
+        [result] = json.loads(self._run("llama-bench", weights, "-fa", flash, *lengths, "-r", 1, "-o", "json"))
         return 1 / float(result["avg_ts"])
