@@ -13,6 +13,7 @@ from atb_py.graphs import units
 from atb_py.integrations._torch_ops import check_out
 from atb_py.ops.activation import ActivationType, Swiglu
 from atb_py.ops.attention import Attention
+from atb_py.ops.cached_attention import PagedAttention
 from atb_py.ops.colwise_mul import ColwiseMul
 from atb_py.ops.concat import Concat
 from atb_py.ops.elewise import ElewiseParam
@@ -23,7 +24,6 @@ from atb_py.ops.linear import Linear
 from atb_py.ops.norm_rope_concat import ConcatOrder, NormRopeConcat, NormType, RopeType
 from atb_py.ops.packed_attention import PackedAttention
 from atb_py.ops.pad import Pad
-from atb_py.ops.paged_attention import PagedAttention
 from atb_py.ops.reshape_and_cache import ReshapeAndCache
 from atb_py.ops.rms_norm import RmsNorm
 from atb_py.ops.rope import Rope

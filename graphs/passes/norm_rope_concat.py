@@ -57,7 +57,7 @@ class _Lane:
     @property
     def treatment(self) -> Hashable:
         """Equal for a query and its key."""
-        tables = [_source(self.rope and self.rope.input(name)) for name in ("cos", "sin")]
+        tables = [_source(self.rope.input(name)) for name in ("cos", "sin")] if self.rope else []
         rope = self.rope and (self.rope.op, self.rope.given[0].shape[:2], *tables)
         return rope, self.heads_first, *self.norms
 

@@ -105,7 +105,8 @@ class Forward:
         engine = self._engine()
         _decline_if(torch.is_autocast_enabled(engine.device.type), "autocast")
 
-        ids, cache, keep = given.get("input_ids"), given.get("cache"), given.get("logits_to_keep", 0)
+        ids: Any = given.get("input_ids")
+        cache, keep = given.get("cache"), given.get("logits_to_keep", 0)
         _decline_if(not _is_matrix(ids) or ids.dtype not in (torch.int32, torch.int64), "input_ids other than [B, S]")
         _decline_if(not isinstance(keep, int) or keep < 0, "logits_to_keep other than a count")
         if cache is None:
