@@ -48,7 +48,8 @@ def _replay_error(device: torch.device) -> float:
 
     def step(x: Any, keys: Any, values: Any, slots: Any, table: Any, lengths: Any) -> Any:
         q, k, v = atb.linear(atb.rms_norm(x, gamma), weight).unflatten(1, (-1, 16)).split([4, 2, 2], 1)
-        return atb.paged_attention(q, *atb.reshape_and_cache(k, v, keys, values, slots), table, lengths)
+        keys, values = atb.reshape_and_cache(k, v, keys, values, slots)
+        return atb.paged_attention(q, keys, values, table, lengths)
 
     inputs = [t(2, 64), t(2, 16, 2, 16), t(2, 16, 2, 16), t.ints([0, 16]), t.ints([[0], [1]]), t.ints([1, 1])]
     x, _, _, slots, _, lengths = inputs

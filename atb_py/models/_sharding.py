@@ -71,7 +71,8 @@ class Shard:
         axis, pieces = self._split(name, tensor.dim())
         halves = 2 if name.endswith("gate_up_proj") and tensor.dim() == 3 else 1
         piece = self.ranks.rank * pieces // self.ranks.size
-        return tensor.unflatten(axis, (halves, pieces, -1)).select(axis + 1, piece).flatten(axis, axis + 1)
+        cut: torch.Tensor = tensor.unflatten(axis, (halves, pieces, -1))
+        return cut.select(axis + 1, piece).flatten(axis, axis + 1)
 
     def _is_vocabulary(self, name: str) -> bool:
         return self.ranks.size > 1 and _module(name) in _VOCABULARIES

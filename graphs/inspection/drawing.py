@@ -52,8 +52,8 @@ def draw(graph: Graph, input_names: Sequence[str], symbols: Sequence[int]) -> st
     for i, node in enumerate(nodes):
         for value in node.given:
             connect(value, place[node], is_repeat=place[node] != i)
-    for first, second, ordering in graph.dag.edges(data="ordering"):
-        if ordering and place[first] < place[second] and not canvas.has_edge(place[first], place[second]):
+    for first, second, edge in graph.dag.edges(data=True):
+        if "ordering" in edge and place[first] < place[second] and not canvas.has_edge(place[first], place[second]):
             canvas.add_edge(place[first], place[second], style="dotted")
     for i, value in enumerate(graph.outputs):
         canvas.add_node(f"output {i}", label=_label(f"output {i}", shapes([value])), fillcolor=_END)

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Sequence
 from itertools import groupby
+from typing import Any
 
 import torch
 
@@ -54,7 +55,8 @@ class CpuLauncher:
 
 
 def _empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    tensor = torch.empty(*shape or [()], dtype=dtype, device=_CPU)  # torch parses loose sizes faster
+    sizes: Sequence[Any] = shape or [()]  # torch parses loose sizes faster than a tuple
+    tensor = torch.empty(*sizes, dtype=dtype, device=_CPU)
     # Faulting a large tensor in by small pages can cost more than the kernel that fills it.
     if tensor.nbytes >= 2 * _HUGE_PAGE:
         _native.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)

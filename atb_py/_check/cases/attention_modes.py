@@ -46,10 +46,10 @@ def self_attention_caches(t: Tensors) -> Iterator[Case]:
     yield Case("decoder", _with_caches(_self("decoder")), t(3, 96), t(3, 48), t(3, 48), *caches, *places)
 
     *paged, lengths = paged_cache(t, [150, 9], 16, 2, 24)
-    places, slopes = (t.ints([6, 3]), lengths), t.place(torch.tensor(_SLOPES))
-    yield Case("prefix", _self("prefix_encoder", "norm_compress"), q, *paged, _flags(t, 128), *places)
+    counts, slopes = (t.ints([6, 3]), lengths), t.place(torch.tensor(_SLOPES))
+    yield Case("prefix", _self("prefix_encoder", "norm_compress"), q, *paged, _flags(t, 128), *counts)
     for mask in ("alibi_compress", "alibi_compress_sqrt"):
-        yield Case(f"prefix, {mask}", _self("prefix_encoder", mask), q, *paged, t(4, 150, 128), *places, slopes)
+        yield Case(f"prefix, {mask}", _self("prefix_encoder", mask), q, *paged, t(4, 150, 128), *counts, slopes)
 
 
 def _with_caches(param: atb.SelfAttentionParam) -> Callable[..., Any]:
@@ -67,9 +67,9 @@ def paged_attention_modes(t: Tensors) -> Iterator[Case]:
     q, (k, v, table, lengths) = t(2, 4, 32), paged_cache(t, [300, 9], 8, 2, 32)
     for shape in ((2, 4, 1, 300), (4, 1, 301)):
         yield Case(f"alibi {shape}", _paged(mask_type="mask_type_alibi"), q, k, v, table, lengths, t(*shape))
-    for mask, shape in (("spec", (7, 300)), ("norm", (2, 1, 300))):
+    for mask, sizes in (("spec", [7, 300]), ("norm", [2, 1, 300])):
         param = _paged(mask_type=f"mask_type_{mask}", calc_type="calc_type_spec")
-        yield Case(f"several queries, {mask}", param, t(7, 4, 32), k, v, table, lengths, t(*shape), t.ints([3, 4]))
+        yield Case(f"several queries, {mask}", param, t(7, 4, 32), k, v, table, lengths, t(*sizes), t.ints([3, 4]))
     heads_first = (t.place(cache.transpose(1, 2).contiguous()) for cache in (k, v))
     yield Case("heads first", _paged(input_layout="type_bnsd"), q, *heads_first, table, lengths)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import inf, nan
+from typing import Any
 
 import torch
 
@@ -41,7 +42,7 @@ def int8_norms(t: Tensors) -> Iterator[Case]:
     scale, offset = t.floats([0.03]), t.ints([-7], torch.int8)
     for shape in _SHAPES:
         x, skip, gamma, beta = t(*shape), t(*shape), t(shape[-1]), t(1, shape[-1])
-        modes = {
+        modes: dict[str, tuple[Any, ...]] = {
             "rms": (atb.RmsNormParam(1, _INT8), x, gamma, beta, scale, offset),
             "rms, dynamic": (atb.RmsNormParam(1, _DYNAMIC), x, gamma, beta),
             "rms, pre-norm": (atb.RmsNormParam(2, pre_norm_param=_INT8), x, skip, gamma, beta, scale, offset),
