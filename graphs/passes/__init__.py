@@ -8,6 +8,7 @@ from atb_py.graphs.passes import (
     norm_rope_concat,
     pack_experts,
     pack_weights,
+    pad_first,
     plain_rms_norm,
     plain_rope,
     plain_swiglu,
@@ -52,6 +53,7 @@ _FUSIONS = (
     rope_and_cache.rope_and_cache,
     plain_rms_norm.casts,  # after the fusions that would drop a norm's rounding, which here is an explicit cast
     elementwise_chain.elementwise_chain,
+    pad_first.pad_first,
 )
 
 

@@ -1,0 +1,62 @@
+"""Pad moves above the row-wise ops that lead to it, so that they run on the chosen rows alone.
+
+In a decoder, that spares the last layer's projections for all but one token of each sequence.
+"""
+
+from atb_py.graphs.graph import Node, Value
+from atb_py.graphs.passes.rewriting import Rewrite, rule
+from atb_py.ops.linear import Linear
+from atb_py.ops.pad import Pad
+from atb_py.ops.rms_norm import RmsNorm
+
+_BY_ROW = ("x", "residual")
+
+
+@rule("Pad before the row-wise ops", Pad)
+def pad_first(pad: Node, rewrite: Rewrite) -> None:
+    x, *lengths = pad.inputs
+    assert x
+    group = _gather(pad)
+    rewrite.take(*group)
+    chosen: dict[Value, Value] = {}
+
+    def rows_of(value: Value) -> Value:
+        if value not in chosen:
+            [chosen[value]] = rewrite.emit(pad.op, value, *lengths)
+        return chosen[value]
+
+    for node in reversed(group):
+        named = zip(node.op.input_names, node.inputs, strict=True)
+        inputs = [rows_of(value) if value and name in _BY_ROW else value for name, value in named]
+        chosen.update(zip(node.outputs, rewrite.emit(node.op, *inputs), strict=True))
+    if group:
+        rewrite.replace(pad.outputs, [chosen[x]])
+
+
+def _gather(pad: Node) -> list[Node]:
+    """The row-wise producers whose rows only the group reads, each after all of its users."""
+    members, waiting = {pad: None}, pad.given[:1]
+    for value in waiting:
+        node = value.producer
+        if node and node not in members and _keeps_zero_rows(node) and _only_rows_of(members, node):
+            members[node] = None
+            waiting += filter(None, map(node.input, _BY_ROW))
+    return list(members)[1:]
+
+
+def _only_rows_of(members: dict[Node, None], node: Node) -> bool:
+    def reads_rows(user: Node, value: Value) -> bool:
+        names = [name for name, given in zip(user.op.input_names, user.inputs, strict=True) if given is value]
+        return user in members and all(name in (*_BY_ROW, "tmp_out") for name in names)
+
+    return all(not v.is_output and all(reads_rows(user, v) for user in v.users) for v in node.outputs)
+
+
+def _keeps_zero_rows(node: Node) -> bool:
+    """Pad gives an empty sequence zeros, which must still be zeros at the end."""
+    if not isinstance(node.op, Linear | RmsNorm) or node.input("bias") or node.given[0].spec.rank != 2:
+        return False
+    if isinstance(node.op, Linear):
+        return node.given[1].spec.rank == 2
+    gamma = node.input("gamma")
+    return node.op.eps > 1e-30 and not node.op.keep_rstd and (not gamma or gamma.spec.rank == 1)
