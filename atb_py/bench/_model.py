@@ -90,11 +90,12 @@ def _floor(llm: LLM, run: _Run, reading: Trial, multiplying: Trial) -> tuple[str
     sizes = {name: math.prod(shape) for name, shape in weight_shapes(config).items() if name != EMBEDDING}
     weights, length = sum(sizes.values()), run.context + run.tokens / 2 if run.tokens else run.context / 2
     attention = 4 * kv.layers * config.num_attention_heads * kv.head_dim * length
-    operations = 2 * (weights if run.tokens else weights - sizes[HEAD]) + attention
-    step_tokens = run.sequences if run.tokens else run.context
-    size = weights * (1 if run.int8 else kv.dtype.itemsize) / step_tokens + kv.bytes_per_token * length * bool(
-        run.tokens
-    )
+    # After the last layer's attention, a prompt's last token goes on alone.
+    last = (HEAD, *(f"model.layers.{kv.layers - 1}.{part}" for part in ("mlp", "self_attn.o_proj")))
+    spared = 0 if run.tokens else sum(size for name, size in sizes.items() if name.startswith(last))
+    operations = 2 * (weights - spared) + attention
+    weight_bytes = weights * (1 if run.int8 else kv.dtype.itemsize)
+    size = weight_bytes / run.sequences + kv.bytes_per_token * length if run.tokens else weight_bytes / run.context
     if size * reading() > operations * multiplying():
         return "read bandwidth", lambda: size * reading()
     return "fp32 matrix rate", lambda: operations * multiplying()
