@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from atb_py.graphs.constants import Constant, Snapshots, memory_key
-from atb_py.graphs.eager import EagerReads
+from atb_py.graphs.eager import EagerReads, version_of
 from atb_py.graphs.graph import Graph, Node, Value, complete_inputs, label
 from atb_py.graphs.signature import check_tensor
 from atb_py.ops._op import Composed, Op
@@ -105,6 +105,10 @@ class Tracer:
                 "a captured tensor that the graph writes is also read by a step without traced inputs, "
                 "which would run only once; pass it as an argument"
             )
+        # One count for each storage, as a trace is compared with earlier ones and not with itself.
+        at_capture = {tensor.untyped_storage(): version_of(tensor) for _, tensor, _ in captured}
+        for storage, version in self.eager.versions.items():
+            self._scopes[0][1].note_read(storage, max(version, at_capture.get(storage, 0)))
         for value, tensor, snapshots in captured:
             if tensor.untyped_storage() in written:
                 self.graph.inputs.append(value)
@@ -112,6 +116,4 @@ class Tracer:
             else:
                 value.constant = snapshots.of(tensor)
                 self.constants.append(value.constant)
-        for storage, version in self.eager.versions.items():
-            self._scopes[0][1].note_read(storage, version)
         return self.graph

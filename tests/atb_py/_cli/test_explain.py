@@ -5,7 +5,7 @@ def test_it_folds_the_layers_and_writes_a_page(save_model, command, tmp_path):
     folder, _ = save_model("qwen3", num_hidden_layers=6)
     status, (out, _) = command("explain", folder, "--tokens=3", "--cached=50", "--html", tmp_path / "page.html")
     assert status == 0
-    assert "6 times in all" in out
+    assert "5 times in all" in out  # the sixth and last layer differs: Pad has moved into it
     assert "<dt>q</dt><dd>float32[1, 3, 6, 128]" in (tmp_path / "page.html").read_text("utf-8")
 
 

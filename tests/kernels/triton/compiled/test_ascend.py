@@ -72,7 +72,7 @@ def test_lowers(name, tmp_path):
 def test_a_tile_that_overflows_is_caught(tmp_path):
     [call] = calls(*WORKLOADS["trig"])
     linalg = to_linalg(call.function, pointer_types(call), {**call.constants, "COLUMNS": 65536})
-    assert "ub overflow" in errors_of_planning(linalg, tmp_path)
+    assert "ub overflow" in errors_of_planning(linalg, tmp_path).lower()
 
 
 @triton.jit
