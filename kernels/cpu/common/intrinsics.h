@@ -9,6 +9,26 @@
 #define ATB_INLINE inline __attribute__((always_inline))
 #define ATB_UNROLL _Pragma("GCC unroll 16")
 
+// On NEON, xsimd estimates quotients and roots, which goes wrong at infinity and below the normal range, and it
+// rounds fnma twice, which spoils the reduction of an angle.
+#if defined(__aarch64__)
+namespace xsimd::kernel {
+template <>
+inline batch<float> div(const batch<float>& a, const batch<float>& b, requires_arch<neon>) noexcept {
+  return vdivq_f32(a, b);
+}
+template <>
+inline batch<float> sqrt(const batch<float>& a, requires_arch<neon>) noexcept {
+  return vsqrtq_f32(a);
+}
+template <>
+inline batch<float> fnma(const batch<float>& a, const batch<float>& b, const batch<float>& c,
+                         requires_arch<common>) noexcept {
+  return vfmsq_f32(c, a, b);
+}
+}  // namespace xsimd::kernel
+#endif
+
 namespace atb {
 
 using Vec = xsimd::batch<float>;
