@@ -73,7 +73,7 @@ class PlanCache:
             family = self._families.get(key) or Family(function, specs, device)
             compiled, values = family.find(specs)
             self._keep(self._families, key, family)
-        return Runner(compiled, values, specs)
+            return Runner(compiled, values, specs)
 
     def _keep(self, cache: dict[Hashable, _T], key: Hashable, value: _T) -> _T:
         """Drops the oldest rather than the least used, which would cost every call some bookkeeping."""

@@ -77,14 +77,7 @@ def hold_all(constants: Iterable[Constant], launcher: Launcher) -> None:
 
 def memory_key(tensor: torch.Tensor) -> Hashable:
     """Equal for tensors of one storage that show the same values."""
-    return (
-        tensor.storage_offset(),
-        tensor.shape,
-        tensor.stride(),
-        tensor.dtype,
-        tensor.is_conj(),
-        tensor.is_neg(),
-    )
+    return (tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj(), tensor.is_neg())
 
 
 class Snapshots:

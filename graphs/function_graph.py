@@ -58,12 +58,7 @@ class FunctionGraph(Operation):
         """Python does, when the function is called."""
 
     def _arguments(self, inputs: Any) -> tuple[Hashable, list[Any]]:
-        expect(
-            isinstance(inputs, list | tuple),
-            f"{self.name}: inputs",
-            "a list of tensors",
-            type(inputs).__name__,
-        )
+        expect(isinstance(inputs, list | tuple), f"{self.name}: inputs", "a list of tensors", type(inputs).__name__)
         tensors: list[Any] = []
         return nesting.flatten((tuple(inputs), {}), tensors), tensors
 

@@ -17,7 +17,7 @@ from atb_py.ops._op import Op, ViewOp
 from atb_py.ops._view import View, is_unit
 from atb_py.tiling._errors import AtbError, expect, naming
 from atb_py.tiling._spec import TensorSpec
-from atb_py.tiling._struct import Tiling, layout
+from atb_py.tiling._struct import Tiling
 from atb_py.tiling.linear import LinearTiling
 from atb_py.tiling.strided_copy import StridedCopyTiling
 
@@ -162,14 +162,9 @@ class Lowerer:
             raise _NoKernel
 
     def _add_kernel(self, tiling: Tiling) -> None:
-        operands: list[View | None] = []
-        indices = []
-        for field in layout(type(tiling)):
-            if field.type is TensorSpec:
-                value = getattr(tiling, field.name)
-                operands += [*value, *[None] * (field.capacity - len(value))] if field.capacity else [value]
-                indices += [value] if field.indices and value else []
-        self.launches.append(Launch(map_fields(tiling, _bare), operands, indices, self._label))
+        operands = list(tiling.operands())
+        indices = [operand.spec for operand in operands if operand.indices and operand.spec]
+        self.launches.append(Launch(map_fields(tiling, _bare), [x.spec for x in operands], indices, self._label))
 
     def call(self, name: str, function: Callable[..., object], *operands: View | None) -> None:
         task = HostTask(name, function, tuple(view and _bare(view) for view in operands))

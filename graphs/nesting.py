@@ -53,10 +53,5 @@ def fixed(structure: Structure, owner: str) -> Structure:
     """The structure of a function's results, which must hide no traced tensor in an object of its own."""
     for path, leaf in leaves(structure, "result"):
         plain = leaf is None or isinstance(leaf[1], int | float | str | torch.dtype | None)
-        expect(
-            plain,
-            f"{owner}: {path}",
-            "tensors and plain values, in tuples, lists and dicts",
-            leaf and leaf[0],
-        )
+        expect(plain, f"{owner}: {path}", "tensors and plain values, in tuples, lists and dicts", leaf and leaf[0])
     return structure

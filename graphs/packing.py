@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from atb_py.graphs.constants import Constant, derive
+from atb_py.graphs.quantizing import row_scales, to_int8
 from atb_py.tiling._panels import PANEL
 from atb_py.tiling._platform import ceil_div, round_up
 from atb_py.tiling._spec import DType, TensorSpec
@@ -22,7 +23,7 @@ def pack(weight: Constant, *, swiglu: bool = False, int8: bool = False) -> Const
     parts, dtype = 1 + swiglu, DType.INT8 if int8 else weight.spec.dtype
     spec = TensorSpec(_panels_shape(parts, rows, depth), dtype)
     if int8:
-        return derive(("int8 panels", parts), [weight], spec, lambda w: _to_panels(parts, _to_int8(w)))
+        return derive(("int8 panels", parts), [weight], spec, lambda w: _to_panels(parts, to_int8(w)))
     return derive(
         ("panels", parts),
         [weight],
@@ -39,7 +40,7 @@ def pack_experts(weights: Constant, *, swiglu: bool = False, int8: bool = False)
     spec = TensorSpec((count, *_panels_shape(parts, rows, depth)), dtype)
 
     def compute(experts: torch.Tensor) -> torch.Tensor:
-        return torch.stack([_to_panels(parts, _to_int8(expert) if int8 else expert) for expert in experts])
+        return torch.stack([_to_panels(parts, to_int8(expert) if int8 else expert) for expert in experts])
 
     def undo(packed: torch.Tensor, source: int) -> torch.Tensor:
         return torch.stack([_from_panels(parts, rows, depth, panels, source) for panels in packed])
@@ -53,17 +54,7 @@ def _panels_shape(parts: int, rows: int, depth: int) -> tuple[int, int]:
 
 def int8_scales(weight: Constant) -> Constant:
     """One for each output column."""
-    return derive("int8 scales", [weight], TensorSpec(weight.spec.shape[:-1], DType.FLOAT32), _scales)
-
-
-def _scales(weight: torch.Tensor) -> torch.Tensor:
-    return torch.maximum(weight.amax(-1), -weight.amin(-1)).float() / 127
-
-
-def _to_int8(weight: torch.Tensor) -> torch.Tensor:
-    # By slices, so that a large weight is never whole in fp32.
-    slices = [(part / _scales(part)[:, None]).nan_to_num_(0).round_().to(torch.int8) for part in weight.split(1024)]
-    return torch.cat(slices)
+    return derive("int8 scales", [weight], TensorSpec(weight.spec.shape[:-1], DType.FLOAT32), row_scales)
 
 
 def _to_panels(parts: int, weight: torch.Tensor) -> torch.Tensor:

@@ -73,10 +73,5 @@ class Plan:
             expect(found == device, "inputs", f"device {device}, as planned", found)
             specs = [None if tensor is None else spec_of(tensor) for tensor in inputs]
             for name, spec, planned in zip(function.input_names, specs, self._specs, strict=True):
-                expect(
-                    (spec and spec.dense()) == (planned and planned.dense()),
-                    name,
-                    f"{planned}, as planned",
-                    spec,
-                )
+                expect((spec and spec.dense()) == (planned and planned.dense()), name, f"{planned}, as planned", spec)
         return inputs, specs

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch.autograd import profiler
@@ -10,6 +10,7 @@ from torch.autograd.graph import increment_version
 
 from atb_py.graphs.aliasing import overlapping, repeats_elements, share_elements
 from atb_py.graphs.compiler import Compiled
+from atb_py.graphs.gradients import NO_GRADIENT, NoGradient
 from atb_py.graphs.signature import check_tensor, describe, spec_of
 from atb_py.graphs.sizes import evaluate_spec
 from atb_py.graphs.stepwise import Stepwise
@@ -38,12 +39,7 @@ class Runner:
         self._state = describe(compiled.state)
         for i in self._written:
             with naming(compiled.function.name):
-                expect(
-                    not repeats_elements(self._specs[i]),
-                    self._names[i],
-                    "distinct elements",
-                    "an expanded tensor",
-                )
+                expect(not repeats_elements(self._specs[i]), self._names[i], "distinct elements", "an expanded tensor")
 
     @cached_property
     def stepwise(self) -> Stepwise:
@@ -57,12 +53,7 @@ class Runner:
             executable.run(tensors, None)
             return [tensors[i] for i in self._results]
         with naming(self.compiled.function.name):
-            expect(
-                describe(self.compiled.state) == self._state,
-                "a captured tensor",
-                "its first layout",
-                "another",
-            )
+            expect(describe(self.compiled.state) == self._state, "a captured tensor", "its first layout", "another")
             tensors += self.compiled.state
             tensors += self._place_outputs(tensors, out)
             if self._written:
@@ -108,19 +99,14 @@ class Runner:
         if not tensor.is_contiguous():
             expect(not repeats_elements(spec_of(tensor)), "out", "distinct elements", "an expanded tensor")
         if tensor.requires_grad and torch.is_grad_enabled():
-            raise AtbError(f"out: {_NO_GRADIENT}")
+            raise AtbError(f"out: {NO_GRADIENT}")
 
     def _check_written(self, tensors: list[torch.Tensor]) -> None:
         starts = [tensor.data_ptr() for tensor in tensors]
         for i, j in overlapping(starts, self._extents):
             if i in self._written or j in self._written:
                 shared = share_elements(self._specs[i], self._specs[j], starts[j] - starts[i])
-                expect(
-                    not shared,
-                    self._names[i],
-                    "its own memory, as the call writes in place",
-                    f"{self._names[j]}'s",
-                )
+                expect(not shared, self._names[i], "its own memory, as the call writes in place", f"{self._names[j]}'s")
 
     def _check_workspace(self, tensors: list[torch.Tensor], workspace: Any) -> None:
         check_tensor("workspace", workspace)
@@ -143,27 +129,12 @@ class Runner:
         tracked = [tensor for tensor in tensors if tensor.requires_grad and torch.is_grad_enabled()]
         with naming(self.compiled.function.name):
             if tracked and (out is not None or self._written):
-                raise AtbError(_NO_GRADIENT)
+                raise AtbError(NO_GRADIENT)
             for i in self._written:
                 lazy = i < len(tensors) and (tensors[i].is_conj() or tensors[i].is_neg())
                 expect(not lazy, self._names[i], "a plain tensor", "a conjugated or negated view")
         results = self(list(map(resolved, inputs)), out, workspace)
-        return list(_NoGradient.apply(results, *tracked)) if tracked else results  # type: ignore[no-untyped-call]
-
-
-_NO_GRADIENT = "atb-py computes no gradients; call it under torch.no_grad(), or detach the inputs"
-
-
-class _NoGradient(torch.autograd.Function):
-    """Makes a backward pass through the results fail, where it would otherwise skip them in silence."""
-
-    @staticmethod
-    def forward(_context: Any, results: list[torch.Tensor], *_inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(results)
-
-    @staticmethod
-    def backward(_context: Any, *_gradients: Any) -> NoReturn:
-        raise AtbError(_NO_GRADIENT)
+        return list(NoGradient.apply(results, *tracked)) if tracked else results  # type: ignore[no-untyped-call]
 
 
 def resolved(tensor: torch.Tensor | None) -> torch.Tensor | None:

@@ -148,10 +148,7 @@ class Size:
     __gt__, __le__ = _comparing(operator.lt, -1), _comparing(operator.lt, -1, negated=True)
     __truediv__, __rtruediv__ = _pinning(operator.truediv), _pinning(operator.truediv, reflected=True)
     __pow__, __rpow__ = _pinning(operator.pow), _pinning(operator.pow, reflected=True)
-    __rfloordiv__, __rmod__ = (
-        _pinning(operator.floordiv, reflected=True),
-        _pinning(operator.mod, reflected=True),
-    )
+    __rfloordiv__, __rmod__ = (_pinning(operator.floordiv, reflected=True), _pinning(operator.mod, reflected=True))
 
 
 def evaluate(size: int, values: Sequence[int] | None = None) -> int:

@@ -225,10 +225,7 @@ class Traced:
 
     def flatten(self, start_dim: int = 0, end_dim: int = -1) -> "Traced":
         shape = self.shape or (1,)
-        first, end = (
-            check.axis("start_dim", start_dim, len(shape)),
-            check.axis("end_dim", end_dim, len(shape)) + 1,
-        )
+        first, end = (check.axis("start_dim", start_dim, len(shape)), check.axis("end_dim", end_dim, len(shape)) + 1)
         return self.reshape(*shape[:first], math.prod(shape[first:end]), *shape[end:])
 
     def unflatten(self, dim: int, sizes: Sequence[int]) -> "Traced":

@@ -33,6 +33,10 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
 def even_pieces(total: int, limit: int, *, multiple: int = 1) -> int:
     """The size of the fewest near-equal pieces of `total` that stay within `limit`."""
     total = max(total, 1)

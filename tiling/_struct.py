@@ -5,9 +5,10 @@ its rank, then MAX_RANK sizes and MAX_RANK strides. An array is its length, then
 """
 
 import struct
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
 from functools import cache
+from itertools import zip_longest
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, get_args, get_origin
 
 from ._platform import Platform, ceil_div
@@ -26,6 +27,12 @@ class Field(NamedTuple):
     type: Any  # int, bool, float, an IntEnum, TensorSpec or a dataclass; for an array, of its elements
     capacity: int  # 0 unless the field is an array: Annotated[tuple[X, ...], capacity]
     offset: int  # in words
+    indices: bool
+
+
+class Operand(NamedTuple):
+    name: str  # entry i of an array is `name_i`
+    spec: Any  # a TensorSpec, or None for an absent tensor
     indices: bool
 
 
@@ -50,6 +57,17 @@ class Tiling:
     def tile(self, platform: Platform) -> Self:
         """A copy with the split across cores, the tile sizes and the variant decided."""
         raise NotImplementedError
+
+    def operands(self) -> Iterator[Operand]:
+        """One for each pointer that the kernel receives."""
+        for field in layout(type(self)):
+            if field.type is TensorSpec:
+                value = getattr(self, field.name)
+                if field.capacity:
+                    for i, spec in zip_longest(range(field.capacity), value):
+                        yield Operand(f"{field.name}_{i}", spec, field.indices)
+                else:
+                    yield Operand(field.name, value, field.indices)
 
     def sets_only(self, names: Container[str]) -> bool:
         """Whether every other field is absent, zero or at its default, so that a kernel may pass it over."""

@@ -16,4 +16,5 @@ class GroupTopkTiling(RangeTiling):
 
     def tile(self, platform: Platform) -> Self:
         tokens, groups, width = self.scores.shape
-        return self.split(platform, tokens, 32 * groups * width, scratch=scratch_bytes(width, groups, groups + width))
+        scratch = scratch_bytes(width, groups, 2 * max(groups, width))
+        return self.split(platform, tokens, 32 * groups * width, scratch=scratch)

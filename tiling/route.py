@@ -17,4 +17,4 @@ class RouteTiling(RangeTiling):
 
     def tile(self, platform: Platform) -> Self:
         tokens, count = self.logits.shape
-        return self.split(platform, tokens, 32 * count, scratch=scratch_bytes(count, self.experts.shape[1], count))
+        return self.split(platform, tokens, 32 * count, scratch=scratch_bytes(count, self.experts.shape[1], 2 * count))

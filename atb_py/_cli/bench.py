@@ -47,13 +47,12 @@ def ops(
     as_json: Json = False,
 ) -> None:
     """Single operators, against torch eager and torch.compile."""
-    from atb_py.bench import _cuda
-    from atb_py.bench._operators import operator_rows
+    from atb_py.bench import _cuda_operators, _operators
     from atb_py.bench._report import report
 
     found = _device(device)
-    rows = operator_rows if found.type == "cpu" else partial(_cuda.operator_rows, found)
-    report(rows(only, rounds, compiled=compile), found, as_json=as_json)
+    measure = _operators.measure if found.type == "cpu" else partial(_cuda_operators.measure, found)
+    report(_operators.operator_rows(only, partial(measure, rounds=rounds, compiled=compile)), found, as_json=as_json)
 
 
 @app.command()
@@ -67,7 +66,7 @@ def model(
     as_json: Json = False,
 ) -> None:
     """Decode and prefill, against llama.cpp and transformers where they are installed."""
-    from atb_py.bench import _cuda
+    from atb_py.bench._cuda_decode import LLAMA_8B, decode_rows
     from atb_py.bench._model import model_rows
     from atb_py.bench._report import report
 
@@ -75,7 +74,7 @@ def model(
         rows = model_rows(model, peers, only, rounds)
     else:
         expect(model == _MODEL, "model", "none on cuda, where the weights are random", model)
-        rows = _cuda.decode_rows(found, {**_cuda.LLAMA_8B, "num_hidden_layers": layers}, only, rounds)
+        rows = decode_rows(found, {**LLAMA_8B, "num_hidden_layers": layers}, only, rounds)
     report(rows, found, as_json=as_json)
 
 

@@ -1,7 +1,7 @@
 """torch_atb's profiler, and its setting for the workspace."""
 
 from atb_py.graphs import run_times
-from atb_py.kernels.cpu import launcher
+from atb_py.kernels.cpu.memory import Arena
 from atb_py.ops._param import ParamError
 from atb_py.tiling._errors import expect
 
@@ -28,4 +28,4 @@ def set_buffer_size(size: int) -> None:
     if not isinstance(size, int):
         raise ParamError(f"set_buffer_size: size: expected an int, got {size!r}")
     expect(0 <= size < 2**63, "set_buffer_size: size", "from 0 to 2^63 - 1 bytes", size)
-    launcher.CpuLauncher.least_arena_size = size
+    Arena.least_size = size

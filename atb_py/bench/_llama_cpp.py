@@ -32,6 +32,12 @@ class LlamaCpp:
     def complete(self, weights: str, prompt: str, tokens: int) -> str:
         return self._run("llama-completion", weights, "-p", prompt, "-n", tokens, "-c", 256, "--temp", 0, "-no-cnv")
 
+    def batched(self, weights: str, flash: str, sequences: int, context: int, tokens: int) -> dict[str, float]:
+        """The record of llama-batched-bench: `t` is the seconds in all, and `speed_tg` the tokens/s of decode."""
+        sizes = ("-npp", context, "-ntg", tokens, "-npl", sequences, "-c", 256 * sequences)
+        text = self._run("llama-batched-bench", weights, "-fa", flash, *sizes, "--output-format", "jsonl")
+        return dict(json.loads(text[text.index("{") : text.rindex("}") + 1]))
+
     def trials(self, *, int8: bool, sequences: int, context: int, tokens: int) -> dict[str, Trial]:
         """One for each setting that could be its best. With no tokens to decode, the prefill is timed."""
         return {
@@ -42,9 +48,7 @@ class LlamaCpp:
 
     def _time(self, weights: str, flash: str, sequences: int, context: int, tokens: int) -> float:
         if sequences > 1:
-            sizes = ("-npp", context, "-ntg", tokens, "-npl", sequences, "-c", 256 * sequences)
-            text = self._run("llama-batched-bench", weights, "-fa", flash, *sizes, "--output-format", "jsonl")
-            return 1 / float(json.loads(text[text.index("{") : text.rindex("}") + 1])["speed_tg"])
+            return 1 / self.batched(weights, flash, sequences, context, tokens)["speed_tg"]
         lengths = ("-p", 0, "-n", tokens, "-d", context) if tokens else ("-p", context, "-n", 0)
         [result] = json.loads(self._run("llama-bench", weights, "-fa", flash, *lengths, "-r", 1, "-o", "json"))
         return 1 / float(result["avg_ts"])

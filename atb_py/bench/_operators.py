@@ -15,20 +15,25 @@ from atb_py.bench._workloads import Workload, workloads
 from atb_py.tiling._errors import AtbError
 
 # Peers round between their steps, so they need some multiple of the tolerance that we are held to.
-_PEER_SLACK = 8
+PEER_SLACK = 8
 
 
-def operator_rows(only: str, rounds: int, *, compiled: bool) -> Iterator[Row]:
+def operator_rows(only: str, measure: Callable[[Workload], Row]) -> Iterator[Row]:
     for workload in workloads():
         if re.search(only, workload.name, re.IGNORECASE):
             torch.manual_seed(0)
             with torch.no_grad():
-                row = _measure(workload, rounds, compiled)
+                row = measure(workload)
             yield row
 
 
 def as_list(results: Any) -> list[torch.Tensor]:
     return [results] if isinstance(results, torch.Tensor) else list(results)
+
+
+def truth_of(workload: Workload, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    wide = [x.to(torch.promote_types(x.dtype, torch.float64)) if x.dtype != torch.int32 else x for x in tensors]
+    return as_list(workload.plain(*wide))
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
@@ -43,15 +48,14 @@ def check_outputs(name: str, results: Any, truth: Sequence[torch.Tensor], slack:
         raise AtbError(f"{name}: the outputs are {worst:.3g} tolerances from float64, so their time means nothing")
 
 
-def _measure(workload: Workload, rounds: int, compiled: bool) -> Row:
+def measure(workload: Workload, rounds: int, compiled: bool) -> Row:
     tensors = workload.make()
-    wide = [x.to(torch.promote_types(x.dtype, torch.float64)) if x.dtype != torch.int32 else x for x in tensors]
-    truth, out = as_list(workload.plain(*wide)), as_list(workload.ours(*tensors))
+    truth, out = truth_of(workload, tensors), as_list(workload.ours(*tensors))
     check_outputs(workload.name, out, truth)
     peers = {name: partial(peer, *tensors) for name, peer in _peers(workload, tensors, compiled).items()}
     for name, peer in peers.items():
-        check_outputs(f"{workload.name}, {name}", peer(), truth, _PEER_SLACK)
-    del wide, truth
+        check_outputs(f"{workload.name}, {name}", peer(), truth, PEER_SLACK)
+    del truth
 
     trials = {name: repeating(peer) for name, peer in peers.items()}
     trials["ours"] = repeating(partial(workload.ours, *tensors))

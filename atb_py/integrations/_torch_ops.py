@@ -17,8 +17,8 @@ from atb_py.functional._five import colwise_mul, norm_rope_concat, pad, rope_mat
 from atb_py.functional._layers import activation, elewise, layer_norm, linear, rms_norm, softmax, swiglu
 from atb_py.functional._shapes import concat, gather, slice, split, transpose
 from atb_py.graphs.constants import Snapshots
+from atb_py.graphs.gradients import NO_GRADIENT
 from atb_py.graphs.graph import Value
-from atb_py.graphs.runner import _NO_GRADIENT
 from atb_py.graphs.traced import Traced
 from atb_py.graphs.tracing import Tracer
 from atb_py.ops.norm_rope_concat import NormRopeConcat
@@ -61,7 +61,7 @@ def _without_gradient(operator: Any, *args: Any, **kwargs: Any) -> Any:
     leaves = tree_leaves((args, kwargs)) if torch.is_grad_enabled() else []
     tracked = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.requires_grad]
     if tracked and operator._schema.is_mutable:
-        raise AtbError(f"{operator}: {_NO_GRADIENT}")
+        raise AtbError(f"{operator}: {NO_GRADIENT}")
     with torch.no_grad(), torch._C._AutoDispatchBelowAutograd():
         results = operator(*args, **kwargs)
     if not tracked:
@@ -85,7 +85,7 @@ class _FailingBackward(torch.autograd.Function):
 
 
 def _refuse(_gradients: Sequence[torch.Tensor]) -> None:
-    raise AtbError(_NO_GRADIENT)
+    raise AtbError(NO_GRADIENT)
 
 
 _library.define("_no_gradient(Tensor[] gradients) -> Tensor")

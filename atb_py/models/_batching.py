@@ -15,6 +15,7 @@ from atb_py.models._peers import expect_in_step
 from atb_py.models._sampling import Sampling
 from atb_py.models._stepping import Stepper
 from atb_py.tiling._errors import AtbError
+from atb_py.tiling._platform import power_of_two
 
 STEP_TOKENS = 512  # bounds the arena; more would be no faster
 _STEP_SEQUENCES = 128
@@ -35,7 +36,7 @@ def pack(parts: Sequence[tuple[Request, int]], device: torch.device) -> Batch:
     places = [(request, p) for request, count in parts for p in range(request.cached, request.cached + count)]
     lengths = [request.cached + count for request, count in parts]
     # Widths are powers of two, so that a growing sequence seldom needs a new plan.
-    width = max(1 << (blocks_for(max(lengths)) - 1).bit_length(), _MIN_TABLE_WIDTH)
+    width = max(power_of_two(blocks_for(max(lengths))), _MIN_TABLE_WIDTH)
     columns = (
         [request.tokens[p] for request, p in places],
         [p for _, p in places],

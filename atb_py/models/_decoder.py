@@ -20,12 +20,12 @@ from atb_py.models._sharding import Shard
 from atb_py.models._weights import Progress, as_constants
 from atb_py.tiling._errors import expect
 
-__all__ = ["Batch", "Decoder"]
+__all__ = ["VARYING", "Batch", "Decoder", "KVSpec"]
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 
 # Declared, so that the first program serves every batch.
-_VARYING = {
+VARYING = {
     **{f"batch.{name}": {0: "tokens"} for name in ("token_ids", "positions", "slots")},
     "batch.query_start_loc": {0: "sequences + 1"},
     "batch.seq_lens": {0: "sequences"},
@@ -83,18 +83,17 @@ class Decoder:
             torch.float32 if self.device.type == "cpu" else dtype
         )
         self.kv_spec = KVSpec(model.num_hidden_layers, shard.kv_heads, model.head_size, dtype)
-        self._activation_dtype = activations
         network = Network(shard, as_constants(shard, weights, dtype, _progress), activations, self.device)
 
         options = Options(int8_weights=quantize == "int8")
-        self.body = body = FunctionGraph(network.body, options, _VARYING)
-        self.head = head = FunctionGraph(network.head, options, _VARYING)
+        self.body = body = FunctionGraph(network.body, options, VARYING)
+        self.head = head = FunctionGraph(network.head, options, VARYING)
 
         def step(batch: Batch, kv: KVMemory) -> Any:
             starts = batch.query_start_loc
             return head(pad(body(batch, kv), starts[1:] - starts[:-1]))
 
-        self.step = FunctionGraph(step, options, _VARYING)
+        self.step = FunctionGraph(step, options, VARYING)
 
     @classmethod
     def load(cls, model: str | os.PathLike[str], **options: Any) -> Self:

@@ -8,7 +8,7 @@ from atb_py.graphs import nesting
 from atb_py.kernels.devices import launcher_for
 from atb_py.models._decoder import Decoder
 from atb_py.models._network import Batch, KVMemory
-from atb_py.tiling._platform import round_up
+from atb_py.tiling._platform import power_of_two, round_up
 
 _ALIGNED = 4  # int32 values in 16 bytes: Triton compiles anew for a pointer that is less aligned
 
@@ -28,7 +28,7 @@ class Stepper:
                 batch = Batch(*(tensor.to(self.decoder.device) for tensor in batch))
             logits: torch.Tensor = self.decoder.step(batch, self._kv)
             return logits.float().cpu()
-        key = (1 << (sequences - 1).bit_length(), width)
+        key = (power_of_two(sequences), width)
         with self._lock, torch.inference_mode(False):
             if key not in self._buckets:
                 self._buckets[key] = _Bucket(self.decoder, self._kv, *key)

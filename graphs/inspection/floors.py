@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from atb_py.tiling._spec import TensorSpec
-from atb_py.tiling._struct import Tiling, layout
+from atb_py.tiling._struct import Tiling
 from atb_py.tiling.attention import AttentionTiling
 from atb_py.tiling.linear import LinearTiling
 
@@ -54,7 +54,7 @@ def work_of(tiling: Tiling, operands: Mapping[str, torch.Tensor]) -> Work:
     if isinstance(tiling, LinearTiling):
         products = tiling.x.shape[0] * tiling.x.shape[1] * tiling.columns * (1 + tiling.swiglu) * tiling.depth
         return Work(sum(sizes.values()), 2 * products)
-    if any(field.indices and field.name in operands for field in layout(type(tiling))):
+    if any(operand.indices and operand.spec for operand in tiling.operands()):
         # Indices pick a part of a table or a cache. All that surely moves is as much as comes out, or goes in.
         moved = sizes.get("out") or next(iter(sizes.values()))
         return Work(sum(size for size in sizes.values() if size <= moved))

@@ -1,7 +1,7 @@
 """Times a plan's launches where they stand, so that each finds the caches as the one before it left them."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from statistics import median
 from typing import NamedTuple
@@ -12,8 +12,7 @@ from atb_py.graphs.inspection.floors import Machine, Work, measure_machine, seco
 from atb_py.graphs.runner import Runner
 from atb_py.graphs.sizes import evaluate_spec
 from atb_py.kernels.schedule import ALIGNMENT, TORCH_DTYPES, Executable, Schedule, Step, tensor_at
-from atb_py.tiling._spec import TensorSpec
-from atb_py.tiling._struct import Tiling, layout
+from atb_py.tiling._struct import Tiling
 
 _MIN_ROUNDS, _MAX_ROUNDS, _SECONDS = 3, 25, 1.0
 
@@ -34,7 +33,7 @@ def measure(runner: Runner, inputs: Sequence[torch.Tensor]) -> Timing:
     for step, launch in zip(schedule.steps, stepwise.launches, strict=True):
         launch.run(tensors, workspace)
         task = schedule.tasks[step.task]
-        works.append(work_of(task, dict(_operands(schedule, step, buffers))) if isinstance(task, Tiling) else Work(0))
+        works.append(work_of(task, _operands(task, schedule, step, buffers)) if isinstance(task, Tiling) else Work(0))
 
     # Calling an empty schedule costs what a launch pays for being called alone.
     empty, whole = launcher.prepare(replace(schedule, steps=[], first_checks=[])), launcher.prepare(schedule)
@@ -64,13 +63,8 @@ def _call_tensors(runner: Runner, inputs: Sequence[torch.Tensor]) -> list[torch.
     return tensors + [program.launcher.empty(spec.shape, TORCH_DTYPES[spec.dtype]) for spec in outputs]
 
 
-def _operands(schedule: Schedule, step: Step, buffers: Sequence[torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
-    tiling, places = schedule.tasks[step.task], (schedule.addresses[operand] for operand in step.operands)
-    for field in layout(type(tiling)):
-        if field.type is TensorSpec:
-            value = getattr(tiling, field.name)
-            specs = [*value, *[None] * (field.capacity - len(value))] if field.capacity else [value]
-            for i, (spec, place) in enumerate(zip(specs, places, strict=False)):
-                if spec:
-                    name = f"{field.name}[{i}]" if field.capacity else field.name
-                    yield name, tensor_at(buffers[place.buffer], place.offset, spec)
+def _operands(
+    tiling: Tiling, schedule: Schedule, step: Step, buffers: Sequence[torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    places = zip(tiling.operands(), (schedule.addresses[operand] for operand in step.operands), strict=True)
+    return {name: tensor_at(buffers[place.buffer], place.offset, spec) for (name, spec, _), place in places if spec}

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from atb_py.graphs.graph import Node, Value
-from atb_py.graphs.passes.rewriting import Rewrite, op_of, rule
+from atb_py.graphs.passes.matching import op_of
+from atb_py.graphs.passes.rewriting import Rewrite, rule
 from atb_py.ops._view import is_unit
 from atb_py.ops.elementwise import Elementwise
 from atb_py.tiling._spec import FLOATS

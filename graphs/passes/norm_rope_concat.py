@@ -2,11 +2,13 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import NamedTuple
 
 from atb_py.graphs.graph import Node, Value
+from atb_py.graphs.passes.matching import made_by, op_of
 from atb_py.graphs.passes.plain_rope import SWAP_HEADS
-from atb_py.graphs.passes.rewriting import Decline, Rewrite, made_by, op_of, rule
+from atb_py.graphs.passes.rewriting import Decline, Rewrite, rule
 from atb_py.ops._op import Op
 from atb_py.ops.concat import Concat
 from atb_py.ops.layer_norm import LayerNorm
@@ -67,9 +69,9 @@ def norm_rope_concat(node: Node, rewrite: Rewrite) -> None:
     first = _lane(node.outputs[0]) if _is_step(node) else None
     if not first or not (first.rope or any(first.norms)):
         return
-    steps = sorted(filter(_is_step, rewrite.graph.dag), key=lambda step: (abs(step.rank - node.rank), step.serial))
-    ends = [end for step in steps for end in step.outputs if end is not first.end and _is_end(end)]
-    others = list(filter(None, map(_lane, ends[:_NEIGHBOURS])))
+    steps = filter(_is_step, rewrite.nearby())
+    ends = (end for step in steps for end in step.outputs if end is not first.end and _is_end(end))
+    others = list(filter(None, map(_lane, islice(ends, _NEIGHBOURS))))
     partners = [lane for lane in others if lane.treatment == first.treatment]
     if not partners:
         return

@@ -4,7 +4,8 @@ from functools import partial
 
 from atb_py.graphs.graph import Node, Value
 from atb_py.graphs.packing import int8_scales, pack_experts
-from atb_py.graphs.passes.rewriting import Rewrite, op_of, rule
+from atb_py.graphs.passes.matching import op_of
+from atb_py.graphs.passes.rewriting import Rewrite, rule
 from atb_py.ops.grouped_linear import GroupedLinear, PackedGroupedLinear
 from atb_py.ops.quantize import Quantize
 from atb_py.tiling._spec import Q16_GROUP

@@ -5,7 +5,8 @@ from functools import partial
 from atb_py.graphs.constants import Constant
 from atb_py.graphs.graph import Node, Value
 from atb_py.graphs.packing import int8_scales, pack
-from atb_py.graphs.passes.rewriting import Rewrite, op_of, rule
+from atb_py.graphs.passes.matching import op_of
+from atb_py.graphs.passes.rewriting import Rewrite, rule
 from atb_py.ops.elementwise import cast
 from atb_py.ops.gather import Gather
 from atb_py.ops.linear import Linear

@@ -1,7 +1,8 @@
 """An RMSNorm that is spelled out, as x * rsqrt(mean(x * x) + eps) * weight, becomes RmsNorm."""
 
 from atb_py.graphs.graph import Node, Value
-from atb_py.graphs.passes.rewriting import Rewrite, either_way, made_by, op_of, rule
+from atb_py.graphs.passes.matching import either_way, made_by, op_of
+from atb_py.graphs.passes.rewriting import Rewrite, rule
 from atb_py.ops.elementwise import Elementwise, cast, plain, with_scalar
 from atb_py.ops.mean import Mean
 from atb_py.ops.rms_norm import RmsNorm

@@ -9,7 +9,8 @@ import math
 from typing import NamedTuple
 
 from atb_py.graphs.graph import Node, Value
-from atb_py.graphs.passes.rewriting import Decline, Rewrite, either_way, made_by, op_of, rule
+from atb_py.graphs.passes.matching import either_way, made_by, op_of
+from atb_py.graphs.passes.rewriting import Decline, Rewrite, rule
 from atb_py.ops._view import View, is_unit
 from atb_py.ops.concat import Concat
 from atb_py.ops.elementwise import Elementwise, cast, plain

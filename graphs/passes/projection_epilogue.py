@@ -1,7 +1,8 @@
 """What follows a projection is done while its sums are still in cache: bias, SwiGLU, residual."""
 
 from atb_py.graphs.graph import Node, Value
-from atb_py.graphs.passes.rewriting import Rewrite, either_way, made_by, rule
+from atb_py.graphs.passes.matching import either_way, made_by
+from atb_py.graphs.passes.rewriting import Rewrite, rule
 from atb_py.graphs.passes.stacking import is_plain_linear, stack_projections
 from atb_py.ops._view import is_unit
 from atb_py.ops.activation import Swiglu
@@ -22,12 +23,11 @@ def _sums_with_linear(node: Node) -> list[tuple[Node, Value]]:
 @rule("bias into the projection", Elementwise)
 def bias(node: Node, rewrite: Rewrite) -> None:
     for linear, addend in _sums_with_linear(node):
-        # A residual of one row looks like a bias. Taking it for one would tie the program to that row count.
+        # A residual of one row looks like a bias, but must be treated as in any other batch.
         if not all(isinstance(size, int) for size in addend.shape[:-1]):
             continue
         x, weight = linear.given[:2]
         is_vector = addend.shape[-1:] == weight.shape[-2:-1] and all(map(is_unit, addend.shape[:-1]))
-        # A residual of one row looks like a bias, but must be treated as in any other batch.
         is_bias = is_vector and (addend.constant or addend.shape != node.outputs[0].shape)
         if is_plain_linear(linear) and not linear.input("bias") and is_bias:
             rewrite.take(linear)

@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from atb_py.graphs.graph import Node
-from atb_py.graphs.passes.rewriting import Rewrite, made_by, rule
+from atb_py.graphs.passes.matching import made_by
+from atb_py.graphs.passes.rewriting import Rewrite, rule
 from atb_py.ops.quantize import Quantize, Quantizing
 from atb_py.ops.reshape import Reshape
 

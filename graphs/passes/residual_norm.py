@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from atb_py.graphs.graph import Node
-from atb_py.graphs.passes.rewriting import Rewrite, made_by, rule
+from atb_py.graphs.passes.matching import made_by
+from atb_py.graphs.passes.rewriting import Rewrite, rule
 from atb_py.ops._op import Op
 from atb_py.ops.elementwise import plain
 from atb_py.ops.layer_norm import LayerNorm

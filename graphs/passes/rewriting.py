@@ -1,8 +1,9 @@
 """Applies a rule to a graph. A rule only proposes; what makes a rewrite safe is checked here, for all of them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeVar
+from itertools import zip_longest
+from typing import NamedTuple
 
 from atb_py.graphs.graph import Graph, Node, Value
 from atb_py.graphs.lowering import has_kernels
@@ -18,11 +19,17 @@ class Decline(AtbError):
 class Rewrite:
     """A rule fills this in: the nodes to take out, those to put in, and which new value stands for which old."""
 
-    def __init__(self, graph: Graph, root: Node) -> None:
-        self.graph = graph
-        self.old: dict[Node, None] = {root: None}
+    def __init__(self, graph: Graph, roots: Sequence[Node], place: int) -> None:
+        self.graph, self._roots, self._place = graph, roots, place
+        self.old: dict[Node, None] = {roots[place]: None}
         self.new: list[Node] = []
         self.replacements: dict[Value, Value] = {}
+
+    def nearby(self) -> Iterator[Node]:
+        """The rule's root, and then its other roots, the nearest first. For a pattern whose parts share no value."""
+        before, after = range(self._place, -1, -1), range(self._place + 1, len(self._roots))
+        places = (place for pair in zip_longest(before, after) for place in pair if place is not None)
+        return (node for place in places if (node := self._roots[place]) in self.graph)
 
     def take(self, *nodes: Node | None) -> None:
         self.old.update(dict.fromkeys(filter(None, nodes)))
@@ -62,10 +69,11 @@ class Report:
 
 def apply_rule(graph: Graph, rule: Rule, launcher: Launcher, report: Report) -> None:
     roots = [node for node in graph.dag if isinstance(node.op, rule.root)]
-    for node in sorted(roots, key=lambda node: (node.rank, node.serial), reverse=rule.backwards):
+    roots.sort(key=lambda node: (node.rank, node.serial), reverse=rule.backwards)
+    for place, node in enumerate(roots):
         if node not in graph:
             continue
-        rewrite = Rewrite(graph, node)
+        rewrite = Rewrite(graph, roots, place)
         try:
             rule.propose(node, rewrite)
             if not rewrite.new:
@@ -122,10 +130,7 @@ def _commit(rewrite: Rewrite) -> None:
     after = [b for _, b, edge in graph.dag.out_edges(old, data=True) if "ordering" in edge and b not in old]
     names, rank = _names(rewrite), min(node.rank for node in old)
     for node in rewrite.new:
-        node.name, node.rank = (
-            names[0] if len(names) == 1 else f"{names[0]}..{names[-1].rpartition('..')[2]}",
-            rank,
-        )
+        node.name, node.rank = (names[0] if len(names) == 1 else f"{names[0]}..{names[-1].rpartition('..')[2]}", rank)
         graph.add(node)
         if not isinstance(node.op, ViewOp):
             for other in before:
@@ -137,23 +142,3 @@ def _commit(rewrite: Rewrite) -> None:
     for value, new in rewrite.replacements.items():
         graph.redirect(value, new)
     graph.raise_ranks(rewrite.new)
-
-
-_O = TypeVar("_O", bound=Op)
-
-
-def made_by(value: Value | None, op: Op | type[Op]) -> Node | None:
-    """The node that makes the value, if it is that op, or of that class."""
-    node = value and value.producer
-    return node if node and (isinstance(node.op, op) if isinstance(op, type) else node.op == op) else None
-
-
-def op_of(node: Node, kind: type[_O]) -> _O:
-    assert isinstance(node.op, kind)
-    return node.op
-
-
-def either_way(node: Node) -> list[tuple[Value, Value]]:
-    """The two inputs of a commutative node, in both orders."""
-    a, b = node.given
-    return [(a, b), (b, a)]

@@ -1,7 +1,8 @@
 """A rope whose keys go only to the cache takes over the write, and the QK-norm before it."""
 
 from atb_py.graphs.graph import Node, Value
-from atb_py.graphs.passes.rewriting import Decline, Rewrite, made_by, op_of, rule
+from atb_py.graphs.passes.matching import made_by, op_of
+from atb_py.graphs.passes.rewriting import Decline, Rewrite, rule
 from atb_py.ops.reshape import Reshape
 from atb_py.ops.reshape_and_cache import ReshapeAndCache
 from atb_py.ops.rms_norm import RmsNorm

@@ -1,7 +1,8 @@
 """x * cos + (x @ y) * sin becomes RopeMatrix."""
 
 from atb_py.graphs.graph import Node
-from atb_py.graphs.passes.rewriting import Rewrite, either_way, made_by, rule
+from atb_py.graphs.passes.matching import either_way, made_by
+from atb_py.graphs.passes.rewriting import Rewrite, rule
 from atb_py.ops.elementwise import Elementwise, plain
 from atb_py.ops.linear import Linear
 from atb_py.ops.rope_matrix import RopeMatrix

@@ -6,7 +6,9 @@ import torch
 
 from atb_py.graphs.constants import derive
 from atb_py.graphs.graph import Node, Value
-from atb_py.graphs.passes.rewriting import Rewrite, op_of, rule
+from atb_py.graphs.passes.matching import op_of
+from atb_py.graphs.passes.rewriting import Rewrite, rule
+from atb_py.graphs.quantizing import row_scales, to_int8
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.ops.linear import Linear
 from atb_py.ops.scaled_linear import ScaledLinear
@@ -30,19 +32,9 @@ def int8_weight(node: Node, rewrite: Rewrite) -> None:
     x, weight = node.given[:2]
     if not weight.constant or weight.spec.rank != 2 or not weight.spec.numel or node.input("residual"):
         return
+    # Ascend wants the scales in the dtype of the activations.
     sources, dtype = [weight.constant], TORCH_DTYPES[x.dtype]
-    scales = derive(("row scales", dtype), sources, TensorSpec(weight.shape[:1], x.dtype), partial(_scales, dtype))
-    rows = derive(("int8 rows", dtype), sources, TensorSpec(weight.shape, DType.INT8), partial(_to_int8, dtype))
+    scales = derive(("scales", dtype), sources, TensorSpec(weight.shape[:1], x.dtype), partial(row_scales, dtype=dtype))
+    rows = derive(("int8 rows", dtype), sources, TensorSpec(weight.shape, DType.INT8), partial(to_int8, dtype=dtype))
     op = ScaledLinear(op_of(node, Linear).swiglu)
     rewrite.replace(node.outputs, rewrite.emit(op, x, Value.of(rows), Value.of(scales), node.input("bias")))
-
-
-def _scales(dtype: torch.dtype, weight: torch.Tensor) -> torch.Tensor:
-    """In the dtype of the activations, as Ascend wants them."""
-    return (torch.maximum(weight.amax(1), -weight.amin(1)).float() / 127).to(dtype)
-
-
-def _to_int8(dtype: torch.dtype, weight: torch.Tensor) -> torch.Tensor:
-    # By slices, so that a large weight is never whole in fp32.
-    ratios = (part.float() / _scales(dtype, part)[:, None] for part in weight.split(1024))
-    return torch.cat([ratio.nan_to_num_(0).round_().clamp_(-127, 127).to(torch.int8) for ratio in ratios])

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from atb_py.kernels.triton._kernel import Kernel
 from atb_py.tiling._platform import Platform
-from atb_py.tiling._spec import DType, TensorSpec
-from atb_py.tiling._struct import Tiling, layout
+from atb_py.tiling._spec import DType
+from atb_py.tiling._struct import Tiling
 from atb_py.tiling.accelerator import programs
 
 _OPTIONS = ("num_warps", "num_stages")  # a variant's entries for the compiler
@@ -29,7 +29,7 @@ class Call(NamedTuple):
 def bind(tiling: Tiling, kernel: Kernel, platform: Platform) -> Sequence[Call]:
     pointers: dict[str, Pointer] = {}
     constants = dict(tiling.variant)
-    for operand, (name, spec, indices) in enumerate(_tensors(tiling)):
+    for operand, (name, spec, indices) in enumerate(tiling.operands()):
         if spec:
             pointers[name] = Pointer(operand, _seen_as(spec.dtype, kernel, indices=indices))
         else:
@@ -43,18 +43,6 @@ def bind(tiling: Tiling, kernel: Kernel, platform: Platform) -> Sequence[Call]:
 
 def _named(values: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
     return {name: value for name, value in values.items() if name in names}
-
-
-def _tensors(tiling: Tiling) -> list[tuple[str, TensorSpec | None, bool]]:
-    """In the order of a step's operands. Entry i of an array is `name_i`."""
-    found = []
-    for field in layout(type(tiling)):
-        value = getattr(tiling, field.name)
-        if field.type is TensorSpec and field.capacity:
-            found += [(f"{field.name}_{i}", value[i] if i < len(value) else None, False) for i in range(field.capacity)]
-        elif field.type is TensorSpec:
-            found.append((field.name, value, field.indices))
-    return found
 
 
 def _seen_as(dtype: DType, kernel: Kernel, *, indices: bool) -> DType:

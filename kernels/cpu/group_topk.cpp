@@ -1,7 +1,7 @@
 // Zeroes, in place, all of a token's scores but those of its best groups of experts.
 #include "tiling/group_topk.h"
 
-#include "common/ranking.h"
+#include "common/largest.h"
 
 namespace atb {
 namespace {
@@ -10,15 +10,16 @@ struct GroupTopk : GroupTopkArguments {
   void run(Block block) const {
     const int64_t groups = scores.size(1), width = scores.size(2);
     float *const buffer = block.take(width), *const merits = block.take(groups);
-    int32_t* const order = block.take<int32_t>(groups + width);
+    Ranked* const ranked = block.take<Ranked>(std::max(groups, width));
     for (const int64_t t : block.items(tiling)) {
       for (int64_t g = 0; g < groups; ++g) {
         const float* const values = widen(scores.row(t, g), width, buffer);
-        rank_best(values, width, counted, order);
-        merits[g] = std::accumulate(order, order + counted, 0.f, [=](float sum, int32_t i) { return sum + values[i]; });
+        find_largest(values, width, counted, ranked);
+        merits[g] = 0;
+        for (int64_t i = 0; i < counted; ++i) merits[g] += values[ranked[i].index()];
       }
-      rank_best(merits, groups, kept, order);
-      for (int64_t i = kept; i < groups; ++i) write_zeros(scores.row(t, order[i]), width);
+      find_largest(merits, groups, groups, ranked);
+      for (int64_t i = kept; i < groups; ++i) write_zeros(scores.row(t, ranked[i].index()), width);
     }
   }
 };

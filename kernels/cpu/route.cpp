@@ -2,7 +2,7 @@
 #include "tiling/route.h"
 
 #include "common/functions.h"
-#include "common/ranking.h"
+#include "common/largest.h"
 
 namespace atb {
 namespace {
@@ -11,13 +11,12 @@ struct Route : RouteArguments {
   void run(Block block) const {
     const int64_t n = logits.size(1), k = experts.size(1);
     float *const buffer = block.take(n), *const best = block.take(k);
-    int32_t* const order = block.take<int32_t>(n);
+    Ranked* const ranked = block.take<Ranked>(n);
     for (const int64_t t : block.items(tiling)) {
       const float* const scores = widen(logits.row(t), n, buffer);
-      rank_best(scores, n, k, order);
-      std::copy_n(order, k, experts.row(t).as<int32_t>());
-      std::transform(order, order + k, best, [=](int32_t expert) { return scores[expert]; });
-
+      int32_t* const chosen = experts.row(t).as<int32_t>();
+      find_largest(scores, n, k, ranked);
+      for (int64_t i = 0; i < k; ++i) best[i] = scores[chosen[i] = ranked[i].index()];
       const float peak = best[0], *const rivals = normalize ? best : scores;
       const float total = sum(normalize ? k : n, [=](auto at) ATB_FORMULA { return exp_negative(at(rivals) - peak); });
       write(weights.row(t), k, [=](auto at) ATB_FORMULA { return exp_negative(at(best) - peak) / total; });

@@ -12,7 +12,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import atb_py as atb
-from atb_py._check.case import groups
+from atb_py._check.case import Tensors, groups
 from atb_py._check.compare import error
 from atb_py.graphs import nesting
 
@@ -74,6 +74,26 @@ def threads(count):
 def run_python(source):
     """For what may crash or hang."""
     return subprocess.run([sys.executable, "-c", textwrap.dedent(source)], capture_output=True, text=True, timeout=600)
+
+
+def poisoned(shape, dtype):
+    """A new tensor whose every byte is 0xff, which in any float is NaN."""
+    tensor = torch.empty(shape, dtype=dtype)
+    tensor.untyped_storage().fill_(0xFF)
+    return tensor
+
+
+def as_new_graph(case):
+    """A cached plan would keep its old tiling."""
+    function = case.function
+    case.function = atb.graph(lambda *tensors: function(*tensors))
+    return case
+
+
+def small_cases(group, most):
+    """The group's cases, in its first dtype, whose tensors hold at most so many elements."""
+    cases = group.make(Tensors(group.dtypes[0], torch.device("cpu")))
+    return [case for case in cases if 0 < sum(x.numel() for x in case.tensors if x is not None) <= most]
 
 
 def planted(kind, **changes):

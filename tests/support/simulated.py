@@ -84,7 +84,3 @@ def simulating(monkeypatch):
         yield vendor
     finally:
         devices.launcher_for.cache_clear()
-
-
-def kernels_of(operation, *inputs):
-    return [launch.kernel for launch in operation.setup(inputs).launches]

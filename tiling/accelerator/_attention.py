@@ -6,11 +6,11 @@ and finish blocks merge the parts.
 
 from dataclasses import replace
 
-from .._platform import Platform, ceil_div
+from .._platform import Platform, ceil_div, power_of_two
 from .._spec import DType
 from .._struct import Tiling
 from ..attention import AttentionTiling
-from ._tiles import alignment, decided, power_of_two, tile
+from ._tiles import alignment, decided, tile
 
 _MIN_SIDE = 16  # of an operand of a tensor core or a cube
 _MIN_SPLIT_KEYS = 128

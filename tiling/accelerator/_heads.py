@@ -1,13 +1,13 @@
 """Kernels whose block is one token, which they walk in tiles of whole heads."""
 
 from .._heads import HeadNorm
-from .._platform import Platform
+from .._platform import Platform, power_of_two
 from .._spec import TensorSpec
 from .._struct import Tiling
 from ..norm_rope_concat import NormRopeConcatTiling
 from ..reshape_and_cache import ReshapeAndCacheTiling
 from ..rope import RopeTiling
-from ._tiles import alignment, capacity, decided, padded, power_of_two, tile
+from ._tiles import alignment, capacity, decided, padded, tile
 
 
 @tile.register

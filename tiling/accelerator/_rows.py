@@ -3,7 +3,7 @@
 import math
 
 from .._heads import NormKind
-from .._platform import Platform, ceil_div
+from .._platform import Platform, ceil_div, power_of_two
 from .._struct import Tiling
 from ..colwise_mul import ColwiseMulTiling
 from ..gather import GatherTiling
@@ -14,7 +14,7 @@ from ..softmax import SoftmaxTiling
 from ..swiglu import SwigluTiling
 from ..trig import TrigTiling
 from ..unpad import UnpadTiling
-from ._tiles import alignment, capacity, decided, power_of_two, tile, tile_shape
+from ._tiles import alignment, capacity, decided, tile, tile_shape
 
 
 @tile.register

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import singledispatch
 from typing import Any, TypeVar
 
-from .._platform import Platform
+from .._platform import Platform, power_of_two
 from .._spec import TensorSpec
 from .._struct import Tiling
 
@@ -34,10 +34,6 @@ def programs(platform: Platform, blocks: int, *, cube: bool = False) -> int:
     if platform.kind == "cuda":
         return min(blocks, 2**31 - 1)
     return min(blocks, platform.cube_cores if cube else platform.cores)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
 
 
 def capacity(platform: Platform, arrays: int) -> int:

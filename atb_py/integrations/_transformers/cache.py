@@ -12,6 +12,7 @@ import torch
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from atb_py.models._decoder import KVSpec
+from atb_py.tiling._platform import power_of_two
 
 PADDING = -1  # in the table, for a column that has no page
 _MIN_PAGES = 256
@@ -37,7 +38,7 @@ class Pages:
         held = self.table != PADDING
         live, renumbered = np.unique(self.table[held], return_inverse=True)
         shape = list(self.memory.shape)
-        shape[2] = max(1 << (len(live) * 3 // 2 + room).bit_length(), _MIN_PAGES)
+        shape[2] = max(power_of_two(len(live) * 3 // 2 + room), _MIN_PAGES)
         memory = self.memory.new_empty(shape)
         memory[:, :, : len(live)] = self.memory[:, :, torch.from_numpy(live)]
         self.table[held] = renumbered

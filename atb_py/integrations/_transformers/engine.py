@@ -14,23 +14,17 @@ from atb_py.graphs.passes import Options
 from atb_py.integrations._stamps import stamp
 from atb_py.integrations._transformers.cache import PADDING, Pages
 from atb_py.models._config import ModelConfig
-from atb_py.models._decoder import Batch, Decoder
+from atb_py.models._decoder import VARYING, Batch, Decoder
 from atb_py.tiling._errors import AtbError, expect
+from atb_py.tiling._platform import power_of_two
 
 _FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 _PARTS = ("Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding")
 _TORCH_PARTS = (torch.nn.Linear, torch.nn.Embedding, torch.nn.ModuleList, torch.nn.SiLU)
 _MIN_TABLE_WIDTH = 64
 
-# Declared, so that the first program serves every call.
-_VARYING = {
-    **{f"batch.{name}": {0: "tokens"} for name in ("token_ids", "positions", "slots")},
-    "batch.query_start_loc": {0: "sequences + 1"},
-    "batch.seq_lens": {0: "sequences"},
-    "batch.block_table": {0: "sequences", 1: "table width"},
-    "memory": {2: "pages"},
-    "wanted": {0: "rows of logits"},
-}
+_VARYING = {**VARYING, "memory": {2: "pages"}, "wanted": {0: "rows of logits"}}
+_CAPTURING = "transformers.utils.output_capturing"
 
 
 class Watch:
@@ -62,9 +56,6 @@ def _is_intercepted(module: torch.nn.Module) -> bool:
     return bool(hooks) and any(getattr(hook, "__module__", "") != _CAPTURING for hook in hooks.values())
 
 
-_CAPTURING = "transformers.utils.output_capturing"
-
-
 class Engine:
     def __init__(self, model: Any) -> None:
         """Refuses a model that computes anything but what its config and weights say."""
@@ -79,7 +70,7 @@ class Engine:
         _check_rope(model.model.rotary_emb, config)
         self.window = min(filter(None, map(config.window, range(config.num_hidden_layers))), default=None)
         self.vocabulary = config.vocab_size
-        decoder = Decoder(raw, weights, device=self.device, dtype=_narrowest(model), activation_dtype=self._activations)
+        decoder = Decoder(raw, weights, device=self.device, dtype=_narrowest(model))
         self.kv_spec = decoder.kv_spec._replace(dtype=self.dtype)
 
         def step(batch: Batch, memory: torch.Tensor, wanted: torch.Tensor) -> Any:
@@ -87,10 +78,6 @@ class Engine:
             return decoder.head(gather(hidden, wanted)).to(memory.dtype)
 
         self._step: Callable[..., torch.Tensor] = FunctionGraph(step, Options(), _VARYING)
-
-    @property
-    def _activations(self) -> torch.dtype:
-        return torch.float32 if self.device.type == "cpu" else self.dtype
 
     def logits(self, pages: Pages, ids: np.ndarray, positions: np.ndarray, mask: np.ndarray, keep: int) -> torch.Tensor:
         """Adds the columns `ids` to the pages, and gives the logits of the last `keep`: zeros for padding."""
@@ -104,7 +91,7 @@ class Engine:
 
         lengths = mask.sum(1)
         # Widths are powers of two, so that a growing sequence seldom needs a new plan.
-        width = max(1 << int(lengths.max()).bit_length(), _MIN_TABLE_WIDTH)
+        width = max(power_of_two(int(lengths.max())), _MIN_TABLE_WIDTH)
         visible = np.zeros((rows, width), np.int32)
         visible[np.arange(width) < lengths[:, None]] = table[mask]
         starts = np.concatenate([[0], real.sum(1).cumsum()])

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import atb_py as torch_atb
-from atb_py.kernels.cpu import launcher
+from atb_py.kernels.cpu import memory
 
 from helpers import assert_close, ints, kernels, randn, refused
 
@@ -183,9 +183,9 @@ def test_prof_keeps_each_threads_last_thousand_calls():
 def test_set_buffer_size(monkeypatch):
     def arena_size():
         elewise("neg").forward([randn(3)])
-        return launcher._thread.arenas[-1].size
+        return memory.thread.arenas[-1].size
 
-    monkeypatch.setattr(launcher.CpuLauncher, "least_arena_size", 0)
+    monkeypatch.setattr(memory.Arena, "least_size", 0)
     torch_atb.set_buffer_size(3 << 20)
     with ThreadPoolExecutor(1) as pool:
         assert pool.submit(arena_size).result() == 3 << 20

@@ -36,4 +36,4 @@ def test_json_gives_the_ratio_of_the_medians():
 def test_a_wrong_result_is_not_timed(wrong):
     workload = next(workload for workload in workloads() if workload.name == "SwiGLU, 1 token")
     with pytest.raises(atb.AtbError, match="their time means nothing"):
-        _operators._measure(replace(workload, ours=wrong), 1, compiled=False)
+        _operators.measure(replace(workload, ours=wrong), 1, compiled=False)

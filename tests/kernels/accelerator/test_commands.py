@@ -6,8 +6,9 @@ from typer.testing import CliRunner
 
 from atb_py._check import run
 from atb_py._cli import app
-from atb_py.bench import _cuda
+from atb_py.bench import _cuda_decode, _cuda_operators
 from atb_py.bench._timing import timed
+from atb_py.bench._workloads import workloads
 
 from simulated import CPU
 
@@ -37,15 +38,17 @@ def test_check_names_each_failure(monkeypatch, measure, cause):
 
 @pytest.fixture
 def without_a_gpu(monkeypatch):
-    monkeypatch.setattr(_cuda, "graphed", lambda function: lambda: timed(function))
+    for module in (_cuda_decode, _cuda_operators):
+        monkeypatch.setattr(module, "graphed", lambda function: lambda: timed(function))
+        monkeypatch.setattr(module, "BEYOND_CACHES", 1 << 16)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    monkeypatch.setattr(_cuda, "_BEYOND_CACHES", 1 << 16)
-    monkeypatch.setattr(_cuda, "_NEW_TOKENS", 5)
+    monkeypatch.setattr(_cuda_decode, "_NEW_TOKENS", 5)
 
 
 @pytest.mark.usefixtures("without_a_gpu")
 def test_the_operator_benchmark():
-    [row] = _cuda.operator_rows(CPU, "SwiGLU, 1 token", 1, compiled=True)
+    workload = next(workload for workload in workloads() if workload.name == "SwiGLU, 1 token")
+    row = _cuda_operators.measure(CPU, workload, 1, compiled=True)
     assert row.ratio > 0
     assert row.share_of_floor > 0
 
@@ -53,7 +56,7 @@ def test_the_operator_benchmark():
 @pytest.mark.usefixtures("without_a_gpu")
 def test_the_decode_benchmark():
     """It raises unless our logits are those of transformers."""
-    config = {**_cuda.LLAMA_8B, **SMALL, "vocab_size": 100, "num_hidden_layers": 1}
-    [row] = _cuda.decode_rows(CPU, config, "batch 16", 1)
+    config = {**_cuda_decode.LLAMA_8B, **SMALL, "vocab_size": 100, "num_hidden_layers": 1}
+    [row] = _cuda_decode.decode_rows(CPU, config, "batch 16", 1)
     assert "static cache" in row.peer
     assert row.ratio > 0

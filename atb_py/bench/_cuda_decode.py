@@ -1,18 +1,17 @@
-"""Operators and decode on a GPU, against torch eager and torch.compile. Nothing is downloaded."""
+"""Decode on a GPU, against transformers with a static cache. Nothing is downloaded."""
 
 import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 
-from atb_py.bench._operators import as_list, check_outputs
+from atb_py.bench._cuda_timing import BEYOND_CACHES, graphed
 from atb_py.bench._report import Row
 from atb_py.bench._timing import Trial, best, interleave
-from atb_py.bench._workloads import Workload, workloads
 from atb_py.models import _batching
 from atb_py.models._decoder import Decoder
 from atb_py.models._kv_pool import BLOCK_SIZE, KVPool, blocks_for
@@ -33,68 +32,8 @@ LLAMA_8B = {
     "tie_word_embeddings": False,
 }
 
-_PEER_SLACK = 8  # peers round between their steps
-_BEYOND_CACHES = 256 << 20
-_MAX_COPIES = 64
 _CONTEXT, _NEW_TOKENS = 128, 64
 _LOGITS_ERROR = 0.1  # of their norm: two bf16 runs differ by a few hundredths, and a wrong model by more than 1
-
-
-def operator_rows(device: torch.device, only: str, rounds: int, *, compiled: bool) -> Iterator[Row]:
-    for workload in workloads():
-        if re.search(only, workload.name, re.IGNORECASE):
-            torch.manual_seed(0)
-            with torch.no_grad():
-                row = _operator_row(workload, device, rounds, compiled)
-            yield row
-
-
-def _operator_row(workload: Workload, device: torch.device, rounds: int, compiled: bool) -> Row:
-    on_host = workload.make()
-    wide = [x.to(torch.promote_types(x.dtype, torch.float64)) if x.dtype != torch.int32 else x for x in on_host]
-    truth, tensors = as_list(workload.plain(*wide)), [x.to(device) for x in on_host]
-    peers = {"eager, graphed": workload.plain}
-    if compiled:
-        torch.compiler.reset()
-        peers["compile, graphed"] = torch.compile(workload.plain, dynamic=False)
-    check_outputs(workload.name, out := as_list(workload.ours(*tensors)), truth)
-    for name, peer in peers.items():
-        check_outputs(f"{workload.name}, {name}", peer(*tensors), truth, _PEER_SLACK)
-
-    traffic = workload.traffic or sum(x.nbytes for x in (*tensors, *out))
-    trials = {name: _rotating(f, tensors, traffic) for name, f in {**peers, "ours": workload.ours}.items()}
-    trials["copy"] = _rotating(torch.clone, [torch.ones(traffic // 2, dtype=torch.uint8, device=device)], traffic)
-    figures = interleave(trials, rounds)
-    name = best({name: figures[name] for name in peers})
-    return Row(workload.name, figures["ours"], name, figures[name], "a copy", figures["copy"])
-
-
-def _rotating(function: Callable[..., Any], tensors: list[torch.Tensor], traffic: int) -> Trial:
-    """Times calls that take turns on copies of the tensors, so that a large one does not find them in the L2 cache."""
-    copies = [[x.clone() for x in tensors] for _ in range(min(_BEYOND_CACHES // traffic + 2, _MAX_COPIES))]
-    trial = graphed(lambda: [function(*copy) for copy in copies])
-    return lambda: trial() / len(copies)
-
-
-def graphed(function: Callable[[], object]) -> Trial:
-    """The device's time for a function, replayed as a CUDA graph so that no host cost is in it."""
-    function()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        function()
-
-    def trial(replays: int = 10) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        graph.replay()
-        start.record()
-        for _ in range(replays):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3 / replays
-
-    trial.tensors = function  # type: ignore[attr-defined]  # the graph holds only their addresses
-    return trial
 
 
 def decode_rows(device: torch.device, config: Mapping[str, Any], only: str, rounds: int) -> Iterator[Row]:
@@ -109,7 +48,7 @@ def decode_rows(device: torch.device, config: Mapping[str, Any], only: str, roun
         ).eval()
     weights = stock.state_dict()
     decoder = Decoder(config, weights, device=device)
-    data = torch.ones(_BEYOND_CACHES, device=device)
+    data = torch.ones(BEYOND_CACHES, device=device)
     readers = (graphed(data.sum), graphed(data.max), graphed(data.clone))
     for sequences in (1, 16):
         name = f"decode, {config['num_hidden_layers']} layers, batch {sequences}"
@@ -168,14 +107,14 @@ class _Transformers:
     @torch.no_grad()
     def prefill(self) -> None:
         self._cache.reset()
-        self._model(self._prompts, past_key_values=self._cache, logits_to_keep=1)
+        self._model(self._prompts, cache=self._cache, logits_to_keep=1)
         self._position = torch.full_like(self._prompts[:, :1], _CONTEXT)
 
     @torch.no_grad()
     def decode(self, tokens: torch.Tensor) -> torch.Tensor:
         torch.compiler.cudagraph_mark_step_begin()
         tokens = tokens[:, None].to(self._prompts.device).contiguous()
-        logits: torch.Tensor = self._forward(tokens, position_ids=self._position, past_key_values=self._cache).logits
+        logits: torch.Tensor = self._forward(tokens, position_ids=self._position, cache=self._cache).logits
         self._position = self._position + 1
         return logits[:, -1]
 

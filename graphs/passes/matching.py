@@ -1,0 +1,25 @@
+"""What rules find their patterns with."""
+
+from typing import TypeVar
+
+from atb_py.graphs.graph import Node, Value
+from atb_py.ops._op import Op
+
+_O = TypeVar("_O", bound=Op)
+
+
+def made_by(value: Value | None, op: Op | type[Op]) -> Node | None:
+    """The node that makes the value, if it is that op, or of that class."""
+    node = value and value.producer
+    return node if node and (isinstance(node.op, op) if isinstance(op, type) else node.op == op) else None
+
+
+def op_of(node: Node, kind: type[_O]) -> _O:
+    assert isinstance(node.op, kind)
+    return node.op
+
+
+def either_way(node: Node) -> list[tuple[Value, Value]]:
+    """The two inputs of a commutative node, in both orders."""
+    a, b = node.given
+    return [(a, b), (b, a)]
