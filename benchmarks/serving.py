@@ -6,7 +6,6 @@ figures also pay for HTTP, streaming and the benchmark's client, all on the same
 
 import contextlib
 import io
-import json
 import socket
 import subprocess
 import sys
@@ -72,31 +71,40 @@ def direct(llm, clients):
     return {"atb.LLM, tokens/s": len(waves) * clients * NEW_TOKENS / seconds}
 
 
-def peer(llama, weights, flash, clients):
-    sizes = ("-npp", PROMPT_TOKENS, "-ntg", NEW_TOKENS, "-npl", clients, "-c", 256 * clients)
-    text = llama._run("llama-batched-bench", weights, "-fa", flash, *sizes, "--output-format", "jsonl")
-    seconds = json.loads(text[text.index("{") : text.rindex("}") + 1])["t"]
-    return {f"llama.cpp {weights}, flash {flash}, tokens/s": clients * NEW_TOKENS / seconds}
+def peer(llama, formats, clients):
+    def rate(weights, flash):
+        return clients * NEW_TOKENS / llama.batched(weights, flash, clients, PROMPT_TOKENS, NEW_TOKENS)["t"]
+
+    return {f"llama.cpp {w}, flash {flash}, tokens/s": rate(w, flash) for w in formats for flash in ("on", "off")}
 
 
-def main(model: str, int8: bool = False, rounds: int = 3, peers: Path = Path(".peers")):
+def ratios(figures):
+    """Within one round, as a machine's speed drifts between rounds."""
+    ours = figures["atb serve, tokens/s"]
+    others = {who: [x for name, x in figures.items() if name.startswith(who)] for who in ("atb.LLM", "llama.cpp")}
+    return {f"atb serve over {who}": ours / max(rates) for who, rates in others.items() if rates}
+
+
+def main(model: str, int8: bool = False, rounds: int = 5, peers: Path = Path(".peers")):
     llama, samples = LlamaCpp(peers, model), defaultdict(list)
     with server(model, "--no-enable-prefix-caching", *["--quantize=int8"] * int8) as client:
         llm, prompt = atb.LLM(model, quantize="int8" if int8 else None), "Once upon a time"
         answer = client.completions.create(model=model, prompt=prompt, max_tokens=16, temperature=0).choices[0].text
         assert answer == llm.generate(prompt, max_new_tokens=16)[0].text
+        for clients in WAVES:  # plans each size, and touches the KV memory
+            served(client, model, clients, seed=rounds)
+            direct(llm, clients)
         for seed in range(rounds):
             for clients in WAVES:
                 figures = served(client, model, clients, seed) | direct(llm, clients)
-                for flash in ("on", "off") if clients > 1 and llama.available else ():
-                    figures |= peer(llama, "q8_0" if int8 else "f16", flash, clients)
-                print(f"round {seed + 1}, {clients} at once: {figures}", file=sys.stderr)
-                for name, value in figures.items():
+                if clients > 1 and llama.available:
+                    figures |= peer(llama, ["q8_0"] if int8 else ["f16", "bf16"], clients)
+                for name, value in (figures | ratios(figures)).items():
                     samples[clients, name].append(value)
     print(machine(torch.device("cpu")))
     for (clients, name), values in samples.items():
         figure = Figure.of(values)
-        print(f"{clients:2} at once  {name:40}{figure.median:8.1f} ±{figure.spread / 2:.0%}")
+        print(f"{clients:2} at once  {name:40}{figure.median:8.2f} ±{figure.spread / 2:.0%}")
 
 
 if __name__ == "__main__":

@@ -41,6 +41,7 @@ def test_bf16_gives_the_tokens_of_our_own_loop():
     [
         ({"enable_lora": True}, "LoRA is not supported"),
         ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative decoding"),
+        ({"tensor_parallel_size": 2}, "expected one of 1, 3, to split 9 heads"),
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype"),
         ({"load_format": "dummy"}, "--load-format"),
         ({"model_impl": "transformers"}, "architecture|--model-impl"),

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.request import Request, urlopen
 
 import openai
+import psutil
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
@@ -74,6 +75,12 @@ def test_greedy_text_is_transformers_and_comes_from_our_kernels(client, tokenize
     assert counts["tokens"] == [ids.numel()] + [1] * 23
     assert {"attention", "linear"} <= set(counts["kernels"])
     assert not [kernel for kernel in counts["kernels"] if kernel.startswith("torch")]
+
+
+@pytest.mark.usefixtures("client")
+def test_it_listens_on_loopback_alone():
+    sockets = [one for process in psutil.Process().children(recursive=True) for one in process.net_connections()]
+    assert {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
 
 def test_streaming(client):
@@ -187,7 +194,8 @@ def test_int8_weights(serve):
     [choice] = complete(client, logprobs=0).choices
     llm = atb.LLM(MODEL, quantize="int8")
     assert choice.text == llm.generate(PROMPT, max_new_tokens=12)[0].text
-    assert choice.logprobs.token_logprobs[0] == pytest.approx(llm.logits(PROMPT)[-1].log_softmax(0).max(), abs=1e-4)
+    best = float(llm.logits(PROMPT)[-1].log_softmax(0).max())
+    assert choice.logprobs.token_logprobs[0] == pytest.approx(best, abs=1e-4)
 
 
 def test_tensor_parallel(serve, random_model):

@@ -51,8 +51,10 @@ def register() -> None:
     check_environment()
 
     from vllm import ModelRegistry
+    from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
-    from atb_py.integrations.vllm._model import AtbForCausalLM
+    from atb_py.integrations.vllm._model import AtbForCausalLM, ConfigCheck
 
     for architecture in ARCHITECTURES:
         ModelRegistry.register_model(architecture, AtbForCausalLM)
+        MODELS_CONFIG_MAP[architecture] = ConfigCheck

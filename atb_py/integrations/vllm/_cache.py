@@ -35,10 +35,9 @@ class _Backend(AttentionBackend):
 
 
 class Cache(torch.nn.Module, AttentionLayerBase):
-    """One layer's keys, or its values.
+    """The keys and values of every layer, which vLLM takes for the heads of one layer.
 
-    vLLM would put K and V side by side in each row. Declared apart, a head's keys lie together within a block,
-    and a call can tell from their addresses alone that no two caches overlap.
+    Each tensor costs every step some checks, and each layer costs vLLM some bookkeeping.
     """
 
     def __init__(self, spec: KVSpec) -> None:
@@ -49,14 +48,16 @@ class Cache(torch.nn.Module, AttentionLayerBase):
         return _Backend
 
     def get_kv_cache_config(self, vllm_config: Any) -> Any:
-        """Layers with a window keep all their blocks too, so that all layers share one block table."""
+        """All layers share one block table, so those with a window keep all their blocks too."""
         spec = AttentionSpec(
             block_size=vllm_config.cache_config.block_size,
-            num_kv_heads=self._spec.kv_heads,
-            head_size=self._spec.head_dim // 2,  # vLLM doubles it, for K and V
+            num_kv_heads=self._spec.layers * 2 * self._spec.kv_heads,
+            head_size=self._spec.head_dim // 2,  # vLLM doubles it, to put K and V side by side in a row
             dtype=self._spec.dtype,
         )
         return FullAttentionManager.layer_config(spec)
 
     def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
-        self.kv_cache = kv_cache.transpose(1, 2)
+        """From [blocks, heads, block size, width] to the decoder's [layer][K or V]."""
+        self.kv_cache = kv_cache
+        self.memory = kv_cache.unflatten(1, (self._spec.layers, 2, -1)).permute(1, 2, 0, 4, 3, 5)
