@@ -42,6 +42,8 @@ foreach(ISA IN LISTS ATB_ISAS)
   target_include_directories(kernels_${ISA} PRIVATE ${CPU} ${GENERATED})
   target_include_directories(kernels_${ISA} SYSTEM PRIVATE ${XSIMD_INCLUDE})
   target_precompile_headers(kernels_${ISA} PRIVATE <xsimd/xsimd.hpp>)
+  # For CMAKE_UNITY_BUILD: the one name that every kernel's file declares.
+  set_target_properties(kernels_${ISA} PROPERTIES UNITY_BUILD_UNIQUE_ID registered)
   # No implicit contraction: every path through a kernel must round in the same places.
   target_compile_options(kernels_${ISA} PRIVATE
     ${FLAGS_${ISA}} ${ATB_OPTIMIZE} -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra)

@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
-CXX_SOURCES := $(shell find kernels -name '*.cpp' -o -name '*.h')
+CXX_SOURCES := $(shell find kernels tests -name '*.cpp' -o -name '*.h')
 
-.PHONY: setup demo bench test test-install test-triton test-ascend lint format serve test-vllm bench-serve
+.PHONY: setup demo bench test test-install test-triton test-ascend test-safety test-sanitize test-aarch64
+.PHONY: serve test-vllm bench-serve lint format
 
 setup: $(VENV)/.built
 
@@ -31,6 +32,29 @@ test: setup
 
 test-install: $(VENV)/.installed
 	$(BIN)/pytest -q tests/install/check.py
+
+test-safety: setup
+	$(BIN)/pytest -q tests/safety/test_*.py
+
+# These two send every launch to tests/native/harness.cpp. Unity builds pay for xsimd's headers once for many kernels.
+HARNESS = cmake -S . --log-level=WARNING -DATB_HARNESS=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python \
+	-DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=20 -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
+SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all -g1 --param=asan-instrumentation-with-call-threshold=0
+ISA = $(shell $(BIN)/python -c "from atb_py.kernels.cpu import isa; print(isa.chosen())")
+CASES = tests/test_cases.py::test_case_list tests/graphs/test_random_graphs.py
+
+test-sanitize: setup
+	$(HARNESS) -B build/sanitize -DATB_ISAS=$(ISA) -DATB_OPTIMIZE=-Og -DCMAKE_CXX_FLAGS="$(SANITIZERS)"
+	cmake --build build/sanitize --parallel $(shell nproc)
+	$(BIN)/pytest -q -p remote --harness "build/sanitize/harness build/sanitize/libkernels_$(ISA).so" \
+		$(CASES) tests/safety/test_bad_input.py tests/native/test_*.py
+
+test-aarch64: setup
+	$(HARNESS) -B build/aarch64 -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
+		-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS=-Wno-psabi
+	cmake --build build/aarch64 --parallel $(shell nproc)
+	$(BIN)/pytest -q -p remote $(CASES) tests/ops/test_same_bits.py tests/ops/test_against_torch.py \
+		--harness "qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/harness build/aarch64/libkernels_neon.so"
 
 bench: setup
 	PYTHON=$(BIN)/python benchmarks/llama_cpp.sh $(MODEL)
@@ -77,6 +101,9 @@ $(VLLM)/.built: $(VLLM)/.installed $(VENV)/.built $(shell find atb_py graphs ker
 	$(VLLM)/bin/pip uninstall --quiet --yes atb-py
 	$(VLLM)/bin/pip install --quiet build/vllm/*.whl
 	touch $@
+
+# Compiling vLLM's modules anew in each of a server's processes would take most of its start-up.
+serve test-vllm bench-serve: export PYTHONDONTWRITEBYTECODE =
 
 serve: $(VLLM)/.built
 	$(VLLM)/bin/atb serve $(MODEL) $(FLAGS)

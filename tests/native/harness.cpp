@@ -66,8 +66,7 @@ class Memory {
 // Takes each block's writes back out of a tensor, so that the next block cannot see them, and notes who made them.
 class Ledger {
  public:
-  explicit Ledger(Memory& memory)
-      : memory_(memory), before_(memory.data, memory.data + memory.size), after_(before_) {}
+  explicit Ledger(Memory& memory) : memory_(memory), before_(memory.data, memory.data + memory.size), after_(before_) {}
 
   // False if an earlier block has changed one of the same bytes.
   bool collect() {
@@ -142,7 +141,8 @@ void serve(const KernelEntry* kernel) {
     pointer = region < 0 ? nullptr : regions[region].data + offset;
   }
 
-  const Fault fault = mode == Mode::kAudit ? audit(task, regions, pointers) : launch(task, pointers, mode == Mode::kCheck);
+  const Fault fault =
+      mode == Mode::kAudit ? audit(task, regions, pointers) : launch(task, pointers, mode == Mode::kCheck);
   write_text(fault ? fault.argument : "");
   write_text(fault ? fault.expected : "");
   for (const int64_t number : {fault.position, fault.value, fault.limit}) write_number(number);

@@ -1,0 +1,101 @@
+"""The case list with every tensor against an unreadable page, and outputs and the arena poisoned.
+
+A stray access on the guarded side ends the process, and pytest prints where.
+"""
+
+import ctypes
+import math
+import mmap
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import atb_py as atb
+from atb_py._check.case import Tensors
+from atb_py.graphs.signature import spec_of
+from atb_py.kernels.cpu import memory
+
+from helpers import bits, every_group, run_python, tensors_in
+
+PAGE = mmap.PAGESIZE
+CPU = torch.device("cpu")
+_mprotect = ctypes.CDLL(None).mprotect
+
+
+class Pages:
+    """Gives out memory that ends, or else begins, at a guard page. The rest of its pages is poison."""
+
+    def __init__(self, at_end, poison):
+        self._at_end, self._poison, self._margins = at_end, poison, []
+
+    def empty(self, shape, dtype):
+        size = math.prod(shape) * dtype.itemsize
+        pages = torch.frombuffer(mmap.mmap(-1, size + -size % PAGE + 2 * PAGE), dtype=torch.uint8)
+        for guard in (pages[:PAGE], pages[-PAGE:]):
+            assert _mprotect(ctypes.c_void_p(guard.data_ptr()), ctypes.c_size_t(PAGE), 0) == 0
+        usable = pages[PAGE:-PAGE].fill_(self._poison)
+        start = len(usable) - size if self._at_end else 0
+        self._margins += [usable[:start], usable[start + size :]]
+        return usable[start : start + size].view(dtype).view(tuple(shape))
+
+    def margins_are_untouched(self):
+        return all((margin == self._poison).all() for margin in self._margins)
+
+
+def with_gaps(tensor):
+    """All the memory from a tensor's first element to its last."""
+    return tensor.as_strided([spec_of(tensor).extent // tensor.element_size()], [1])
+
+
+@dataclass
+class GuardedTensors(Tensors):
+    pages: Pages = None
+
+    def place(self, values):
+        placed = super().place(values)
+        whole = with_gaps(placed)
+        return self.pages.empty(whole.shape, whole.dtype).copy_(whole).as_strided(placed.shape, placed.stride())
+
+
+def run_guarded(case):
+    """The bits of the results, having checked that no input changed but in the elements that it may write."""
+    inputs = [tensor for tensor in case.tensors if tensor is not None]
+    before = [with_gaps(tensor).clone() for tensor in inputs]
+    written = atb.graph(case.function).setup(case.tensors)._runner.compiled.program.written
+    memory.thread.arenas.clear()
+    results = tensors_in(case.function(*case.tensors))
+    for i, (tensor, expected) in enumerate(zip(inputs, before, strict=True)):
+        if i in written:
+            expected.as_strided(tensor.shape, tensor.stride()).copy_(tensor)
+        assert bits(with_gaps(tensor)) == bits(expected), case.name
+    return bits([results, inputs])
+
+
+@every_group
+@pytest.mark.parametrize(("layout", "dtype"), [("dense", 0), ("dense", -1), ("padded", -1)])
+def test_every_output_is_written_and_nothing_else(group, layout, dtype, monkeypatch):
+    """What is left unwritten, or is read from beyond a tensor, differs between the two poisons. 0xff is NaN."""
+    runs = []
+    for pages in (Pages(at_end=True, poison=0xFF), Pages(at_end=False, poison=0x7B)):
+        monkeypatch.setattr(memory, "empty", pages.empty)
+        cases = group.make(GuardedTensors(group.dtypes[dtype], CPU, layout, pages))
+        runs.append({case.name: run_guarded(case) for case in cases})
+        assert pages.margins_are_untouched()
+    assert [name for name in runs[0] if runs[0][name] != runs[1][name]] == []
+
+
+def test_a_planted_off_by_one_hits_the_guard():
+    run = run_python(f"""
+        import runpy, sys
+        sys.path[:0] = ["tests/support"]
+        import torch, atb_py as atb
+        from atb_py.tiling.trig import TrigTiling
+        from helpers import planted
+
+        x = runpy.run_path({__file__!r})["Pages"](True, 0).empty([1001], torch.float32)
+        with planted(TrigTiling, items=lambda items: items + 1):
+            print("launching", flush=True)
+            atb.trig(x)
+    """)
+    assert (run.stdout, run.returncode) == ("launching\n", -11), run.stderr
