@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 from atb_py.graphs.aliasing import overlapping, repeats_elements, share_elements
 from atb_py.graphs.compiler import Compiled
 from atb_py.graphs.gradients import NO_GRADIENT, NoGradient
-from atb_py.graphs.signature import check_tensor, describe, spec_of
+from atb_py.graphs.signature import check_storage, check_tensor, describe, spec_of
 from atb_py.graphs.sizes import evaluate_spec
 from atb_py.graphs.stepwise import Stepwise
 from atb_py.kernels.schedule import TORCH_DTYPES
@@ -33,6 +33,7 @@ class Runner:
         names = [name for name, spec in zip(compiled.function.input_names, specs, strict=True) if spec]
         outputs = [evaluate_spec(spec, values) for spec in program.outputs]
         self._names = [*names, *["a captured tensor"] * len(compiled.state), *["out"] * len(outputs)]
+        self._labels = [f"{compiled.function.name}: {name}" for name in self._names]
         self._specs = [*filter(None, specs), *map(spec_of, compiled.state), *outputs]
         self._extents = [spec.extent for spec in self._specs]
         self._outputs = [(spec.shape, TORCH_DTYPES[spec.dtype]) for spec in outputs]
@@ -48,13 +49,16 @@ class Runner:
     def __call__(self, inputs: Tensors, out: Tensors | None = None, workspace: Any = None) -> list[torch.Tensor]:
         executable = self.stepwise if profiler._is_profiler_enabled else self._executable
         tensors = [tensor for tensor in inputs if tensor is not None]
+        tensors += self.compiled.state
+        for i, tensor in enumerate(tensors):
+            check_storage(self._labels[i], tensor, self._extents[i])
         if out is None and workspace is None and not self._written:
-            tensors += [self._empty(shape, dtype) for shape, dtype in self._outputs]
+            for shape, dtype in self._outputs:
+                tensors.append(self._empty(shape, dtype))
             executable.run(tensors, None)
             return [tensors[i] for i in self._results]
         with naming(self.compiled.function.name):
             expect(describe(self.compiled.state) == self._state, "a captured tensor", "its first layout", "another")
-            tensors += self.compiled.state
             tensors += self._place_outputs(tensors, out)
             if self._written:
                 self._check_written(tensors)
@@ -97,7 +101,9 @@ class Runner:
                 f"out: expected {spec} on {device}, got {tensor.dtype}{list(tensor.shape)} on {tensor.device}"
             )
         if not tensor.is_contiguous():
-            expect(not repeats_elements(spec_of(tensor)), "out", "distinct elements", "an expanded tensor")
+            spec = spec_of(tensor)
+            expect(not repeats_elements(spec), "out", "distinct elements", "an expanded tensor")
+        check_storage("out", tensor, spec.extent)
         if tensor.requires_grad and torch.is_grad_enabled():
             raise AtbError(f"out: {NO_GRADIENT}")
 
@@ -112,7 +118,7 @@ class Runner:
         check_tensor("workspace", workspace)
         device = self.compiled.program.launcher.device
         fits = workspace.dtype == torch.uint8 and workspace.dim() == 1 and workspace.is_contiguous()
-        fits = fits and workspace.device == device and workspace.untyped_storage().nbytes() > 0
+        fits = fits and workspace.device == device
         wanted = f"contiguous uint8[{self.workspace_size}] or longer, on {device}"
         got = f"{spec_of(workspace)} on {workspace.device}"
         expect(fits and len(workspace) >= self.workspace_size, "workspace", wanted, got)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from atb_py.tiling._errors import expect, naming
+from atb_py.tiling._errors import AtbError, expect, naming
 from atb_py.tiling._spec import MAX_RANK, DType, TensorSpec
 
 
@@ -30,6 +30,13 @@ def check_tensor(name: str, tensor: Any) -> None:
     expect(tensor.dim() <= MAX_RANK, name, f"at most {MAX_RANK} axes", list(tensor.shape))
     with naming(name):
         DType.of(tensor.dtype)
+    check_storage(name, tensor, spec_of(tensor).extent)
+
+
+def check_storage(name: str, tensor: torch.Tensor, extent: int) -> None:
+    """Offloading and sharding shrink a storage, and leave its tensors their shapes. On the path of every call."""
+    if extent and tensor.storage_offset() * tensor.itemsize + extent > tensor.untyped_storage().nbytes():
+        raise AtbError(f"{name}: expected a tensor that holds its values, got one whose storage was freed or shrunk")
 
 
 def spec_of(tensor: torch.Tensor) -> TensorSpec:

@@ -9,7 +9,7 @@ import torch
 from atb_py.kernels.accelerator.vendor import Vendor
 from atb_py.tiling._errors import naming
 from atb_py.tiling._platform import Platform
-from atb_py.tiling._spec import DType, TensorSpec
+from atb_py.tiling._spec import DType, Shape, TensorSpec
 from atb_py.tiling._struct import Tiling
 
 ALIGNMENT = 64  # of the arena, and of each value within it
@@ -77,7 +77,7 @@ class Launcher(Protocol):
     def supports(self, tiling: Tiling) -> bool:
         """Whether the kernel knows this launch's mode and dtypes."""
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor: ...
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor: ...
 
     def prepare(self, schedule: Schedule) -> Executable: ...
 

@@ -43,8 +43,6 @@ class DeviceExecutable:
         self._tilings = {i: self._words[start:] for i, start in zip(tilings, starts, strict=False)}
 
     def run(self, tensors: Sequence[torch.Tensor], workspace: torch.Tensor | None) -> None:
-        if any(tensor.numel() and not tensor.untyped_storage().nbytes() for tensor in tensors):
-            raise AtbError("expected tensors that hold data, got one whose storage was freed")
         with self._runtime.device(self._device):
             self._join_stream()
             # torch's allocator keeps memory by stream, and by graph during a capture, so it is the arena's owner.

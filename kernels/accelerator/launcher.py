@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 
 import torch
@@ -14,6 +14,7 @@ from atb_py.kernels.schedule import HostTask, Schedule
 from atb_py.kernels.triton import NAMES
 from atb_py.kernels.triton._kernel import Kernel
 from atb_py.tiling._platform import Platform
+from atb_py.tiling._spec import Shape
 from atb_py.tiling._struct import Tiling
 from atb_py.tiling.linear import LinearTiling
 
@@ -38,7 +39,7 @@ class AcceleratorLauncher:
     def supports(self, tiling: Tiling) -> bool:
         return tiling.kernel in self._names and kernel_named(tiling.kernel).supports(tiling)
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def prepare(self, schedule: Schedule) -> DeviceExecutable:

@@ -48,8 +48,6 @@ class CpuExecutable:
 
     def _run(self, tensors: Sequence[torch.Tensor], arena: Arena) -> None:
         pointers = [tensor.data_ptr() for tensor in tensors]
-        if 0 in pointers and any(t.numel() and not t.untyped_storage().nbytes() for t in tensors):
-            raise AtbError("expected tensors that hold data, got one whose storage was freed")
         pointers.append(arena.pointer)
         for native, launches in self._segments:
             if native is None:

@@ -1,7 +1,7 @@
 """The launcher of the CPU."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -9,6 +9,7 @@ from atb_py.kernels.cpu import isa, memory
 from atb_py.kernels.cpu.executable import CpuExecutable
 from atb_py.kernels.schedule import Schedule
 from atb_py.tiling._platform import Platform
+from atb_py.tiling._spec import Shape
 from atb_py.tiling._struct import Tiling
 
 _SC_LEVEL2_CACHE_SIZE = 191  # glibc's; Python has no name for it
@@ -16,7 +17,7 @@ _USUAL_L2 = 512 << 10
 
 
 class CpuLauncher:
-    device = memory.CPU
+    device = torch.device("cpu")
     packs_weights = True
     vendor = None
 
@@ -38,7 +39,7 @@ class CpuLauncher:
     def capture(self, schedule: Schedule, run: Callable[[], object]) -> Callable[[], object]:
         return run
 
-    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return memory.empty(shape, dtype)
 
     def prepare(self, schedule: Schedule) -> CpuExecutable:

@@ -1,21 +1,26 @@
 """New tensors on the CPU, and the arenas that each thread's plans work in."""
 
 import threading
-from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
 
 import torch
 
 from atb_py.kernels.cpu import _native
 from atb_py.kernels.schedule import ALIGNMENT
+from atb_py.tiling._spec import Shape, dense_strides
 
-CPU = torch.device("cpu")
 _HUGE_PAGE = 2 << 20
+# What torch's own compiled code allocates with. It skips the dispatcher, which takes most of `torch.empty`'s time.
+_empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    sizes: Sequence[Any] = shape or [()]  # torch parses loose sizes faster than a tuple
-    tensor = torch.empty(*sizes, dtype=dtype, device=CPU)
+@lru_cache(maxsize=1024)
+def _strides(shape: Shape) -> Shape:
+    return dense_strides([max(size, 1) for size in shape])
+
+
+def empty(shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+    tensor: torch.Tensor = _empty_strided(shape, _strides(shape), dtype)
     # Faulting a large tensor in by small pages can cost more than the kernel that fills it.
     if tensor.nbytes >= 2 * _HUGE_PAGE:
         _native.advise_huge_pages(tensor.data_ptr(), tensor.nbytes)

@@ -31,11 +31,30 @@ def test_what_is_not_a_plain_tensor_is_refused(gamma, cause):
         atb.rms_norm(randn(2, 4), gamma)
 
 
-def test_a_tensor_whose_storage_was_freed_is_refused():
-    x = randn(2, 4)
+@pytest.mark.parametrize("left", [0, 1 << 20])
+@pytest.mark.parametrize("place", ["x", "out", "workspace", "a captured tensor"])
+def test_a_tensor_whose_storage_was_freed_or_shrunk_is_refused(place, left):
+    """Views far into their storage, whose pointers are not null even when it is gone."""
+    x, out, captured = (randn(2, 1 << 18)[1] for _ in range(3))
+    workspace = torch.empty(2, 1 << 24, dtype=torch.uint8)[1]
+    plan = atb.graph(atb.softmax).setup([x])
+    plan.execute([x], out=[out], workspace=workspace)
+    {"x": x, "out": out, "workspace": workspace}.get(place, captured).untyped_storage().resize_(left)
+
+    def calls():
+        atb.graph(lambda x: x + captured)(randn(1))
+        plan.execute([x], out=[out], workspace=workspace)
+
+    with refused(f"{place}: .*storage was freed or shrunk"):
+        calls()
+
+
+def test_a_warm_unit_call_sees_a_freed_storage():
+    x = randn(2, 1 << 18)[1]
+    atb.softmax(x)
     x.untyped_storage().resize_(0)
-    with refused("storage was freed"):
-        atb.rms_norm(x)
+    with refused("Softmax: x: .*storage was freed"):
+        atb.softmax(x)
 
 
 def paged(table=((0, 1),), lengths=(5,), starts=(0, 2)):
