@@ -32,10 +32,12 @@ def norm(
         rows, in_rows = row_span(block * ROWS, size(t, T.x, 0), ROWS)
         mean = tl.zeros((ROWS, 1), tl.float32)
         if CENTRED:
-            for first in range(0, width, COLUMNS):
-                values, columns, in_columns = _sum(x, bias, residual, t, rows, in_rows, first, COLUMNS, ALIGN)
-                mean += tl.sum(values, 1)[:, None]
-            mean /= width.to(tl.float32)
+            for _ in range(2):  # the second round takes out the rounding of the first
+                total = tl.zeros((ROWS, 1), tl.float32)
+                for first in range(0, width, COLUMNS):
+                    values, columns, in_columns = _sum(x, bias, residual, t, rows, in_rows, first, COLUMNS, ALIGN)
+                    total += tl.sum(tl.where(in_columns, values - mean, 0.0), 1)[:, None]
+                mean += total / width.to(tl.float32)
 
         squares = tl.zeros((ROWS, COLUMNS), tl.float32)
         for first in range(0, width, COLUMNS):

@@ -50,7 +50,10 @@ def _stream(
         if ACROSS:
             token_mean = 0.0
             if NORM == "LAYER":
-                token_mean = _moment(x, t, b, s, 0.0, X, 1, HEADS, COLUMNS, ALIGN) / (count * width).to(tl.float32)
+                # Each mean is taken twice: the second takes out the rounding of the first.
+                terms = (count * width).to(tl.float32)
+                token_mean = _moment(x, t, b, s, 0.0, X, 1, HEADS, COLUMNS, ALIGN) / terms
+                token_mean += _moment(x, t, b, s, token_mean, X, 1, HEADS, COLUMNS, ALIGN) / terms
             token_rstd = _rstd(_moment(x, t, b, s, token_mean, X, 2, HEADS, COLUMNS, ALIGN), count * width, eps, NORM)
             if means is not None:
                 tl.store(means + token, token_mean)
@@ -73,6 +76,7 @@ def _stream(
             elif NORM != "NONE":
                 if NORM == "LAYER":
                     mean = tl.sum(values, 1)[:, None] / width.to(tl.float32)
+                    mean += tl.sum(tl.where(in_columns, values - mean, 0.0), 1)[:, None] / width.to(tl.float32)
                     values = tl.where(in_columns, values - mean, 0.0)
                 rstd = _rstd(tl.sum(values * values, 1)[:, None], width, eps, NORM)
                 values *= rstd

@@ -1,7 +1,8 @@
-"""Spoils one tensor of a case. The result must be right, or an AtbError."""
+"""Spoils the tensors of a case. The result must be right, or an AtbError."""
 
 import copy
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -75,22 +76,37 @@ def spoilers(case, x):
     return [wild_index] * (6 if is_index else 0) + ([shorter, longer, expanded] if is_graph else _FOR_ANY)
 
 
+def spoil_one(draw, case):
+    tensors = case.tensors
+    i = draw(st.sampled_from([i for i, x in enumerate(tensors) if x is not None]), f"tensor of {case.name!r}")
+    others = [x for x in tensors if x is not None and x is not tensors[i]]
+    tensors[i] = draw(st.sampled_from(spoilers(case, tensors[i])))(draw, tensors[i], others)
+
+
+def shrink_all(draw, case):
+    """Every axis of one size shrinks, so that the shapes still agree, and reach a kernel."""
+    sizes = sorted({size for x in case.tensors if x is not None for size in x.shape} or {0})
+    old, new = draw(st.sampled_from(sizes), f"size of {case.name!r}"), draw(st.sampled_from([0, 1, 2]))
+    case.tensors = [
+        None if x is None else x[tuple(slice(new if size == old else None) for size in x.shape)] for x in case.tensors
+    ]
+
+
 @every_group
-def test_a_spoiled_case_is_right_or_refused(group):
-    small = small_cases(group, 200_000)
+@pytest.mark.parametrize("spoil", [spoil_one, shrink_all])
+def test_a_spoiled_case_is_right_or_refused(group, spoil):
+    cases = small_cases(group, 200_000)
 
     @settings(seeded, max_examples=60)
     @given(st.data())
-    def spoil(data):
-        case = copy.copy(small[data.draw(st.integers(0, len(small) - 1), "case")])
-        case.tensors = tensors = copy.deepcopy(list(case.tensors))
-        i = data.draw(st.sampled_from([i for i, x in enumerate(tensors) if x is not None]), f"tensor of {case.name!r}")
-        others = [x for x in tensors if x is not None and x is not tensors[i]]
-        tensors[i] = data.draw(st.sampled_from(spoilers(case, tensors[i])))(data.draw, tensors[i], others)
+    def check(data):
+        case = copy.copy(cases[data.draw(st.integers(0, len(cases) - 1), "case")])
+        case.tensors = copy.deepcopy(list(case.tensors))
+        spoil(data.draw, case)
         try:
-            case.function(*copy.deepcopy(tensors))
+            case.function(*copy.deepcopy(case.tensors))
         except atb.AtbError:
             return
         assert worst_error(case) <= 1
 
-    spoil()
+    check()

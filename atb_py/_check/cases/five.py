@@ -96,6 +96,9 @@ def norm_rope_concat(t: Tensors) -> Iterator[Case]:
         options = {"norm_type": 4, "norm_added_type": 2, "rope_type": rope, "concat_order": order}
         yield Case(f"{rope}, order {order}, tables {rows} x {rotary}", atb.NormRopeConcatParam(**options), *tensors)
 
+    for kind in ("layer_norm", "layer_norm_across_heads"):
+        equal = t.floats(torch.full((2, 1, 3, 18), 100.7))
+        yield Case(f"equal values, {kind}", atb.norm_rope_concat, equal, *streams(1)[1:], norm_type=kind)
     yield Case("transpose alone", atb.norm_rope_concat, *streams(4), exact=True)
     yield Case("more keys than queries", atb.norm_rope_concat, t(2, 1, 3, 18), *streams(6)[1:], norm_type="l2_norm")
     yield Case("encoder keys alone", atb.norm_rope_concat, *streams(4), None, *streams(2)[1:], norm_added_type=3)

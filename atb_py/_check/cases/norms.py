@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from math import inf, nan
 
+import torch
+
 import atb_py as atb
 from atb_py._check.case import Case, Tensors, group
 
@@ -26,6 +28,7 @@ def layer_norm(t: Tensors) -> Iterator[Case]:
     for shape in _SHAPES:
         yield Case(f"{shape}", atb.layer_norm, t(*shape), t(shape[-1]), t(shape[-1]))
     yield Case("a large mean", atb.layer_norm, t.place(t(4, 300) + 100))
+    yield Case("equal values", atb.layer_norm, t.floats(torch.full((2, 300), 100.7)))
     yield Case("two axes", atb.LayerNormParam(1, {"begin_norm_axis": 1}), t(3, 4, 5), t(4, 5), t(4, 5))
     zoomed = atb.LayerNormParam(2, pre_norm_param={"zoom_scale_value": 0.5})
     yield Case("pre-norm", zoomed, t(3, 20), t(3, 20), t(20), t(20))

@@ -22,7 +22,9 @@ ATB_INLINE Statistics statistics(NormKind kind, const float* x, int64_t n, float
     });
     return {0.f, 1 / (kind == NormKind::L2 ? std::max(std::sqrt(squares), eps) : std::sqrt(squares / n + eps))};
   }
-  const float mean = sum(n, values) / n;
+  // In a row of equal values, the rounding of a first mean is all that would be left, and the norm would magnify it.
+  const float rough = sum(n, values) / n;
+  const float mean = rough + sum(n, [=](auto at) ATB_FORMULA { return at(x) - rough; }) / n;
   const float squares = sum(n, [=](auto at) ATB_FORMULA {
     const Vec centred = at(x) - mean;
     return centred * centred;
