@@ -1,0 +1,62 @@
+"""Programs are written against public_names.txt, so a line there may be added or extended, but never taken away.
+
+`python tests/test_public_names.py` prints the present lines.
+"""
+
+import inspect
+from enum import Enum
+from pathlib import Path
+
+import typer.main
+
+import atb_py as atb
+from atb_py._cli import app
+from atb_py.graphs.explain import Explanation
+from atb_py.graphs.function_graph import FunctionGraph
+from atb_py.ops._param import Fields
+
+NOT_MADE_BY_USERS = (atb.AtbError, atb.Node, atb.Plan, FunctionGraph, Explanation)
+
+
+def signature(function):
+    found = inspect.signature(function)
+    parameters = [p.replace(annotation=p.empty) for p in found.parameters.values() if not p.name.startswith("_")]
+    return str(found.replace(parameters=parameters, return_annotation=found.empty))
+
+
+def lines_of(name, value):
+    if not isinstance(value, type):
+        yield name + (signature(value) if inspect.isroutine(value) else "")
+    elif issubclass(value, Enum):
+        yield f"{name}: {' '.join(f'{key}={member.value}' for key, member in value.__members__.items())}"
+    else:
+        if issubclass(value, Fields):
+            yield repr(value()).replace(value.__name__, name, 1)
+        else:
+            yield name + ("" if value in NOT_MADE_BY_USERS else signature(value))
+        ours = {key for base in value.__mro__ if base.__module__.startswith("atb_py") for key in vars(base)}
+        for key in sorted(key for key in ours if not key.startswith(("_", "model_"))):  # the second are pydantic's
+            yield from lines_of(f"{name}.{key}", getattr(value, key))
+
+
+def command_lines(name, command):
+    yield " ".join([name, *(flag for p in command.params for flag in p.opts + p.secondary_opts)])
+    for key, inner in getattr(command, "commands", {}).items():
+        yield from command_lines(f"{name} {key}", inner)
+
+
+def public_names():
+    for name in atb.__all__:
+        if not isinstance(value := getattr(atb, name), Enum):
+            yield from lines_of(name, value)
+    yield from lines_of("graph(...)", FunctionGraph)
+    yield from lines_of("explain(...)", Explanation)
+    yield from command_lines("atb", typer.main.get_command(app))
+
+
+def test_the_public_names_are_those_on_record():
+    assert list(public_names()) == Path(__file__).with_name("public_names.txt").read_text().splitlines()
+
+
+if __name__ == "__main__":
+    print(*public_names(), sep="\n")
