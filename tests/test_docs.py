@@ -1,19 +1,13 @@
-"""Runs the Python in the README and the manual: a page's blocks in order, in one namespace and an empty folder."""
+"""Runs the Python in the README and the manual: a page's blocks in order, in one namespace and an empty folder.
 
-from pathlib import Path
+A block with a title is a script for several processes, which tests/distributed or tests/vllm_live runs.
+"""
 
 import pytest
-from markdown_it import MarkdownIt
 
-ROOT = Path(__file__).parent.parent
+from pages import ROOT, blocks
+
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks(page):
-    """Each is padded with empty lines, so that a traceback points into the page."""
-    for token in MarkdownIt().parse(page.read_text("utf-8")):
-        if token.type == "fence" and token.info.startswith("py") and 'title="not run"' not in token.info:
-            yield "\n" * (token.map[0] + 1) + token.content
 
 
 def run(page):
@@ -30,7 +24,7 @@ def test_page(page, tmp_path, monkeypatch):
 
 def test_a_failing_block_is_found_by_its_line(tmp_path):
     page = tmp_path / "page.md"
-    page.write_text('```python\nx = 0\n```\n\n```python title="not run"\nx = 1\n```\n\n```python\n1 / x\n```\n')
+    page.write_text('```python\nx = 0\n```\n\n```python title="apart.py"\nx = 1\n```\n\n```python\n1 / x\n```\n')
     with pytest.raises(ZeroDivisionError) as caught:
         run(page)
     assert caught.traceback[-1].lineno + 1 == 10

@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import atb_py as atb
 
 from helpers import refused
+from pages import ROOT, blocks
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = [0, 300, 150, 151, *range(5, 290, 9)]  # the ends of each rank's share of the vocabulary
@@ -130,9 +131,19 @@ pathlib.Path(os.environ["RANK"] + ".json").write_text(json.dumps(result.token_id
 """
 
 
+def torchrun(folder, script):
+    (folder / "rank.py").write_text(script)
+    command = [sys.executable, "-c", TORCHRUN, "--nproc-per-node=3", "rank.py"]
+    subprocess.run(command, cwd=folder, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=900)
+
+
 def test_three_ranks_under_torchrun_match_one_on_a_trained_model(tmp_path):
     [alone] = atb.LLM(SMOLLM, dtype="float32").generate("The capital of France is", max_new_tokens=8)
-    (tmp_path / "rank.py").write_text(RANK)
-    command = [sys.executable, "-c", TORCHRUN, "--nproc-per-node=3", "rank.py"]
-    subprocess.run(command, cwd=tmp_path, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=900)
+    torchrun(tmp_path, RANK)
     assert [json.loads(path.read_text()) for path in tmp_path.glob("*.json")] == [alone.token_ids] * 3
+
+
+@pytest.mark.parametrize("name", ["split.py", "collective.py"])
+def test_the_manuals_scripts(tmp_path, name):
+    [script] = blocks(ROOT / "docs/serving.md", name)
+    torchrun(tmp_path, script)

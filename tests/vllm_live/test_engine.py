@@ -6,6 +6,8 @@ from vllm import LLM, EngineArgs, SamplingParams
 
 import atb_py as atb
 
+from pages import ROOT, blocks
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = {"max_model_len": 128, "kv_cache_memory_bytes": 16 << 20}
 
@@ -34,6 +36,13 @@ def test_bf16_gives_the_tokens_of_our_own_loop():
     results = LLM(MODEL, **SMALL).generate(prompts, SamplingParams(temperature=0, max_tokens=16, ignore_eos=True))
     wanted = atb.LLM(MODEL).generate(prompts, max_new_tokens=16, ignore_eos=True)
     assert [list(result.outputs[0].token_ids) for result in results] == [result.token_ids for result in wanted]
+
+
+def test_the_manuals_script(capsys):
+    [script] = blocks(ROOT / "docs/serving.md", "offline.py")
+    exec(script, {"__name__": "__main__"})
+    [wanted] = atb.LLM(MODEL, quantize="int8").generate("Once upon a time", max_new_tokens=16)
+    assert wanted.text in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
