@@ -16,6 +16,7 @@ ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",  # or vLLM finds its address by connecting a socket to a public one
     "GLOO_SOCKET_IFNAME": "lo",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # binding sets a core aside for each worker's scheduler
+    "OMP_WAIT_POLICY": "passive",  # between steps, a spinning thread would keep its core from the API server
 }
 _FLAGS = ("--host", "127.0.0.1", "--config-format", "hf")
 
