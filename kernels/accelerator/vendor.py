@@ -52,7 +52,7 @@ class Vendor:
 
 class Cuda(Vendor):
     runtime: Any = torch.cuda
-    triton_advice = "install atb-py[cuda]"
+    triton_advice = "install atb-py with its `cuda` extra"
 
     def platform(self, device: torch.device) -> Platform:
         properties = self.runtime.get_device_properties(device)
@@ -76,7 +76,7 @@ class Ascend(Vendor):
         try:
             self._torch_npu = importlib.import_module("torch_npu")
         except ImportError as error:
-            raise AtbError(f"device: npu needs CANN and the extra atb-py[npu]: {error}") from None
+            raise AtbError(f"device: npu needs CANN and atb-py's `npu` extra: {error}") from None
         self.runtime = self._torch_npu.npu
 
     def platform(self, device: torch.device) -> Platform:

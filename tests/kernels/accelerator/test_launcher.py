@@ -40,7 +40,7 @@ def test_planning_within_a_capture_is_refused(vendor):
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("torch_npu")), reason="torch_npu is installed")
 def test_a_missing_torch_npu_names_its_extra():
-    with refused(r"atb-py\[npu\]"):
+    with refused("`npu` extra"):
         find_device("npu")
 
 
