@@ -58,9 +58,9 @@ test-aarch64: setup
 
 bench: setup
 	PYTHON=$(BIN)/python benchmarks/llama_cpp.sh $(MODEL)
-	$(BIN)/atb bench ops
-	$(BIN)/atb bench model $(MODEL)
-	$(BIN)/atb bench host $(MODEL)
+	$(BIN)/atb bench ops $(FLAGS)
+	$(BIN)/atb bench model $(MODEL) $(FLAGS)
+	$(BIN)/atb bench host $(MODEL) $(FLAGS)
 
 # triton and triton-ascend both own the package `triton`, so each goes in a folder of its own, laid over $(VENV).
 .venv-triton/.installed: pyproject.toml | $(VENV)/.installed

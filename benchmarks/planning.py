@@ -1,5 +1,6 @@
 """The time to build and plan large graphs, of several shapes: `python benchmarks/planning.py [NODES ...]`."""
 
+import gc
 import statistics
 import sys
 import time
@@ -73,6 +74,7 @@ SHAPES = (layers, chain, fan, siblings, views, writes, mixed)
 
 def build_and_plan(shape, count):
     inputs = [torch.randn(64, 64), torch.randn(64, 64), torch.randn(64)]
+    gc.collect()  # or a small graph would pay for freeing the large one before it
     start = time.perf_counter()
     builder = atb.Builder(shape.__name__)
     names = [builder.add_input(name) for name in ("x", "weight", "gamma")]
