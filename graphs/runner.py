@@ -11,7 +11,7 @@ from torch.autograd.graph import increment_version
 from atb_py.graphs.aliasing import overlapping, repeats_elements, share_elements
 from atb_py.graphs.compiler import Compiled
 from atb_py.graphs.gradients import NO_GRADIENT, NoGradient
-from atb_py.graphs.signature import check_storage, check_tensor, describe, spec_of
+from atb_py.graphs.signature import check_storage, check_tensor, describe, extent_of, spec_of
 from atb_py.graphs.sizes import evaluate_spec
 from atb_py.graphs.stepwise import Stepwise
 from atb_py.kernels.schedule import TORCH_DTYPES
@@ -83,8 +83,7 @@ class Runner:
         numbers, tensors = [*range(len(inputs)), *given], [*inputs, *given.values()]
         usable = {i: t for i, t in given.items() if i >= len(inputs) and _is_plain(t)}
         starts = [tensor.data_ptr() for tensor in tensors]
-        extents = self._extents[: len(inputs)]
-        extents += [self._extents[i] if i in usable else spec_of(t).extent for i, t in given.items()]
+        extents = [*self._extents[: len(inputs)], *map(extent_of, given.values())]
         for a, b in overlapping(starts, extents):
             if min(a, b) >= len(inputs):
                 shared = share_elements(spec_of(tensors[a]), spec_of(tensors[b]), starts[b] - starts[a])
@@ -101,9 +100,8 @@ class Runner:
                 f"out: expected {spec} on {device}, got {tensor.dtype}{list(tensor.shape)} on {tensor.device}"
             )
         if not tensor.is_contiguous():
-            spec = spec_of(tensor)
-            expect(not repeats_elements(spec), "out", "distinct elements", "an expanded tensor")
-        check_storage("out", tensor, spec.extent)
+            expect(not repeats_elements(spec_of(tensor)), "out", "distinct elements", "an expanded tensor")
+        check_storage("out", tensor, extent_of(tensor))
         if tensor.requires_grad and torch.is_grad_enabled():
             raise AtbError(f"out: {NO_GRADIENT}")
 

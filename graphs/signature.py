@@ -30,7 +30,7 @@ def check_tensor(name: str, tensor: Any) -> None:
     expect(tensor.dim() <= MAX_RANK, name, f"at most {MAX_RANK} axes", list(tensor.shape))
     with naming(name):
         DType.of(tensor.dtype)
-    check_storage(name, tensor, spec_of(tensor).extent)
+    check_storage(name, tensor, extent_of(tensor))
 
 
 def check_storage(name: str, tensor: torch.Tensor, extent: int) -> None:
@@ -41,6 +41,10 @@ def check_storage(name: str, tensor: torch.Tensor, extent: int) -> None:
 
 def spec_of(tensor: torch.Tensor) -> TensorSpec:
     return TensorSpec(tensor.shape, tensor.dtype, None if tensor.is_contiguous() else tensor.stride())
+
+
+def extent_of(tensor: torch.Tensor) -> int:
+    return tensor.nbytes if tensor.is_contiguous() else spec_of(tensor).extent
 
 
 def common_device(names: Sequence[str], tensors: Sequence[torch.Tensor | None]) -> torch.device:

@@ -49,6 +49,14 @@ def test_a_tensor_whose_storage_was_freed_or_shrunk_is_refused(place, left):
         calls()
 
 
+def test_out_needs_room_only_for_its_own_layout():
+    """The result is a strided input, written in place, which reaches further than its dense copy."""
+    x, total, out = torch.ones(2, 2), torch.zeros(2, 100)[:, :2], torch.empty(2, 2)
+    plan = atb.Operation(atb.LinearParam(has_bias=False, en_accum=True)).setup([x, x, total])
+    plan.execute([x, x, total], out=[out])
+    assert out.tolist() == total.tolist() == [[2, 2], [2, 2]]
+
+
 def test_a_warm_unit_call_sees_a_freed_storage():
     x = randn(2, 1 << 18)[1]
     atb.softmax(x)
