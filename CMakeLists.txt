@@ -6,7 +6,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
-option(ATB_HARNESS "Build the tests' stand-alone launcher in place of the Python module" OFF)
+option(ATB_HARNESS "Build the tests' stand-alone backend in place of the Python module" OFF)
 set(ATB_OPTIMIZE -O2 CACHE STRING "How hard to optimize the kernels")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
@@ -21,10 +21,10 @@ execute_process(
 
 # Tiling structs are declared in Python. Unchanged headers keep their dates, so only changed kernels rebuild.
 set(GENERATED ${PROJECT_BINARY_DIR}/generated)
-file(GLOB TILINGS CONFIGURE_DEPENDS tiling/*.py)
+file(GLOB_RECURSE TILINGS CONFIGURE_DEPENDS tiling/*.py)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${TILINGS})
 execute_process(
-  COMMAND ${Python_EXECUTABLE} -B -m tiling._headers ${GENERATED}/tiling
+  COMMAND ${Python_EXECUTABLE} -B cmake/tiling_headers.py ${GENERATED}/tiling
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} COMMAND_ERROR_IS_FATAL ANY)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
@@ -36,7 +36,8 @@ set(FLAGS_avx2 -march=x86-64-v3)
 set(FLAGS_avx512 -march=x86-64-v4)
 
 # One shared library per instruction set, so the linker cannot merge inline code across them.
-file(GLOB KERNELS CONFIGURE_DEPENDS ${CPU}/*.cpp ${CPU}/common/*.cpp)
+file(GLOB_RECURSE KERNELS CONFIGURE_DEPENDS ${CPU}/*.cpp)
+list(FILTER KERNELS EXCLUDE REGEX /cpu/runtime/)
 foreach(ISA IN LISTS ATB_ISAS)
   add_library(kernels_${ISA} MODULE ${KERNELS})
   target_include_directories(kernels_${ISA} PRIVATE ${CPU} ${GENERATED})

@@ -14,7 +14,7 @@ import torch
 from transformers import AutoModelForCausalLM, Qwen3MoeConfig
 
 import atb_py as atb
-from atb_py.bench._timing import best, interleave
+from atb_py.bench.timing import best, interleave
 
 # Qwen3-30B-A3B at half its width, with fewer layers, experts and tokens.
 CONFIG = Qwen3MoeConfig(

@@ -15,8 +15,8 @@ from torch._inductor.utils import fresh_cache
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import atb_py as atb
-from atb_py.bench._timing import interleave, repeating, timed
-from atb_py.integrations._diffusers.prologue import prepare
+from atb_py.bench.timing import interleave, repeating, timed
+from atb_py.integrations.diffusers.prologue import prepare
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IMAGE, TEXT, HEADS, HEAD = 1024, 512, 24, 128  # Flux.1 at 512 x 512

@@ -17,7 +17,7 @@ fi
 [ -d .peers/python ] || $python -m pip install --quiet --no-deps --target .peers/python sentencepiece
 
 for model in "$@"; do
-  folder=$($python -c 'import sys, atb_py.models._files as files; print(files.find_folder(sys.argv[1]))' "$model")
+  folder=$($python -c 'import sys, atb_py.models.checkpoints.files as files; print(files.find_folder(sys.argv[1]))' "$model")
   for type in f16 bf16 q8_0; do
     file=.peers/$(basename "$model")-$type.gguf
     [ -f "$file" ] || PYTHONPATH=.peers/python $python $source/convert_hf_to_gguf.py "$folder" --outtype $type --outfile "$file"

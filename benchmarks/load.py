@@ -10,7 +10,7 @@ from functools import partial
 import torch
 
 import atb_py as atb
-from atb_py.bench._timing import Figure, timed
+from atb_py.bench.timing import Figure, timed
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CORES, ROUNDS = len(os.sched_getaffinity(0)), 5

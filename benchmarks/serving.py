@@ -20,9 +20,9 @@ from vllm.benchmarks import serve as vllm_bench
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 import atb_py as atb
-from atb_py.bench._llama_cpp import LlamaCpp
-from atb_py.bench._report import machine
-from atb_py.bench._timing import Figure, timed
+from atb_py.bench.llama_cpp import LlamaCpp
+from atb_py.bench.report import machine
+from atb_py.bench.timing import Figure, timed
 
 PROMPT_TOKENS, NEW_TOKENS = 128, 64
 WAVES = {1: 3, 16: 1}  # by the number of clients: the requests that each sends in a round

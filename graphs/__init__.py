@@ -1,1 +1,1 @@
-"""From a description of a graph to a plan that runs. Private: `atb_py` exports what users need."""
+"""From a description of a graph to a plan that runs. The files are the ways in, and the folders are the stages."""

@@ -6,16 +6,16 @@ from typing import Any, NamedTuple, Self
 
 import networkx as nx
 
-from atb_py.graphs.compiler import Function
+from atb_py.errors import AtbError, expect, naming
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.operation import Operation
 from atb_py.graphs.passes import Options
-from atb_py.graphs.separation import Separation
-from atb_py.graphs.traced import record
-from atb_py.graphs.tracing import MAX_NODES, check_size
-from atb_py.ops._param import Param, ParamError
-from atb_py.ops.reshape import Reshape
-from atb_py.tiling._errors import AtbError, expect, naming
+from atb_py.graphs.planning.compiler import Function
+from atb_py.graphs.tracing.separation import Separation
+from atb_py.graphs.tracing.traced import record
+from atb_py.graphs.tracing.tracer import MAX_NODES, check_size
+from atb_py.ops.base.param import Param, ParamError
+from atb_py.ops.movement.reshape import Reshape
 
 ShapeFunction = Callable[[list[int]], Sequence[int]]
 

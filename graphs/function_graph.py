@@ -8,13 +8,13 @@ from typing import Any, overload
 
 import torch
 
-from atb_py.graphs import nesting
-from atb_py.graphs.compiler import Function
-from atb_py.graphs.explain import Explanation
+from atb_py.errors import AtbError, expect
+from atb_py.graphs.inspection.explain import Explanation
 from atb_py.graphs.operation import Operation
 from atb_py.graphs.passes import Options
-from atb_py.graphs.tracing import MAX_NODES
-from atb_py.tiling._errors import AtbError, expect
+from atb_py.graphs.planning.compiler import Function
+from atb_py.graphs.tracing import nesting
+from atb_py.graphs.tracing.tracer import MAX_NODES
 
 
 class FunctionGraph(Operation):

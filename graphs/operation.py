@@ -6,21 +6,21 @@ from typing import Any
 
 import torch
 
-from atb_py.graphs import run_times
-from atb_py.graphs.cache import Entry, PlanCache
-from atb_py.graphs.compiler import Function
-from atb_py.graphs.explain import Explanation
+from atb_py.errors import AtbError, expect, naming
 from atb_py.graphs.inspection.debugging import debug
+from atb_py.graphs.inspection.explain import Explanation
+from atb_py.graphs.ir.signature import check_tensor, spec_of
 from atb_py.graphs.passes import Options
-from atb_py.graphs.plan import Plan
-from atb_py.graphs.runner import Runner, Tensors
-from atb_py.graphs.signature import check_tensor, spec_of
-from atb_py.graphs.traced import Traced, record, tracer_of, value_of
-from atb_py.graphs.tracing import current_tracer
+from atb_py.graphs.planning.compiler import Function
+from atb_py.graphs.running import run_times
+from atb_py.graphs.running.cache import Entry, PlanCache
+from atb_py.graphs.running.plan import Plan
+from atb_py.graphs.running.runner import Runner, Tensors
+from atb_py.graphs.tracing.traced import Traced, record, tracer_of, value_of
+from atb_py.graphs.tracing.tracer import current_tracer
 from atb_py.kernels.devices import find_device
-from atb_py.ops._param import Binding, Param, ParamError
-from atb_py.tiling._errors import AtbError, expect, naming
-from atb_py.tiling._spec import MAX_RANK, TensorSpec
+from atb_py.ops.base.param import Binding, Param, ParamError
+from atb_py.tiling.base.spec import MAX_RANK, TensorSpec
 
 _CAPACITY = 256  # plans that one operation keeps
 
@@ -103,7 +103,7 @@ class Operation:
 
     def _debug(self, static: Hashable, tensors: Tensors) -> tuple[Any, list[torch.Tensor]]:
         compiled = self._entry(static, tensors).runner.compiled
-        return compiled.structure, debug(compiled.function, tensors, compiled.program.launcher)
+        return compiled.structure, debug(compiled.function, tensors, compiled.program.backend)
 
     def _arguments(self, inputs: Any) -> tuple[Hashable, list[Any]]:
         """What is static about a call in ATB's style, and its tensors."""

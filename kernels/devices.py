@@ -1,24 +1,24 @@
-"""Finds the launcher of a device."""
+"""Finds the backend of a device."""
 
 from functools import cache
 
 import torch
 
-from atb_py.kernels.accelerator.launcher import AcceleratorLauncher
+from atb_py.errors import AtbError
+from atb_py.kernels.accelerator.backend import AcceleratorBackend
 from atb_py.kernels.accelerator.vendor import Ascend, Cuda, Vendor
-from atb_py.kernels.cpu.launcher import CpuLauncher
-from atb_py.kernels.schedule import Launcher
-from atb_py.tiling._errors import AtbError
+from atb_py.kernels.cpu.backend import CpuBackend
+from atb_py.kernels.schedule import Backend
 
 _VENDORS: dict[str, type[Vendor]] = {"cuda": Cuda, "npu": Ascend}
 
 
 @cache
-def launcher_for(device: torch.device) -> Launcher:
+def backend_for(device: torch.device) -> Backend:
     if device.type == "cpu":
-        return CpuLauncher()
+        return CpuBackend()
     if device.type in _VENDORS:
-        return AcceleratorLauncher(device, _VENDORS[device.type]())
+        return AcceleratorBackend(device, _VENDORS[device.type]())
     raise AtbError(f"device: expected cpu, cuda or npu, got {device}")
 
 
@@ -30,4 +30,4 @@ def find_device(name: str | torch.device) -> torch.device:
         device = torch.empty(0, device=name).device
     except (AssertionError, RuntimeError, TypeError) as error:
         raise AtbError(f"device: {name!r} is not available: {str(error).splitlines()[0]}") from None
-    return launcher_for(device).device
+    return backend_for(device).device

@@ -1,4 +1,4 @@
-"""What a plan hands to a device's launcher, and what a launcher must offer."""
+"""What a plan hands to a device's backend, and what a backend must offer."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,11 +6,11 @@ from typing import NamedTuple, Protocol
 
 import torch
 
+from atb_py.errors import naming
 from atb_py.kernels.accelerator.vendor import Vendor
-from atb_py.tiling._errors import naming
-from atb_py.tiling._platform import Platform
-from atb_py.tiling._spec import DType, Shape, TensorSpec
-from atb_py.tiling._struct import Tiling
+from atb_py.tiling.base.platform import Platform
+from atb_py.tiling.base.spec import DType, Shape, TensorSpec
+from atb_py.tiling.base.struct import Tiling
 
 ALIGNMENT = 64  # of the arena, and of each value within it
 
@@ -61,7 +61,7 @@ class Executable(Protocol):
         """Without a workspace, uses the arena of the calling thread or stream."""
 
 
-class Launcher(Protocol):
+class Backend(Protocol):
     device: torch.device
     description: str
     packs_weights: bool

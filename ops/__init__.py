@@ -1,1 +1,1 @@
-"""The operations, one file each. Private: `atb_py` exports their Params."""
+"""The operations, one file each: the five headline ones, and then a folder for each subject."""

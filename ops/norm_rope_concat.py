@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from atb_py.ops import _checks as check
-from atb_py.ops._heads import rotate, statistics
-from atb_py.ops._op import Lowering, Op, wide
-from atb_py.ops._param import Binding, Choice, Param
-from atb_py.tiling._errors import AtbError, expect
-from atb_py.tiling._heads import HeadNorm, NormKind
-from atb_py.tiling._spec import DType, TensorSpec
+from atb_py.errors import AtbError, expect
+from atb_py.ops.base import checks as check
+from atb_py.ops.base.heads import rotate, statistics
+from atb_py.ops.base.op import Lowering, Op, wide
+from atb_py.ops.base.param import Binding, Choice, Param
+from atb_py.tiling.base.heads import HeadNorm, NormKind
+from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.norm_rope_concat import NormRopeConcatTiling
 
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
-from atb_py.ops import _checks as check
-from atb_py.ops._op import Lowering, Op, wide
-from atb_py.ops._param import Binding, Param
-from atb_py.ops._view import View
-from atb_py.tiling._errors import expect
-from atb_py.tiling._spec import TensorSpec
+from atb_py.errors import expect
+from atb_py.ops.base import checks as check
+from atb_py.ops.base.op import Lowering, Op, wide
+from atb_py.ops.base.param import Binding, Param
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.view import View
 from atb_py.tiling.rope_matrix import RopeMatrixTiling
 
 

@@ -7,8 +7,8 @@ import sys
 import pytest
 import torch
 
-from atb_py._check.case import LAYOUTS, Tensors, groups
-from atb_py._check.compare import error, worst_error
+from atb_py.check.case import LAYOUTS, Tensors, groups
+from atb_py.check.compare import error, worst_error
 from atb_py.kernels.cpu import isa
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import typer.main
 
 import atb_py as atb
-from atb_py._cli import app
-from atb_py.graphs.explain import Explanation
+from atb_py.cli import app
 from atb_py.graphs.function_graph import FunctionGraph
-from atb_py.ops._param import Fields
+from atb_py.graphs.inspection.explain import Explanation
+from atb_py.ops.base.param import Fields
 
 NOT_MADE_BY_USERS = (atb.AtbError, atb.Node, atb.Plan, FunctionGraph, Explanation)
 

@@ -1,1 +1,1 @@
-"""Host tiling, one module a kernel. Private, and standard library only: the C++ build imports it."""
+"""Host tiling, one module a kernel. It uses only the standard library, as the C++ build imports it."""

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Annotated, Self
 
-from ._heads import HeadNorm
-from ._platform import Platform, scratch_bytes
-from ._spec import TensorSpec
-from ._struct import RangeTiling
+from atb_py.tiling.base.heads import HeadNorm
+from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.struct import RangeTiling
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Self
 
-from ._panels import PANEL, TILE_ROWS
-from ._platform import Platform, ceil_div, even_pieces, round_up, scratch_bytes
-from ._spec import TensorSpec
-from ._struct import RangeTiling
+from atb_py.tiling.base.panels import PANEL, TILE_ROWS
+from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, round_up, scratch_bytes
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.struct import RangeTiling
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from ._platform import Platform, scratch_bytes
-from ._spec import TensorSpec
-from ._struct import RangeTiling
+from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.struct import RangeTiling
 
 _TILE = 2048
 

@@ -1,1 +1,1 @@
-"""`atb bench`: ourselves, our peers and the hardware floor, interleaved in one run. Private."""
+"""`atb bench`: ourselves, our peers and the hardware floor, interleaved in one run."""

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from atb_py.graphs import passes, units
-from atb_py.graphs.compiler import Function
-from atb_py.graphs.graph import Graph, Node, Value
-from atb_py.graphs.precision import TOLERANCES, widened
-from atb_py.graphs.signature import spec_of
-from atb_py.kernels.schedule import TORCH_DTYPES, Launcher
-from atb_py.ops._op import Op, ViewOp
-from atb_py.tiling._errors import AtbError, naming
+from atb_py.errors import AtbError, naming
+from atb_py.graphs import passes
+from atb_py.graphs.inspection.precision import TOLERANCES, widened
+from atb_py.graphs.ir.graph import Graph, Node, Value
+from atb_py.graphs.ir.signature import spec_of
+from atb_py.graphs.planning.compiler import Function
+from atb_py.graphs.planning.lowering import target_for
+from atb_py.graphs.running import units
+from atb_py.kernels.schedule import TORCH_DTYPES, Backend
+from atb_py.ops.base.op import Op, ViewOp
 
 
 class _Original(NamedTuple):
@@ -34,8 +36,8 @@ class _Result(NamedTuple):
     node: Node  # of the fused graph
 
 
-def debug(function: Function, inputs: Sequence[torch.Tensor | None], launcher: Launcher) -> list[torch.Tensor]:
-    tracer, _ = function.trace([None if x is None else spec_of(x) for x in inputs], launcher.device)
+def debug(function: Function, inputs: Sequence[torch.Tensor | None], backend: Backend) -> list[torch.Tensor]:
+    tracer, _ = function.trace([None if x is None else spec_of(x) for x in inputs], backend.device)
     graph = tracer.graph
     originals = [
         _Original(node, node.inputs.copy(), node.written, isinstance(node.op, ViewOp) and node.given[0].root.is_written)
@@ -45,8 +47,8 @@ def debug(function: Function, inputs: Sequence[torch.Tensor | None], launcher: L
     truths = {value: widened(value.dtype, x.cpu().clone()) for value, x in given.items()}
     with torch.no_grad(), naming(function.name):
         # int8 weights differ from the reference's on purpose.
-        passes.optimize(graph, launcher, replace(function.options, int8_weights=False))
-        run = _Run(graph, given, launcher.device)
+        passes.optimize(graph, target_for(backend), replace(function.options, int8_weights=False))
+        run = _Run(graph, given, backend.device)
         for original in originals:
             with naming(original.node.label):
                 _check(original, truths, run)

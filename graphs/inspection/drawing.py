@@ -3,11 +3,11 @@
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-from atb_py.graphs.graph import Graph, Node, Value
+from atb_py.errors import AtbError, printable
 from atb_py.graphs.inspection.folding import fold
-from atb_py.graphs.sizes import evaluate_spec
-from atb_py.ops._op import ViewOp
-from atb_py.tiling._errors import AtbError, printable
+from atb_py.graphs.ir.graph import Graph, Node, Value
+from atb_py.graphs.ir.sizes import evaluate_spec
+from atb_py.ops.base.op import ViewOp
 
 _MAX_NODES = 500  # after folding; the layout of more takes minutes, and cannot be read
 _TEXT = {"fontname": "Helvetica", "fontsize": 10}

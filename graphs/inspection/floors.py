@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import torch
 
-from atb_py.tiling._spec import TensorSpec
-from atb_py.tiling._struct import Tiling
-from atb_py.tiling.attention import AttentionTiling
-from atb_py.tiling.linear import LinearTiling
+from atb_py.tiling.attention.attention import AttentionTiling
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.struct import Tiling
+from atb_py.tiling.linear.linear import LinearTiling
 
 _PROBE_BYTES = (1 << 20, 256 << 20)
 _PROBE_SIDE = 768

@@ -10,15 +10,15 @@ from typing import Any, NamedTuple
 import torch
 from jinja2 import Environment, StrictUndefined
 
-from atb_py.graphs.compiler import Specs, is_dense
 from atb_py.graphs.inspection import text
 from atb_py.graphs.inspection.drawing import draw
 from atb_py.graphs.inspection.folding import Run, fold
 from atb_py.graphs.inspection.timing import Timing, measure
-from atb_py.graphs.runner import Runner
-from atb_py.graphs.sizes import evaluate
-from atb_py.tiling._spec import TensorSpec
-from atb_py.tiling._struct import Tiling
+from atb_py.graphs.ir.sizes import evaluate
+from atb_py.graphs.planning.compiler import Specs, is_dense
+from atb_py.graphs.running.runner import Runner
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.struct import Tiling
 
 
 class _Row(NamedTuple):
@@ -42,7 +42,7 @@ def render(runner: Runner, specs: Specs, inputs: Sequence[Any]) -> str:
     compiled, schedule = runner.compiled, runner.schedule
     names = compiled.function.input_names
     # Fusion works in place, so the graph as it was written has to be traced again.
-    written = compiled.function.trace(specs, compiled.program.launcher.device)[0].graph
+    written = compiled.function.trace(specs, compiled.program.backend.device)[0].graph
     before, after = (draw(graph, names, runner.symbol_values) for graph in (written, compiled.graph))
     given = [item for item in inputs if item is not None]
     timing = measure(runner, given) if all(isinstance(x, torch.Tensor) and not x.is_meta for x in given) else None

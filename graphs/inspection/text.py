@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 
+from atb_py.errors import printable
 from atb_py.graphs.inspection.folding import fold
 from atb_py.graphs.passes.rewriting import Note
-from atb_py.graphs.runner import Runner
+from atb_py.graphs.running.runner import Runner
 from atb_py.kernels.schedule import HostTask, Schedule
-from atb_py.tiling._errors import printable
-from atb_py.tiling._struct import Tiling
+from atb_py.tiling.base.struct import Tiling
 
 _MAX_LISTED = 8  # notes of one rule; of more, the first stands for the rest
 
@@ -24,7 +24,7 @@ def describe_plan(runner: Runner) -> str:
 def headline(runner: Runner) -> str:
     compiled, schedule = runner.compiled, runner.schedule
     return (
-        f"{compiled.function.name} on {compiled.program.launcher.description}: "
+        f"{compiled.function.name} on {compiled.program.backend.description}: "
         f"{compiled.report.nodes} nodes, {len(schedule.steps)} launches, {len(schedule.tasks)} distinct"
     )
 

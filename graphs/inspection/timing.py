@@ -9,10 +9,10 @@ from typing import NamedTuple
 import torch
 
 from atb_py.graphs.inspection.floors import Machine, Work, measure_machine, seconds, work_of
-from atb_py.graphs.runner import Runner
-from atb_py.graphs.sizes import evaluate_spec
+from atb_py.graphs.ir.sizes import evaluate_spec
+from atb_py.graphs.running.runner import Runner
 from atb_py.kernels.schedule import ALIGNMENT, TORCH_DTYPES, Executable, Schedule, Step, tensor_at
-from atb_py.tiling._struct import Tiling
+from atb_py.tiling.base.struct import Tiling
 
 _MIN_ROUNDS, _MAX_ROUNDS, _SECONDS = 3, 25, 1.0
 
@@ -25,7 +25,7 @@ class Timing(NamedTuple):
 
 
 def measure(runner: Runner, inputs: Sequence[torch.Tensor]) -> Timing:
-    schedule, stepwise, launcher = runner.schedule, runner.stepwise, runner.compiled.program.launcher
+    schedule, stepwise, backend = runner.schedule, runner.stepwise, runner.compiled.program.backend
     tensors, workspace = _call_tensors(runner, inputs), stepwise.new_workspace()
     buffers = [*tensors, workspace[-workspace.data_ptr() % ALIGNMENT :], *schedule.constants]
     stepwise.checks.run(tensors, workspace)
@@ -36,20 +36,20 @@ def measure(runner: Runner, inputs: Sequence[torch.Tensor]) -> Timing:
         works.append(work_of(task, _operands(task, schedule, step, buffers)) if isinstance(task, Tiling) else Work(0))
 
     # Calling an empty schedule costs what a launch pays for being called alone.
-    empty, whole = launcher.prepare(replace(schedule, steps=[], first_checks=[])), launcher.prepare(schedule)
+    empty, whole = backend.prepare(replace(schedule, steps=[], first_checks=[])), backend.prepare(schedule)
 
     def timed(part: Executable) -> float:
         empty.run(tensors, workspace)  # the launch before may have pushed Python's own code out of the caches
-        return seconds(launcher.device, part.run, tensors, workspace)
+        return seconds(backend.device, part.run, tensors, workspace)
 
     rounds: list[list[float]] = []
     deadline = time.perf_counter() + _SECONDS
     while len(rounds) < _MIN_ROUNDS or (len(rounds) < _MAX_ROUNDS and time.perf_counter() < deadline):
         parts = list(map(timed, (*stepwise.launches, empty)))
-        rounds.append([*parts, seconds(launcher.device, whole.run, tensors, None)])
+        rounds.append([*parts, seconds(backend.device, whole.run, tensors, None)])
     *launches, overhead, total = map(median, zip(*rounds, strict=True))
 
-    machine = measure_machine(launcher.device, sum(work.nbytes for work in works))
+    machine = measure_machine(backend.device, sum(work.nbytes for work in works))
     return Timing(total, [max(t - overhead, 0) for t in launches], list(map(machine.floor, works)), machine)
 
 
@@ -60,7 +60,7 @@ def _call_tensors(runner: Runner, inputs: Sequence[torch.Tensor]) -> list[torch.
     for i in program.written:
         tensors[i] = tensors[i].new_empty_strided(tensors[i].shape, tensors[i].stride()).copy_(tensors[i])
     outputs = [evaluate_spec(spec, runner.symbol_values) for spec in program.outputs]
-    return tensors + [program.launcher.empty(spec.shape, TORCH_DTYPES[spec.dtype]) for spec in outputs]
+    return tensors + [program.backend.empty(spec.shape, TORCH_DTYPES[spec.dtype]) for spec in outputs]
 
 
 def _operands(

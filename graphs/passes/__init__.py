@@ -1,8 +1,8 @@
-"""What the planner does to a graph before it is lowered, in order. Each fusion has its own file."""
+"""Second stage: the rewrites of a graph before it is lowered, in order. Each has its own file."""
 
 from dataclasses import dataclass
 
-from atb_py.graphs.graph import Graph
+from atb_py.graphs.ir.graph import Graph
 from atb_py.graphs.passes import (
     elementwise_chain,
     norm_rope_concat,
@@ -22,9 +22,8 @@ from atb_py.graphs.passes import (
     vendor_weights,
 )
 from atb_py.graphs.passes.cleanup import fold_constants, remove_dead, remove_repeated
-from atb_py.graphs.passes.rewriting import Report, Rule, apply_rule
-from atb_py.graphs.tracing import MAX_NODES
-from atb_py.kernels.schedule import Launcher
+from atb_py.graphs.passes.rewriting import Report, Rule, Target, apply_rule
+from atb_py.graphs.tracing.tracer import MAX_NODES
 
 
 @dataclass(frozen=True)
@@ -57,14 +56,14 @@ _FUSIONS = (
 )
 
 
-def optimize(graph: Graph, launcher: Launcher, options: Options) -> Report:
+def optimize(graph: Graph, target: Target, options: Options) -> Report:
     report = Report(len(graph.dag))
     rules: list[Rule] = []
     fold_constants(graph)
     if options.fuse:
         remove_repeated(graph)
         rules += _FUSIONS
-    if launcher.packs_weights:
+    if target.backend.packs_weights:
         pack = pack_weights.int8_weight if options.int8_weights else pack_weights.packed_weight
         experts = pack_experts.int8_experts if options.int8_weights else pack_experts.packed_experts
         rules.insert(0, pack_weights.embedding)
@@ -75,7 +74,7 @@ def optimize(graph: Graph, launcher: Launcher, options: Options) -> Report:
         rules += [vendor_weights.narrow_bias, *[vendor_weights.int8_weight] * options.int8_weights]
     remove_dead(graph)
     for rule in rules:
-        apply_rule(graph, rule, launcher, report)
+        apply_rule(graph, rule, target, report)
     fold_constants(graph)
     remove_dead(graph)
     return report

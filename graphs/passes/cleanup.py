@@ -5,15 +5,15 @@ from functools import partial
 
 import torch
 
-from atb_py.graphs.constants import Undo, derive
-from atb_py.graphs.graph import Graph, Node, Value
-from atb_py.graphs.sizes import is_static
+from atb_py.graphs.ir.constants import Undo, derive
+from atb_py.graphs.ir.graph import Graph, Node, Value
+from atb_py.graphs.ir.sizes import is_static
 from atb_py.kernels.schedule import TORCH_DTYPES
-from atb_py.ops._op import Op
-from atb_py.ops.reshape import Expand
-from atb_py.ops.slice import Narrow
-from atb_py.ops.transpose import Transpose
-from atb_py.tiling._spec import FLOATS, DType
+from atb_py.ops.base.op import Op
+from atb_py.ops.movement.reshape import Expand
+from atb_py.ops.movement.slice import Narrow
+from atb_py.ops.movement.transpose import Transpose
+from atb_py.tiling.base.spec import FLOATS, DType
 
 
 def remove_dead(graph: Graph) -> None:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from atb_py.graphs.graph import Node, Value
+from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.matching import op_of
 from atb_py.graphs.passes.rewriting import Rewrite, rule
-from atb_py.ops._view import is_unit
-from atb_py.ops.elementwise import Elementwise
-from atb_py.tiling._spec import FLOATS
-from atb_py.tiling.elementwise import MAX_INPUTS, MAX_INSTRUCTIONS, Instruction, Opcode
+from atb_py.ops.elementwise.elementwise import Elementwise
+from atb_py.tiling.base.spec import FLOATS
+from atb_py.tiling.base.view import is_unit
+from atb_py.tiling.elementwise.elementwise import MAX_INPUTS, MAX_INSTRUCTIONS, Instruction, Opcode
 
 _COSTLY = frozenset(Opcode(code) for code in range(Opcode.SQRT, Opcode.GELU_TANH + 1)) - {Opcode.RELU}
 

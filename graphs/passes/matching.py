@@ -2,8 +2,8 @@
 
 from typing import TypeVar
 
-from atb_py.graphs.graph import Node, Value
-from atb_py.ops._op import Op
+from atb_py.graphs.ir.graph import Node, Value
+from atb_py.ops.base.op import Op
 
 _O = TypeVar("_O", bound=Op)
 

@@ -5,19 +5,19 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import NamedTuple
 
-from atb_py.graphs.graph import Node, Value
+from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.matching import made_by, op_of
 from atb_py.graphs.passes.plain_rope import SWAP_HEADS
 from atb_py.graphs.passes.rewriting import Decline, Rewrite, rule
-from atb_py.ops._op import Op
-from atb_py.ops.concat import Concat
-from atb_py.ops.layer_norm import LayerNorm
+from atb_py.ops.attention.norm_rope_concat_tokens_first import TokensFirstNormRopeConcat
+from atb_py.ops.attention.rope import Rope
+from atb_py.ops.base.op import Op
+from atb_py.ops.movement.concat import Concat
+from atb_py.ops.movement.reshape import Reshape
 from atb_py.ops.norm_rope_concat import ConcatOrder, NormRopeConcat, NormType, RopeType
-from atb_py.ops.norm_rope_concat_tokens_first import TokensFirstNormRopeConcat
-from atb_py.ops.reshape import Reshape
-from atb_py.ops.rms_norm import RmsNorm
-from atb_py.ops.rope import Rope
-from atb_py.tiling._spec import FLOATS
+from atb_py.ops.norms.layer_norm import LayerNorm
+from atb_py.ops.norms.rms_norm import RmsNorm
+from atb_py.tiling.base.spec import FLOATS
 
 _NEIGHBOURS = 12  # lanes among which the rest of a block's are sought
 

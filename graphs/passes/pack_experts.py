@@ -2,13 +2,13 @@
 
 from functools import partial
 
-from atb_py.graphs.graph import Node, Value
-from atb_py.graphs.packing import int8_scales, pack_experts
+from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.matching import op_of
+from atb_py.graphs.passes.packing import int8_scales, pack_experts
 from atb_py.graphs.passes.rewriting import Rewrite, rule
-from atb_py.ops.grouped_linear import GroupedLinear, PackedGroupedLinear
-from atb_py.ops.quantize import Quantize
-from atb_py.tiling._spec import Q16_GROUP
+from atb_py.ops.experts.grouped_linear import GroupedLinear, PackedGroupedLinear
+from atb_py.ops.linear.quantize import Quantize
+from atb_py.tiling.base.spec import Q16_GROUP
 
 
 def _pack(node: Node, rewrite: Rewrite, *, int8: bool) -> None:

@@ -2,17 +2,17 @@
 
 from functools import partial
 
-from atb_py.graphs.constants import Constant
-from atb_py.graphs.graph import Node, Value
-from atb_py.graphs.packing import int8_scales, pack
+from atb_py.graphs.ir.constants import Constant
+from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.matching import op_of
+from atb_py.graphs.passes.packing import int8_scales, pack
 from atb_py.graphs.passes.rewriting import Rewrite, rule
-from atb_py.ops.elementwise import cast
-from atb_py.ops.gather import Gather
-from atb_py.ops.linear import Linear
-from atb_py.ops.packed_linear import Embedding, PackedLinear
-from atb_py.ops.quantize import Quantize
-from atb_py.tiling._spec import FLOATS, Q16_GROUP, DType
+from atb_py.ops.elementwise.elementwise import cast
+from atb_py.ops.linear.linear import Linear
+from atb_py.ops.linear.packed_linear import Embedding, PackedLinear
+from atb_py.ops.linear.quantize import Quantize
+from atb_py.ops.movement.gather import Gather
+from atb_py.tiling.base.spec import FLOATS, Q16_GROUP, DType
 
 
 def _packable(value: Value) -> Constant | None:

@@ -3,11 +3,11 @@
 In a decoder, that spares the last layer's projections for all but one token of each sequence.
 """
 
-from atb_py.graphs.graph import Node, Value
+from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.rewriting import Rewrite, rule
-from atb_py.ops.linear import Linear
+from atb_py.ops.linear.linear import Linear
+from atb_py.ops.norms.rms_norm import RmsNorm
 from atb_py.ops.pad import Pad
-from atb_py.ops.rms_norm import RmsNorm
 
 _BY_ROW = ("x", "residual")
 

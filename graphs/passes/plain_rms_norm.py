@@ -1,13 +1,13 @@
 """An RMSNorm that is spelled out, as x * rsqrt(mean(x * x) + eps) * weight, becomes RmsNorm."""
 
-from atb_py.graphs.graph import Node, Value
+from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.matching import either_way, made_by, op_of
 from atb_py.graphs.passes.rewriting import Rewrite, rule
-from atb_py.ops.elementwise import Elementwise, cast, plain, with_scalar
-from atb_py.ops.mean import Mean
-from atb_py.ops.rms_norm import RmsNorm
-from atb_py.tiling._spec import FLOATS, DType
-from atb_py.tiling.elementwise import Opcode
+from atb_py.ops.elementwise.elementwise import Elementwise, cast, plain, with_scalar
+from atb_py.ops.norms.mean import Mean
+from atb_py.ops.norms.rms_norm import RmsNorm
+from atb_py.tiling.base.spec import FLOATS, DType
+from atb_py.tiling.elementwise.elementwise import Opcode
 
 _WIDEN = cast(DType.FLOAT32)
 

@@ -8,18 +8,18 @@ import itertools
 import math
 from typing import NamedTuple
 
-from atb_py.graphs.graph import Node, Value
+from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.matching import either_way, made_by, op_of
 from atb_py.graphs.passes.rewriting import Decline, Rewrite, rule
-from atb_py.ops._view import View, is_unit
-from atb_py.ops.concat import Concat
-from atb_py.ops.elementwise import Elementwise, cast, plain
-from atb_py.ops.reshape import Reshape
-from atb_py.ops.rope import Rope
-from atb_py.ops.slice import Narrow
-from atb_py.ops.transpose import Transpose
-from atb_py.tiling._spec import FLOATS, DType
-from atb_py.tiling.elementwise import Opcode
+from atb_py.ops.attention.rope import Rope
+from atb_py.ops.elementwise.elementwise import Elementwise, cast, plain
+from atb_py.ops.movement.concat import Concat
+from atb_py.ops.movement.reshape import Reshape
+from atb_py.ops.movement.slice import Narrow
+from atb_py.ops.movement.transpose import Transpose
+from atb_py.tiling.base.spec import FLOATS, DType
+from atb_py.tiling.base.view import View, is_unit
+from atb_py.tiling.elementwise.elementwise import Opcode
 
 SWAP_HEADS = Transpose((0, 2, 1, 3))
 _WIDEN = cast(DType.FLOAT32)

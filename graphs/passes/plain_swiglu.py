@@ -1,12 +1,12 @@
 """silu(gate) * up, where gate and up are the halves of one tensor, becomes Swiglu."""
 
-from atb_py.graphs.graph import Node
+from atb_py.graphs.ir.graph import Node
 from atb_py.graphs.passes.matching import either_way, made_by
 from atb_py.graphs.passes.rewriting import Rewrite, rule
-from atb_py.ops.activation import Swiglu
-from atb_py.ops.elementwise import Elementwise, plain
-from atb_py.ops.slice import Narrow
-from atb_py.tiling.elementwise import Opcode
+from atb_py.ops.elementwise.activation import Swiglu
+from atb_py.ops.elementwise.elementwise import Elementwise, plain
+from atb_py.ops.movement.slice import Narrow
+from atb_py.tiling.elementwise.elementwise import Opcode
 
 
 @rule("SwiGLU of two halves", Elementwise)

@@ -1,15 +1,15 @@
 """What follows a projection is done while its sums are still in cache: bias, SwiGLU, residual."""
 
-from atb_py.graphs.graph import Node, Value
+from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.matching import either_way, made_by
 from atb_py.graphs.passes.rewriting import Rewrite, rule
 from atb_py.graphs.passes.stacking import is_plain_linear, stack_projections
-from atb_py.ops._view import is_unit
-from atb_py.ops.activation import Swiglu
-from atb_py.ops.elementwise import Elementwise, plain
-from atb_py.ops.linear import Linear
-from atb_py.tiling._spec import FLOATS
-from atb_py.tiling.elementwise import Opcode
+from atb_py.ops.elementwise.activation import Swiglu
+from atb_py.ops.elementwise.elementwise import Elementwise, plain
+from atb_py.ops.linear.linear import Linear
+from atb_py.tiling.base.spec import FLOATS
+from atb_py.tiling.base.view import is_unit
+from atb_py.tiling.elementwise.elementwise import Opcode
 
 
 def _sums_with_linear(node: Node) -> list[tuple[Node, Value]]:

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from atb_py.graphs.graph import Node
+from atb_py.graphs.ir.graph import Node
 from atb_py.graphs.passes.matching import made_by
 from atb_py.graphs.passes.rewriting import Rewrite, rule
-from atb_py.ops.quantize import Quantize, Quantizing
-from atb_py.ops.reshape import Reshape
+from atb_py.ops.linear.quantize import Quantize, Quantizing
+from atb_py.ops.movement.reshape import Reshape
 
 
 @rule("quantize in the producer", Quantize)

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 
-from atb_py.graphs.graph import Node
+from atb_py.graphs.ir.graph import Node
 from atb_py.graphs.passes.matching import made_by
 from atb_py.graphs.passes.rewriting import Rewrite, rule
-from atb_py.ops._op import Op
-from atb_py.ops.elementwise import plain
-from atb_py.ops.layer_norm import LayerNorm
-from atb_py.ops.rms_norm import RmsNorm
-from atb_py.tiling.elementwise import Opcode
+from atb_py.ops.base.op import Op
+from atb_py.ops.elementwise.elementwise import plain
+from atb_py.ops.norms.layer_norm import LayerNorm
+from atb_py.ops.norms.rms_norm import RmsNorm
+from atb_py.tiling.elementwise.elementwise import Opcode
 
 
 @rule("residual add with the norm", Op)

@@ -5,11 +5,10 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import NamedTuple
 
-from atb_py.graphs.graph import Graph, Node, Value
-from atb_py.graphs.lowering import has_kernels
-from atb_py.kernels.schedule import Launcher
-from atb_py.ops._op import Op, ViewOp
-from atb_py.tiling._errors import AtbError
+from atb_py.errors import AtbError
+from atb_py.graphs.ir.graph import Graph, Node, Value
+from atb_py.kernels.schedule import Backend
+from atb_py.ops.base.op import Op, ViewOp
 
 
 class Decline(AtbError):
@@ -54,6 +53,13 @@ def rule(title: str, root: type[Op], *, backwards: bool = False) -> Callable[[Ca
     return lambda propose: Rule(title, root, propose, backwards)
 
 
+class Target(NamedTuple):
+    """The device that a graph is rewritten for."""
+
+    backend: Backend
+    has_kernels: Callable[[Node], bool]  # which only lowering, a later stage, can tell
+
+
 class Note(NamedTuple):
     rule: str
     nodes: tuple[str, ...]
@@ -67,7 +73,7 @@ class Report:
     declined: list[Note] = field(default_factory=list)
 
 
-def apply_rule(graph: Graph, rule: Rule, launcher: Launcher, report: Report) -> None:
+def apply_rule(graph: Graph, rule: Rule, target: Target, report: Report) -> None:
     roots = [node for node in graph.dag if isinstance(node.op, rule.root)]
     roots.sort(key=lambda node: (node.rank, node.serial), reverse=rule.backwards)
     for place, node in enumerate(roots):
@@ -78,7 +84,7 @@ def apply_rule(graph: Graph, rule: Rule, launcher: Launcher, report: Report) -> 
             rule.propose(node, rewrite)
             if not rewrite.new:
                 continue
-            _check(rewrite, launcher)
+            _check(rewrite, target)
         except AtbError as reason:
             report.declined.append(Note(rule.title, _names(rewrite), str(reason)))
         else:
@@ -91,7 +97,7 @@ def _names(rewrite: Rewrite) -> tuple[str, ...]:
     return tuple(dict.fromkeys(node.name for node in nodes if not isinstance(node.op, ViewOp)))
 
 
-def _check(rewrite: Rewrite, launcher: Launcher) -> None:
+def _check(rewrite: Rewrite, target: Target) -> None:
     for node in rewrite.old:
         for value in node.outputs:
             if new := rewrite.replacements.get(value):
@@ -100,8 +106,8 @@ def _check(rewrite: Rewrite, launcher: Launcher) -> None:
             elif value.is_output or any(user not in rewrite.old for user in value.users):
                 raise Decline(f"the result of {node.name} is needed elsewhere")
     for node in rewrite.new:
-        if not isinstance(node.op, ViewOp) and not has_kernels(node, launcher):
-            raise Decline(f"{launcher.description} has no kernel for the result")
+        if not isinstance(node.op, ViewOp) and not target.has_kernels(node):
+            raise Decline(f"{target.backend.description} has no kernel for the result")
         if any(value.producer in rewrite.old for value in node.given):
             raise Decline("one of its own results is among its inputs")
     if between := _node_between(rewrite):

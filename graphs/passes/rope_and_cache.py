@@ -1,14 +1,14 @@
 """A rope whose keys go only to the cache takes over the write, and the QK-norm before it."""
 
-from atb_py.graphs.graph import Node, Value
+from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.matching import made_by, op_of
 from atb_py.graphs.passes.rewriting import Decline, Rewrite, rule
-from atb_py.ops.reshape import Reshape
-from atb_py.ops.reshape_and_cache import ReshapeAndCache
-from atb_py.ops.rms_norm import RmsNorm
-from atb_py.ops.rope import Rope, by_heads
-from atb_py.ops.rope_and_cache import RopeAndCache
-from atb_py.tiling._spec import FLOATS
+from atb_py.ops.attention.reshape_and_cache import ReshapeAndCache
+from atb_py.ops.attention.rope import Rope, by_heads
+from atb_py.ops.attention.rope_and_cache import RopeAndCache
+from atb_py.ops.movement.reshape import Reshape
+from atb_py.ops.norms.rms_norm import RmsNorm
+from atb_py.tiling.base.spec import FLOATS
 
 
 @rule("QK-norm, rope and cache write", ReshapeAndCache)

@@ -1,10 +1,10 @@
 """Projections of one input, such as Q, K and V, become one, and their results views of its result."""
 
-from atb_py.graphs.graph import Node
+from atb_py.graphs.ir.graph import Node
 from atb_py.graphs.passes.rewriting import Rewrite, rule
 from atb_py.graphs.passes.stacking import is_plain_linear, stack_projections
-from atb_py.ops.linear import Linear
-from atb_py.ops.slice import Narrow
+from atb_py.ops.linear.linear import Linear
+from atb_py.ops.movement.slice import Narrow
 
 
 @rule("sibling projections", Linear)

@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 
-from atb_py.graphs.constants import Constant, derive
-from atb_py.graphs.graph import Node, Value
+from atb_py.graphs.ir.constants import Constant, derive
+from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.rewriting import Decline
-from atb_py.ops.linear import Linear
-from atb_py.tiling._spec import DType, TensorSpec
+from atb_py.ops.linear.linear import Linear
+from atb_py.tiling.base.spec import DType, TensorSpec
 
 
 def stack_projections(linears: Sequence[Node]) -> tuple[Value, Value | None]:

@@ -4,15 +4,15 @@ from functools import partial
 
 import torch
 
-from atb_py.graphs.constants import derive
-from atb_py.graphs.graph import Node, Value
+from atb_py.graphs.ir.constants import derive
+from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.matching import op_of
+from atb_py.graphs.passes.quantizing import row_scales, to_int8
 from atb_py.graphs.passes.rewriting import Rewrite, rule
-from atb_py.graphs.quantizing import row_scales, to_int8
 from atb_py.kernels.schedule import TORCH_DTYPES
-from atb_py.ops.linear import Linear
-from atb_py.ops.scaled_linear import ScaledLinear
-from atb_py.tiling._spec import DType, TensorSpec
+from atb_py.ops.linear.linear import Linear
+from atb_py.ops.linear.scaled_linear import ScaledLinear
+from atb_py.tiling.base.spec import DType, TensorSpec
 
 
 @rule("bias in the dtype of the product", Linear)

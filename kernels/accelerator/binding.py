@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from atb_py.kernels.triton._kernel import Kernel
-from atb_py.tiling._platform import Platform
-from atb_py.tiling._spec import DType
-from atb_py.tiling._struct import Tiling
+from atb_py.kernels.triton.common.kernel import Kernel
 from atb_py.tiling.accelerator import programs
+from atb_py.tiling.base.platform import Platform
+from atb_py.tiling.base.spec import DType
+from atb_py.tiling.base.struct import Tiling
 
 _OPTIONS = ("num_warps", "num_stages")  # a variant's entries for the compiler
 

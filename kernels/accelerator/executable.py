@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from atb_py.errors import AtbError
 from atb_py.kernels.accelerator.binding import Call, Pointer, bind
 from atb_py.kernels.accelerator.vendor import Vendor
 from atb_py.kernels.schedule import ALIGNMENT, Schedule, Step, run_on_host, tensor_at
-from atb_py.kernels.triton._kernel import Kernel
-from atb_py.tiling._errors import AtbError
-from atb_py.tiling._platform import round_up
-from atb_py.tiling._spec import DType, TensorSpec
-from atb_py.tiling._struct import WORD, Tiling
+from atb_py.kernels.triton.common.kernel import Kernel
+from atb_py.tiling.base.platform import round_up
+from atb_py.tiling.base.spec import DType, TensorSpec
+from atb_py.tiling.base.struct import WORD, Tiling
 
 # Tilings that a caller's graph has captured. It may replay long after their plan has left the cache.
 _captured: dict[int, torch.Tensor] = {}

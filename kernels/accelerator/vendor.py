@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from atb_py.tiling._errors import AtbError
-from atb_py.tiling._platform import Platform
+from atb_py.errors import AtbError
 from atb_py.tiling.accelerator import ASCEND_910B
+from atb_py.tiling.base.platform import Platform
 
 
 class Vendor:

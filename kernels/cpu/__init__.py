@@ -1,1 +1,1 @@
-"""The C++ kernels, and their launcher. Private."""
+"""The C++ kernels, and their backend."""

@@ -5,11 +5,11 @@ from itertools import groupby
 
 import torch
 
+from atb_py.errors import AtbError
 from atb_py.kernels.cpu import _native
 from atb_py.kernels.cpu.memory import Arena, thread
 from atb_py.kernels.schedule import ALIGNMENT, Schedule, Step, run_on_host
-from atb_py.tiling._errors import AtbError
-from atb_py.tiling._struct import Tiling
+from atb_py.tiling.base.struct import Tiling
 
 _ABSOLUTE = -1
 

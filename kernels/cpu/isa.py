@@ -3,8 +3,8 @@
 import os
 from pathlib import Path
 
+from atb_py.errors import expect
 from atb_py.kernels.cpu import _native
-from atb_py.tiling._errors import expect
 
 # Compiled, but never yet run against the case list: used only when ATB_CPU_ISA asks for it.
 _UNPROVEN = frozenset({"avx512"})

@@ -7,7 +7,7 @@ import torch
 
 from atb_py.kernels.cpu import _native
 from atb_py.kernels.schedule import ALIGNMENT
-from atb_py.tiling._spec import Shape, dense_strides
+from atb_py.tiling.base.spec import Shape, dense_strides
 
 _HUGE_PAGE = 2 << 20
 # What torch's own compiled code allocates with. It skips the dispatcher, which takes most of `torch.empty`'s time.

@@ -5,6 +5,13 @@ Ascend reads a whole tile unless the mask is made of `offsets < n` and `offsets 
 has another form: an index that comes from data is clamped, or else it shortens `n`.
 """
 
-import pkgutil
+from pathlib import Path
 
-NAMES = frozenset(module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_"))
+_HERE = Path(__file__).parent
+# The path of a kernel's module here is that of its tiling. Importing one would need Triton.
+MODULES = {
+    path.stem: ".".join([__name__, *path.relative_to(_HERE).with_suffix("").parts])
+    for path in _HERE.rglob("*.py")
+    if "\nKERNEL = " in path.read_text("utf-8")
+}
+NAMES = frozenset(MODULES)

@@ -2,9 +2,9 @@
 
 import triton
 import triton.language as tl
-from atb_py.kernels.triton._functions import turn
-from atb_py.kernels.triton._kernel import Kernel, offsets
-from atb_py.kernels.triton._tiles import at, blocks, column_span, read, row_span, size, write
+from atb_py.kernels.triton.common.functions import turn
+from atb_py.kernels.triton.common.kernel import Kernel, offsets
+from atb_py.kernels.triton.common.tiles import at, blocks, column_span, read, row_span, size, write
 from atb_py.tiling.colwise_mul import ColwiseMulTiling
 
 T = offsets(ColwiseMulTiling, "mat vec out")

@@ -2,10 +2,10 @@
 
 import triton
 import triton.language as tl
-from atb_py.kernels.triton._functions import rotate
-from atb_py.kernels.triton._kernel import Kernel, offsets, whole_heads
-from atb_py.kernels.triton._tiles import at, column_span, read, real, row_span, size, write
-from atb_py.tiling._heads import HeadNorm
+from atb_py.kernels.triton.common.functions import rotate
+from atb_py.kernels.triton.common.kernel import Kernel, offsets, whole_heads
+from atb_py.kernels.triton.common.tiles import at, column_span, read, real, row_span, size, write
+from atb_py.tiling.base.heads import HeadNorm
 from atb_py.tiling.norm_rope_concat import NormRopeConcatTiling
 
 T = offsets(

@@ -2,8 +2,8 @@
 
 import triton
 import triton.language as tl
-from atb_py.kernels.triton._kernel import Kernel, offsets
-from atb_py.kernels.triton._tiles import at, blocks, column_span, fetch, read, row_span, size, write
+from atb_py.kernels.triton.common.kernel import Kernel, offsets
+from atb_py.kernels.triton.common.tiles import at, blocks, column_span, fetch, read, row_span, size, write
 from atb_py.tiling.rope_matrix import RopeMatrixTiling
 
 T = offsets(RopeMatrixTiling, "x y sin cos out")

@@ -2,8 +2,8 @@
 
 import triton
 import triton.language as tl
-from atb_py.kernels.triton._kernel import Kernel, offsets
-from atb_py.kernels.triton._tiles import blocks, read, size, span, write
+from atb_py.kernels.triton.common.kernel import Kernel, offsets
+from atb_py.kernels.triton.common.tiles import blocks, read, size, span, write
 from atb_py.tiling.trig import TrigTiling
 
 T = offsets(TrigTiling, "x sin cos tan")

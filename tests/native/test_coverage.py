@@ -9,11 +9,11 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import atb_py as atb
-from atb_py._check.case import Case, Tensors
-from atb_py._check.compare import worst_error
-from atb_py.kernels.cpu import launcher, memory
-from atb_py.tiling._spec import TensorSpec
-from atb_py.tiling.softmax import SoftmaxTiling
+from atb_py.check.case import Case, Tensors
+from atb_py.check.compare import worst_error
+from atb_py.kernels.cpu import backend, memory
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.norms.softmax import SoftmaxTiling
 
 from helpers import as_new_graph, every_group, planted, poisoned, randn, refused, seeded
 from remote import HarnessDied, Mode
@@ -32,11 +32,11 @@ def audit(harness, monkeypatch):
 @example(cores=1, local_bytes=512 << 10)
 @example(cores=192, local_bytes=1 << 20)
 def test_on_any_platform(group, cores, local_bytes):
-    platform = replace(launcher.CpuLauncher().platform(), cores=cores, local_bytes=local_bytes)
+    platform = replace(backend.CpuBackend().platform(), cores=cores, local_bytes=local_bytes)
     # With no floor on a block's work, even small cases are divided as far as they can be.
     with (
-        mock.patch.object(launcher.CpuLauncher, "platform", return_value=platform),
-        mock.patch("atb_py.tiling._platform._MIN_BLOCK_WORK", 1),
+        mock.patch.object(backend.CpuBackend, "platform", return_value=platform),
+        mock.patch("atb_py.tiling.base.platform._MIN_BLOCK_WORK", 1),
     ):
         cases = map(as_new_graph, group.make(Tensors(group.dtypes[0], torch.device("cpu"))))
         assert [case.name for case in cases if worst_error(case) > 1] == []

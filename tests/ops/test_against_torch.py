@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import atb_py as atb
-from atb_py._check.case import FLOATS
+from atb_py.check.case import FLOATS
 
 from helpers import assert_close, ints, randn
 
@@ -124,7 +124,7 @@ def test_attention(t):
     agree(partial(atb.attention, window=9), partial(sdpa, attn_mask=(behind >= 0) & (behind < 9)), *qkv)
 
 
-def test_packed_and_paged_attention(t):
+def test_ragged_and_paged_attention(t):
     lengths = [3, 137, 20]
     q, k, v = t(160, 6, 24), t(160, 2, 24), t(160, 2, 24)
     sequences = zip(*(x.double().transpose(0, 1).split(lengths, 1) for x in (q, k, v)), strict=True)

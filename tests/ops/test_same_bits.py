@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import atb_py as atb
-from atb_py._check.case import FLOATS, Tensors
+from atb_py.check.case import FLOATS, Tensors
 
 from helpers import bits, every_group, ints, randn, threads
 

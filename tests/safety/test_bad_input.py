@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import atb_py as atb
-from atb_py._check.compare import worst_error
+from atb_py.check.compare import worst_error
 
 from helpers import every_group, seeded, small_cases
 

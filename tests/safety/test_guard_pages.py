@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import atb_py as atb
-from atb_py._check.case import Tensors
-from atb_py.graphs.signature import spec_of
+from atb_py.check.case import Tensors
+from atb_py.graphs.ir.signature import spec_of
 from atb_py.kernels.cpu import memory
 
 from helpers import bits, every_group, run_python, tensors_in

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import atb_py as atb
-from atb_py._check.case import Tensors
-from atb_py._check.compare import worst_error
+from atb_py.check.case import Tensors
+from atb_py.check.compare import worst_error
 
 from helpers import assert_close, every_group, randn
 

@@ -12,9 +12,9 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import atb_py as atb
-from atb_py._check.case import Tensors, groups
-from atb_py._check.compare import error
-from atb_py.graphs import nesting
+from atb_py.check.case import Tensors, groups
+from atb_py.check.compare import error
+from atb_py.graphs.tracing import nesting
 
 # The same examples on every run.
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))

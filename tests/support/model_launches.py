@@ -6,10 +6,10 @@ import torch
 from torch.nn.functional import gelu
 
 import atb_py as atb
+from atb_py.kernels.accelerator.backend import kernel_named
 from atb_py.kernels.accelerator.binding import bind
-from atb_py.kernels.accelerator.launcher import kernel_named
-from atb_py.tiling._struct import Tiling
-from atb_py.tiling.elementwise import MAX_INPUTS
+from atb_py.tiling.base.struct import Tiling
+from atb_py.tiling.elementwise.elementwise import MAX_INPUTS
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -54,7 +54,7 @@ def masked_attention(dtype, width, mask):
     return atb.attention, [*[meta(dtype, 2, 24, 1000, width)] * 3, meta(mask, 2, 1, 1000, 1000)]
 
 
-def packed_attention(dtype, width):
+def ragged_attention(dtype, width):
     return partial(atb.self_attention, causal=True), [*[meta(dtype, 900, 8, width)] * 3, ints(7)]
 
 
@@ -91,8 +91,8 @@ WORKLOADS = {
     "attention, 16/8 heads of 256": attention_block(BF16, 16, 8, 256, 128),
     "attention, 16/1 heads of 256, fp32": attention_block(FP32, 16, 1, 256, 128),
     "masked attention": masked_attention(BF16, 128, torch.bool),
-    "packed attention": packed_attention(FP16, 96),
-    "packed attention of 256": packed_attention(BF16, 256),
+    "ragged attention": ragged_attention(FP16, 96),
+    "ragged attention of 256": ragged_attention(BF16, 256),
     "rows of 576": rows(BF16, 576),
     "rows of 4096": rows(FP16, 4096),
     "rows of 16384, fp32": rows(FP32, 16384),

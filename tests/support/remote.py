@@ -12,10 +12,10 @@ from enum import IntEnum
 import pytest
 import torch
 
+from atb_py.errors import AtbError
+from atb_py.kernels.cpu.backend import CpuBackend
 from atb_py.kernels.cpu.executable import in_order
-from atb_py.kernels.cpu.launcher import CpuLauncher
 from atb_py.kernels.schedule import ALIGNMENT, HostTask, run_on_host
-from atb_py.tiling._errors import AtbError
 
 
 class Mode(IntEnum):
@@ -114,6 +114,6 @@ def pytest_addoption(parser):
 def harness(pytestconfig):
     harness = Harness(shlex.split(pytestconfig.getoption("harness")))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(CpuLauncher, "prepare", lambda _, schedule: _Executable(harness, schedule))
+        patch.setattr(CpuBackend, "prepare", lambda _, schedule: _Executable(harness, schedule))
         yield harness
     harness.close()

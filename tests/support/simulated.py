@@ -1,4 +1,4 @@
-"""The real accelerator launcher, over CPU tensors and a stand-in for torch.cuda or torch.npu."""
+"""The real accelerator backend, over CPU tensors and a stand-in for torch.cuda or torch.npu."""
 
 import contextlib
 import importlib.util
@@ -6,11 +6,11 @@ from types import SimpleNamespace
 
 import torch
 
-from atb_py.graphs import units
-from atb_py.graphs.cache import PlanCache
+from atb_py.graphs.running import units
+from atb_py.graphs.running.cache import PlanCache
 from atb_py.kernels import devices
+from atb_py.kernels.accelerator.backend import AcceleratorBackend
 from atb_py.kernels.accelerator.executable import DeviceExecutable
-from atb_py.kernels.accelerator.launcher import AcceleratorLauncher
 from atb_py.kernels.accelerator.vendor import Vendor
 from atb_py.tiling.accelerator import ASCEND_910B, H100
 
@@ -77,10 +77,10 @@ class SimulatedVendor(Vendor):
 def simulating(monkeypatch):
     """Within this, plans for CPU tensors are an accelerator's. Gives the vendor."""
     vendor = SimulatedVendor(monkeypatch)
-    monkeypatch.setattr(devices, "CpuLauncher", lambda: AcceleratorLauncher(CPU, vendor))
+    monkeypatch.setattr(devices, "CpuBackend", lambda: AcceleratorBackend(CPU, vendor))
     monkeypatch.setattr(units, "_plans", PlanCache(units._function, units._CAPACITY))
-    devices.launcher_for.cache_clear()
+    devices.backend_for.cache_clear()
     try:
         yield vendor
     finally:
-        devices.launcher_for.cache_clear()
+        devices.backend_for.cache_clear()

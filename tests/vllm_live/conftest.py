@@ -14,7 +14,7 @@ import pytest
 import torch
 import transformers
 
-from atb_py._cli.serve import ENVIRONMENT
+from atb_py.cli.serve import ENVIRONMENT
 
 _PATIENCE = 900  # seconds
 _FOR_SERVERS = {**os.environ, "VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(Path(__file__).parent)}

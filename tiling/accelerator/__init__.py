@@ -4,7 +4,12 @@
 dtypes and modes, never from a count of tokens or sequences.
 """
 
-from . import _attention, _heads, _rows, _strided  # noqa: F401 (they register their tilings)
-from ._tiles import ASCEND_910B, H100, programs, tile
+from atb_py.tiling.accelerator import (
+    attention,  # noqa: F401 (they register their tilings)
+    heads,  # noqa: F401 (they register their tilings)
+    rows,  # noqa: F401 (they register their tilings)
+    strided,  # noqa: F401 (they register their tilings)
+)
+from atb_py.tiling.accelerator.tiles import ASCEND_910B, H100, programs, tile
 
 __all__ = ["ASCEND_910B", "H100", "programs", "tile"]

@@ -9,7 +9,7 @@ from importlib import metadata
 
 import torch
 
-from atb_py.tiling._errors import AtbError, expect
+from atb_py.errors import AtbError, expect
 
 NAME = "atb"
 VERSION = "0.35.0"
@@ -42,7 +42,7 @@ def platform() -> str | None:
     if not _is_chosen():
         return None
     check_environment()
-    return f"{__name__}._platform.AtbPlatform"
+    return f"{__name__}.cpu_platform.AtbPlatform"
 
 
 def register() -> None:
@@ -53,7 +53,7 @@ def register() -> None:
     from vllm import ModelRegistry
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
-    from atb_py.integrations.vllm._model import AtbForCausalLM, ConfigCheck
+    from atb_py.integrations.vllm.model import AtbForCausalLM, ConfigCheck
 
     for architecture in ARCHITECTURES:
         ModelRegistry.register_model(architecture, AtbForCausalLM)

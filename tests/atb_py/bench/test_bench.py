@@ -7,10 +7,10 @@ import pytest
 from typer.testing import CliRunner
 
 import atb_py as atb
-from atb_py._cli import app
-from atb_py.bench import _operators
-from atb_py.bench._timing import Figure, interleave
-from atb_py.bench._workloads import workloads
+from atb_py.bench import operators
+from atb_py.bench.timing import Figure, interleave
+from atb_py.bench.workloads import workloads
+from atb_py.cli import app
 
 
 def test_contenders_take_turns():
@@ -36,4 +36,4 @@ def test_json_gives_the_ratio_of_the_medians():
 def test_a_wrong_result_is_not_timed(wrong):
     workload = next(workload for workload in workloads() if workload.name == "SwiGLU, 1 token")
     with pytest.raises(atb.AtbError, match="their time means nothing"):
-        _operators.measure(replace(workload, ours=wrong), 1, compiled=False)
+        operators.measure(replace(workload, ours=wrong), 1, compiled=False)

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 import transformers
 from diffusers.models.transformers.transformer_flux import FluxAttention
 
-from atb_py.graphs import compiler
-from atb_py.integrations._compile import region
+from atb_py.graphs.planning import compiler
+from atb_py.integrations.compile import region
 
 r = torch.randn
 

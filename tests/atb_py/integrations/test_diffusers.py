@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import atb_py as atb
-from atb_py.integrations._diffusers import prologue
+from atb_py.integrations.diffusers import prologue
 
 pytestmark = pytest.mark.filterwarnings("error:atb-py")
 

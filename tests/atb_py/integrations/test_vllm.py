@@ -8,7 +8,7 @@ import torch
 from typer.testing import CliRunner
 
 import atb_py as atb
-from atb_py._cli import app
+from atb_py.cli import app
 from atb_py.integrations import vllm
 
 

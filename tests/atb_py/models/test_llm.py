@@ -5,8 +5,8 @@ import torch
 from transformers import AutoTokenizer
 
 import atb_py as atb
-from atb_py.graphs.compiler import Compiled
-from atb_py.graphs.runner import Runner
+from atb_py.graphs.planning.compiler import Compiled
+from atb_py.graphs.running.runner import Runner
 from atb_py.kernels.cpu import _native
 
 PROMPTS = ["a", "Grüße, 世界", "long " * 120, "b" * 33]

@@ -4,9 +4,9 @@ import torch
 from torch.nn.functional import silu
 
 import atb_py as atb
-from atb_py._check.case import Tensors
-from atb_py.tiling.linear import LinearTiling
-from atb_py.tiling.rope import RopeTiling
+from atb_py.check.case import Tensors
+from atb_py.tiling.attention.rope import RopeTiling
+from atb_py.tiling.linear.linear import LinearTiling
 
 from helpers import bits, every_group, ints, randn, refused
 

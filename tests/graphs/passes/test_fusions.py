@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 
 import atb_py as atb
-from atb_py._check.case import Case
-from atb_py._check.cases.five import rotation_matrix
-from atb_py._check.compare import worst_error
+from atb_py.check.case import Case
+from atb_py.check.cases.headline import rotation_matrix
+from atb_py.check.compare import worst_error
 
 from helpers import ints, kernels, randn
 

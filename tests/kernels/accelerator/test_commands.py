@@ -4,11 +4,11 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from atb_py._check import run
-from atb_py._cli import app
-from atb_py.bench import _cuda_decode, _cuda_operators
-from atb_py.bench._timing import timed
-from atb_py.bench._workloads import workloads
+from atb_py.bench import cuda_decode, cuda_operators
+from atb_py.bench.timing import timed
+from atb_py.bench.workloads import workloads
+from atb_py.check import run
+from atb_py.cli import app
 
 from simulated import CPU
 
@@ -38,17 +38,17 @@ def test_check_names_each_failure(monkeypatch, measure, cause):
 
 @pytest.fixture
 def without_a_gpu(monkeypatch):
-    for module in (_cuda_decode, _cuda_operators):
+    for module in (cuda_decode, cuda_operators):
         monkeypatch.setattr(module, "graphed", lambda function: lambda: timed(function))
         monkeypatch.setattr(module, "BEYOND_CACHES", 1 << 16)
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    monkeypatch.setattr(_cuda_decode, "_NEW_TOKENS", 5)
+    monkeypatch.setattr(cuda_decode, "_NEW_TOKENS", 5)
 
 
 @pytest.mark.usefixtures("without_a_gpu")
 def test_the_operator_benchmark():
     workload = next(workload for workload in workloads() if workload.name == "SwiGLU, 1 token")
-    row = _cuda_operators.measure(CPU, workload, 1, compiled=True)
+    row = cuda_operators.measure(CPU, workload, 1, compiled=True)
     assert row.ratio > 0
     assert row.share_of_floor > 0
 
@@ -56,7 +56,7 @@ def test_the_operator_benchmark():
 @pytest.mark.usefixtures("without_a_gpu")
 def test_the_decode_benchmark():
     """It raises unless our logits are those of transformers."""
-    config = {**_cuda_decode.LLAMA_8B, **SMALL, "vocab_size": 100, "num_hidden_layers": 1}
-    [row] = _cuda_decode.decode_rows(CPU, config, "batch 16", 1)
+    config = {**cuda_decode.LLAMA_8B, **SMALL, "vocab_size": 100, "num_hidden_layers": 1}
+    [row] = cuda_decode.decode_rows(CPU, config, "batch 16", 1)
     assert "static cache" in row.peer
     assert row.ratio > 0

@@ -1,6 +1,6 @@
-"""The shipped case list, through the real launcher and tiling."""
+"""The shipped case list, through the real backend and tiling."""
 
-from atb_py._check.run import run_group, run_replay
+from atb_py.check.run import run_group, run_replay
 
 from helpers import every_group
 from simulated import CPU, ON_ASCEND

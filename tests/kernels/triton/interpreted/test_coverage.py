@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder
 
 import atb_py as atb
-from atb_py._check.case import Case
-from atb_py._check.compare import worst_error
-from atb_py.kernels.devices import launcher_for
+from atb_py.check.case import Case
+from atb_py.check.compare import worst_error
+from atb_py.kernels.devices import backend_for
 from atb_py.tiling import accelerator
 
 from helpers import as_new_graph, every_group, poisoned, randn, seeded, small_cases
@@ -34,7 +34,7 @@ def audit(vendor, monkeypatch):
 
     monkeypatch.setattr(InterpreterBuilder, "create_masked_store", noting)
     monkeypatch.setattr(GridExecutor, "__call__", audited)
-    monkeypatch.setattr(launcher_for(CPU), "empty", poisoned)
+    monkeypatch.setattr(backend_for(CPU), "empty", poisoned)
 
 
 @every_group
@@ -43,7 +43,7 @@ def audit(vendor, monkeypatch):
 @example(cores=1, place=1)
 @example(cores=192, place=2)
 def test_on_any_number_of_cores(group, cores, place):
-    launcher_for(CPU)._platform = replace(PLATFORM, cores=cores, cube_cores=PLATFORM.cube_cores and -(-cores // 2))
+    backend_for(CPU)._platform = replace(PLATFORM, cores=cores, cube_cores=PLATFORM.cube_cores and -(-cores // 2))
     cases = small_cases(group, 100_000)
     assert worst_error(as_new_graph(cases[place % len(cases)])) <= 1
 

@@ -1,4 +1,4 @@
-"""A small model from end to end, through the real launcher and tiling, against transformers."""
+"""A small model from end to end, through the real backend and tiling, against transformers."""
 
 import pytest
 import torch

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 
 import atb_py as atb
-from atb_py._check.case import Case
-from atb_py._check.compare import worst_error
-from atb_py.kernels.accelerator.launcher import kernel_named
+from atb_py.check.case import Case
+from atb_py.check.compare import worst_error
+from atb_py.kernels.accelerator.backend import kernel_named
 from atb_py.tiling.trig import TrigTiling
 
 from helpers import ints, kernels, randn

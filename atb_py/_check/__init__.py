@@ -1,1 +1,0 @@
-"""The one list of cases that every back end is held to. Private."""

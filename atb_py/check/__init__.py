@@ -1,0 +1,1 @@
+"""The one list of cases that every back end is held to."""

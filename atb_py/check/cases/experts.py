@@ -1,0 +1,63 @@
+"""Routing and the grouped matrix product, with ATB's operations around them."""
+
+from collections.abc import Iterator
+from math import inf, nan
+
+import torch
+
+import atb_py as atb
+from atb_py.check.case import Case, Tensors, group
+
+
+@group()
+def route(t: Tensors) -> Iterator[Case]:
+    for tokens, experts, k in [(0, 4, 2), (1, 1, 1), (5, 8, 2), (70, 131, 11)]:
+        for normalize in (True, False):
+            yield Case(f"{k} of {experts}, {normalize=}", atb.route, t(tokens, experts), k=k, normalize=normalize)
+    yield Case("special values", atb.route, t.floats([[1, 1, 1], [-inf, 0, -inf], [0, nan, 2], [0, inf, 1]]), k=2)
+
+
+@group()
+def grouped_linear(t: Tensors) -> Iterator[Case]:
+    sizes = [(0, 2, 3, 8, 6), (2, 3, 9, 37, 90), (3, 1, 2, 0, 4), (9, 2, 4, 1601, 66), (150, 2, 1, 24, 10)]
+    for tokens, k, count, depth, columns in sizes:
+        name, experts = f"{tokens} x {k} of {count} x {depth} x {columns}", t.below(count, tokens, k)
+        x, weight = t(tokens, depth), t(count, columns, depth, scale=max(depth, 1) ** -0.5)
+        yield Case(name, atb.grouped_linear, x, weight, experts)
+        yield Case(f"{name}, SwiGLU", atb.grouped_linear, x, weight, experts, swiglu=True)
+        yield Case(f"{name}, constant, SwiGLU", _constant(weight, swiglu=True), x, experts)
+        yield Case(f"{name}, constant, mixed", _constant(weight), t(tokens, k, depth), experts, t(tokens, k))
+
+
+def _constant(weight: torch.Tensor, *, swiglu: bool = False) -> atb.Operation:
+    return atb.graph(lambda x, experts, weights=None: atb.grouped_linear(x, weight, experts, weights, swiglu=swiglu))
+
+
+@group(torch.float32)
+def gating(t: Tensors) -> Iterator[Case]:
+    experts, positions = t.below(7, 60), t.ints(range(60))
+    yield Case("counted", atb.GatingParam(3, 8), experts, positions)
+    yield Case("not counted", atb.GatingParam(), experts, positions)
+    yield Case("some experts", atb.GatingParam(2, 8, True, [5, 7, 1]), experts, positions)
+    yield Case("no tokens", atb.GatingParam(2, 8), t.ints([]), t.ints([]))
+
+
+@group()
+def group_topk(t: Tensors) -> Iterator[Case]:
+    positions = t.ints(range(1024))
+    yield Case("by the largest", atb.GroupTopkParam(8, 3), t(33, 40), positions, exact=True)
+    yield Case("by a sum", atb.GroupTopkParam(4, 1, "SUM_MULTI_MAX", 2), t(33, 12), positions, exact=True)
+
+
+@group()
+def fa_update(t: Tensors) -> Iterator[Case]:
+    for parts in (1, 5):
+        yield Case(f"{parts} parts", atb.FaUpdateParam(sp=parts), t(parts, 7, dtype=torch.float32), t(parts, 7, 21))
+
+
+@group()
+def block_copy(t: Tensors) -> Iterator[Case]:
+    indices = t.ints([6, 0, 2]), t.ints([1, 4, 3, 5]), t.ints([2, 2, 3])
+    yield Case("forks", atb.BlockCopyParam(), t(7, 4, 2, 9), t(7, 4, 2, 5), *indices, exact=True)
+    caches = (t.below(100, 7, 4, 2, 9, dtype=torch.int8) for _ in "kv")
+    yield Case("int8", atb.BlockCopyParam(), *caches, *indices)

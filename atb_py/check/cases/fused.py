@@ -1,0 +1,48 @@
+"""The kernels and modes that only fusion reaches. Intermediate values are fp32, so nothing rounds on the way."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.nn.functional import silu
+
+import atb_py as atb
+from atb_py.check.case import Case, Tensors, group
+
+
+@group()
+def fused_projections(t: Tensors) -> Iterator[Case]:
+    for rows, hidden, inner in ((1, 64, 96), (19, 50, 41), (70, 1600, 40)):
+        gate, up, down = (
+            t(inner, hidden, scale=hidden**-0.5),
+            t(inner, hidden, scale=hidden**-0.5),
+            t(hidden, inner, scale=0.1),
+        )
+        x = t(rows, hidden, dtype=torch.float32)
+        yield Case(f"mlp {rows} x {hidden} x {inner}", _mlp(gate, up, down, t(inner), t(hidden)), x)
+    given = atb.graph(lambda x, w, b, r: atb.swiglu(atb.linear(x, w) + b) + r)
+    yield Case("given weights", given, t(9, 30, dtype=torch.float32), t(82, 30, scale=0.2), t(82), t(9, 41))
+    table = t(70, 33)
+    tied = atb.graph(lambda ids: atb.linear(atb.gather(table, ids).float(), table))
+    yield Case("tied embedding", tied, t.ints([[69, 0], [31, 32]]))
+
+
+def _mlp(*weights: torch.Tensor) -> atb.Operation:
+    gate, up, down, up_bias, down_bias = weights
+    return atb.graph(lambda x: x + atb.linear(silu(atb.linear(x, gate)) * atb.linear(x, up, up_bias), down, down_bias))
+
+
+@group()
+def fused_rope_and_cache(t: Tensors) -> Iterator[Case]:
+    q_gamma, k_gamma = t(24), t(24)
+
+    def prologue(qkv: Any, cos: Any, sin: Any, *cache: Any, norm: bool) -> Any:
+        q, k, v = (part.unflatten(1, (-1, 24)) for part in qkv.split([96, 48, 48], 1))
+        q, k = (atb.rms_norm(q, q_gamma), atb.rms_norm(k, k_gamma)) if norm else (q, k)
+        q, k = atb.rope(q, k, cos, sin)
+        return q, *atb.reshape_and_cache(k, v, *cache)
+
+    for norm, rotary in ((False, 24), (True, 24), (True, 8)):
+        cache = (t(3, 4, 2, 24), t(3, 4, 2, 24), t.ints([11, -1, 0, 5, 6]))
+        tensors = (t(5, 192, dtype=torch.float32), t(5, rotary), t(5, rotary), *cache)
+        yield Case(f"norm {norm}, rotary width {rotary}", atb.graph(prologue), *tensors, norm=norm)

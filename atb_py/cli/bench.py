@@ -1,0 +1,87 @@
+"""`atb bench`. The benchmarks load only when one is run."""
+
+import re
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+from atb_py.cli.loading import Model
+from atb_py.errors import expect
+from atb_py.kernels.devices import find_device
+
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+Only = Annotated[str, typer.Option(callback=_pattern, help="Run only the rows that this regular expression finds.")]
+Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")]
+Device = Annotated[str, typer.Option(help="cpu or cuda.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
+
+app = typer.Typer(help="Measure speed against peers and against the hardware's floor.", no_args_is_help=True)
+
+
+def _device(name: str) -> torch.device:
+    expect(name.partition(":")[0] in ("cpu", "cuda"), "--device", "cpu or cuda", repr(name))
+    device = find_device(name)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # graphs and events belong to the current one
+    return device
+
+
+@app.command()
+def ops(
+    device: Device = "cpu",
+    only: Only = "",
+    rounds: Rounds = 9,
+    compile: Annotated[bool, typer.Option(help="Include torch.compile, which needs a C++ compiler.")] = True,
+    as_json: Json = False,
+) -> None:
+    """Single operators, against torch eager and torch.compile."""
+    from atb_py.bench import cuda_operators, operators
+    from atb_py.bench.report import report
+
+    found = _device(device)
+    measure = operators.measure if found.type == "cpu" else partial(cuda_operators.measure, found)
+    report(operators.operator_rows(only, partial(measure, rounds=rounds, compiled=compile)), found, as_json=as_json)
+
+
+@app.command()
+def model(
+    model: Model = _MODEL,
+    device: Device = "cpu",
+    layers: Annotated[int, typer.Option(min=1, help="On cuda, the depth of the Llama-8B-shaped random model.")] = 32,
+    peers: Annotated[Path, typer.Option(help="Where `make bench` has put llama.cpp.")] = Path(".peers"),
+    only: Only = "",
+    rounds: Rounds = 5,
+    as_json: Json = False,
+) -> None:
+    """Decode and prefill, against llama.cpp and transformers where they are installed."""
+    from atb_py.bench.cuda_decode import LLAMA_8B, decode_rows
+    from atb_py.bench.model import model_rows
+    from atb_py.bench.report import report
+
+    if (found := _device(device)).type == "cpu":
+        rows = model_rows(model, peers, only, rounds)
+    else:
+        expect(model == _MODEL, "model", "none on cuda, where the weights are random", model)
+        rows = decode_rows(found, {**LLAMA_8B, "num_hidden_layers": layers}, only, rounds)
+    report(rows, found, as_json=as_json)
+
+
+@app.command()
+def host(model: Model = _MODEL, only: Only = "", rounds: Rounds = 5, as_json: Json = False) -> None:
+    """The costs around the kernels: a call, a new plan, sampling, starting up and memory."""
+    from atb_py.bench.host import host_rows
+    from atb_py.bench.report import report
+
+    report(host_rows(model, only, rounds), torch.device("cpu"), as_json=as_json)

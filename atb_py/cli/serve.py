@@ -1,0 +1,37 @@
+"""`atb serve`."""
+
+import os
+import sys
+
+import typer
+
+from atb_py.cli.loading import Model, Quantize
+from atb_py.errors import expect
+from atb_py.integrations import vllm
+
+# Each yields to the user's own setting.
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",  # or vLLM finds its address by connecting a socket to a public one
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # binding sets a core aside for each worker's scheduler
+    "OMP_WAIT_POLICY": "passive",  # between steps, a spinning thread would keep its core from the API server
+}
+_FLAGS = ("--host", "127.0.0.1", "--config-format", "hf")
+
+
+def serve(context: typer.Context, model: Model, quantize: Quantize = None) -> None:
+    """Serve a model over the OpenAI API, on 127.0.0.1. Flags after the model go to `vllm serve`."""
+    expect(not model.startswith("-"), "model", "its name before vLLM's flags", model)
+    expect(quantize in (None, "int8"), "--quantize", "int8", repr(quantize))
+    vllm.check_environment()
+    flags = [*_FLAGS, *context.args]
+    if quantize:
+        flags += [f"--additional-config.{vllm.QUANTIZE}", quantize]
+    plugins = ",".join(filter(None, [vllm.NAME, os.environ.get("VLLM_PLUGINS")]))
+    environment = {**ENVIRONMENT, **os.environ, "VLLM_PLUGINS": plugins}
+    # With this set to cpu, vLLM would not look for a platform plug-in.
+    environment.pop("VLLM_TARGET_DEVICE", None)
+    command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
+    os.execve(sys.executable, command, environment)

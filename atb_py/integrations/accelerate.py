@@ -1,0 +1,40 @@
+"""`atb.accelerate` and `atb.restore`. Neither library is imported unless the model is one of its own."""
+
+import importlib
+from types import ModuleType
+from typing import TypeVar
+
+import torch
+
+from atb_py.errors import AtbError
+
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+
+_INTEGRATIONS = {"transformers": "transformers.forward", "diffusers": "diffusers.processors"}
+
+
+def accelerate(model: _Model) -> _Model:
+    """Makes a transformers language model or a diffusers transformer run on atb-py, in place, and gives it back.
+
+    Only this instance changes, and its parameters stay as they are. Call it again after editing a weight
+    through `.data`, which torch gives no way to notice.
+    """
+    _integration("accelerate", model).accelerate(model)
+    return model
+
+
+def restore(model: _Model) -> _Model:
+    """Undoes `accelerate`, frees what it held, and gives the model back."""
+    _integration("restore", model).restore(model)
+    return model
+
+
+def _integration(action: str, model: object) -> ModuleType:
+    libraries = [base.__module__.partition(".")[0] for base in type(model).__mro__]
+    name = next((_INTEGRATIONS[library] for library in libraries if library in _INTEGRATIONS), None)
+    if not name or not isinstance(model, torch.nn.Module):
+        raise AtbError(
+            f"{action}: expected a model of transformers or diffusers (of a pipeline, its .model or .transformer), "
+            f"got {type(model).__name__}"
+        )
+    return importlib.import_module(f"{__package__}.{name}")

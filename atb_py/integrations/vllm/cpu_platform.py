@@ -1,0 +1,62 @@
+"""vLLM's CPU platform without its compiled kernels, and the features that we refuse at start-up."""
+
+from typing import Any
+
+from vllm.platforms.cpu import CpuPlatform
+
+from atb_py.errors import AtbError, expect
+from atb_py.integrations.vllm import ARCHITECTURES
+
+_KV_CACHE_BYTES = 2 << 30  # vLLM's own default is nearly all of the machine's memory
+
+
+class AtbPlatform(CpuPlatform):
+    @classmethod
+    def import_kernels(cls) -> None:
+        """There are none to import."""
+
+    @classmethod
+    def uses_standalone_cpu_model_runner(cls) -> bool:
+        return True
+
+    @classmethod
+    def update_block_size_for_backend(cls, vllm_config: Any) -> None:
+        """Any block size will do, so there is no need for the CPU backend's large one."""
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        from vllm.config import CompilationMode
+
+        if vllm_config.model_config is not None:
+            _refuse_unsupported(vllm_config)
+        vllm_config.parallel_config.worker_cls = f"{__package__}.worker.AtbWorker"
+        vllm_config.compilation_config.mode = CompilationMode.NONE
+        vllm_config.kernel_config.enable_jit_warmup = False
+        vllm_config.scheduler_config.async_scheduling = False
+        vllm_config.load_config.load_format = "safetensors"
+        if vllm_config.cache_config.kv_cache_memory_bytes is None:
+            vllm_config.cache_config.kv_cache_memory_bytes = _KV_CACHE_BYTES
+
+
+def _refuse_unsupported(config: Any) -> None:
+    """vLLM itself refuses LoRA, as the model does not declare it."""
+    model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
+    expect(
+        model.architecture in ARCHITECTURES, "architecture", f"one of {', '.join(ARCHITECTURES)}", model.architecture
+    )
+    asked = {
+        "speculative decoding": config.speculative_config,
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "data parallelism": parallel.data_parallel_size > 1,
+        "expert parallelism": parallel.enable_expert_parallel,
+        "KV transfer and offloading": config.kv_transfer_config or cache.kv_offloading_size,
+        "weight transfer": config.weight_transfer_config,
+        "pooling": model.runner_type != "generate",
+        "--quantization (see `atb serve --quantize`)": model.quantization,
+        "--kv-cache-dtype (the cache takes --dtype)": cache.cache_dtype != "auto",
+        "--gpu-memory-utilization (see --kv-cache-memory-bytes)": cache.gpu_memory_utilization,
+        "--load-format other than safetensors": config.load_config.load_format not in ("auto", "safetensors"),
+        "--model-impl": model.model_impl not in ("auto", "vllm"),
+    }
+    if refused := [feature for feature, value in asked.items() if value]:
+        raise AtbError(f"the atb plug-in does not support {', '.join(refused)}")

@@ -1,0 +1,60 @@
+"""The decoder, behind the interface of a vLLM model."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from vllm.distributed import get_tp_group
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.models.config import VerifyAndUpdateConfig
+
+from atb_py.errors import AtbError
+from atb_py.integrations.vllm import QUANTIZE
+from atb_py.integrations.vllm.cache import Cache
+from atb_py.models.checkpoints.config import ModelConfig
+from atb_py.models.checkpoints.sharding import check_split
+from atb_py.models.decoder import Batch, Decoder
+from atb_py.tiling.base.platform import ceil_div, power_of_two
+
+_LAYER = "layers.0.cache"
+
+
+class ConfigCheck(VerifyAndUpdateConfig):
+    @staticmethod
+    def verify_and_update_config(vllm_config: Any) -> None:
+        """Runs before any worker starts, and before vLLM checks the split without naming a size that would do."""
+        config = ModelConfig.parse(vllm_config.model_config.hf_config.to_dict())
+        check_split(config, vllm_config.parallel_config.tensor_parallel_size)
+
+
+class AtbForCausalLM(torch.nn.Module):
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__()
+        self._config = vllm_config
+
+    def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """The tensors are mappings of their files, so a rank reads only the pages of its own slice."""
+        model = self._config.model_config
+        self.decoder = Decoder(
+            model.hf_config.to_dict(),
+            dict(weights),
+            dtype=model.dtype,
+            quantize=self._config.additional_config.get(QUANTIZE),
+            tensor_parallel=get_tp_group().cpu_group,
+        )
+        self.cache = self._config.compilation_config.static_forward_context[_LAYER] = Cache(self.decoder.kv_spec)
+
+    def forward(self, input_ids: torch.Tensor, positions: torch.Tensor, **_: Any) -> Any:
+        step = get_forward_context().attn_metadata[_LAYER]
+        # vLLM's table is as wide as the longest context. Tiling follows the width, so cut it, to a power of two.
+        blocks = ceil_div(step.max_seq_len, self._config.cache_config.block_size)
+        table = step.block_table_tensor[:, : power_of_two(blocks)].contiguous()
+        batch = Batch(input_ids, positions, step.query_start_loc, step.seq_lens, table, step.slot_mapping)
+        return self.decoder.body(batch, self.cache.memory)
+
+    def compute_logits(self, hidden_states: torch.Tensor) -> Any:
+        return self.decoder.head(hidden_states)
+
+    def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
+        """vLLM looks for this method, but calls it only for multimodal models."""
+        raise AtbError("the decoder takes token ids, and does not hand out their embeddings")

@@ -1,0 +1,1 @@
+"""A model's files: its config, and the weights that each rank reads."""

@@ -1,0 +1,116 @@
+"""Decoder: one step of a language model, over KV memory that the caller owns."""
+
+import os
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch.distributed import ProcessGroup
+
+from atb_py.errors import expect
+from atb_py.functional.headline import pad
+from atb_py.graphs.function_graph import FunctionGraph
+from atb_py.graphs.passes import Options
+from atb_py.kernels.devices import find_device
+from atb_py.models.checkpoints.checkpoint import Checkpoint
+from atb_py.models.checkpoints.config import ModelConfig
+from atb_py.models.checkpoints.files import find_folder, read_json
+from atb_py.models.checkpoints.sharding import Shard
+from atb_py.models.checkpoints.weights import Progress, as_constants
+from atb_py.models.families.network import Batch, KVMemory, Network
+from atb_py.models.peers import join
+
+__all__ = ["VARYING", "Batch", "Decoder", "KVSpec"]
+
+_DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+
+# Declared, so that the first program serves every batch.
+VARYING = {
+    **{f"batch.{name}": {0: "tokens"} for name in ("token_ids", "positions", "slots")},
+    "batch.query_start_loc": {0: "sequences + 1"},
+    "batch.seq_lens": {0: "sequences"},
+    "batch.block_table": {0: "sequences", 1: "table width"},
+    "hidden": {0: "tokens"},
+}
+
+
+class KVSpec(NamedTuple):
+    """What a step needs of the KV memory: for each layer, K and V as [blocks, block size, kv_heads, head_dim]."""
+
+    layers: int
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+
+    @property
+    def bytes_per_token(self) -> int:
+        return 2 * self.layers * self.kv_heads * self.head_dim * self.dtype.itemsize
+
+
+class Decoder:
+    """Three graphs that share one copy of the weights, and can be called or nested in others:
+
+    body(batch, kv) -> hidden [T, hidden size], and writes the new tokens' K and V
+    head(hidden)    -> logits [rows, vocabulary], by way of the final norm
+    step(batch, kv) -> the logits of each sequence's last token
+    """
+
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        weights: Mapping[str, torch.Tensor],
+        *,
+        device: str | torch.device = "cpu",
+        dtype: str | torch.dtype | None = None,
+        activation_dtype: str | torch.dtype | None = None,
+        quantize: str | None = None,
+        tensor_parallel: int | ProcessGroup = 1,
+        _progress: Progress | None = None,
+    ) -> None:
+        """Takes a config and weights under transformers' names. The weights are copied when first planned for.
+
+        `dtype` is that of the weights and the KV memory, by default the checkpoint's. Activations are fp32 on CPU
+        by default, and `dtype` elsewhere. `tensor_parallel` splits the model over that many processes, or over a
+        process group: each then holds its own heads' KV memory, is given the same tokens, and gets all the results.
+        """
+        expect(quantize in (None, "int8"), "quantize", "'int8' or None", repr(quantize))
+        self._config = model = ModelConfig.parse(config)
+        self._ranks = join(model, tensor_parallel, find_device(device).type)
+        self.device = find_device(device)  # joining may have given this rank its own accelerator
+        shard = Shard(model, self._ranks)
+        dtype = _dtype("dtype", dtype) or _stored_dtype(weights)
+        activations = _dtype("activation_dtype", activation_dtype) or (
+            torch.float32 if self.device.type == "cpu" else dtype
+        )
+        self.kv_spec = KVSpec(model.num_hidden_layers, shard.kv_heads, model.head_size, dtype)
+        network = Network(shard, as_constants(shard, weights, dtype, _progress), activations, self.device)
+
+        options = Options(int8_weights=quantize == "int8")
+        self.body = body = FunctionGraph(network.body, options, VARYING)
+        self.head = head = FunctionGraph(network.head, options, VARYING)
+
+        def step(batch: Batch, kv: KVMemory) -> Any:
+            starts = batch.query_start_loc
+            return head(pad(body(batch, kv), starts[1:] - starts[:-1]))
+
+        self.step = FunctionGraph(step, options, VARYING)
+
+    @classmethod
+    def load(cls, model: str | os.PathLike[str], **options: Any) -> Self:
+        """From a hub name, or a folder of safetensors files. Takes the constructor's options."""
+        folder = find_folder(model)
+        config = read_json(folder / "config.json")
+        ModelConfig.parse(config)  # an unsupported model is the cause to name, whatever its files look like
+        return cls(config, Checkpoint(folder), **options)
+
+
+def _dtype(argument: str, value: str | torch.dtype | None) -> torch.dtype | None:
+    name = str(value).removeprefix("torch.")
+    expect(value is None or name in _DTYPES, argument, f"one of {', '.join(_DTYPES)}", repr(value))
+    return _DTYPES.get(name)
+
+
+def _stored_dtype(weights: Mapping[str, torch.Tensor]) -> torch.dtype:
+    """That of the projections, which are the bulk of any checkpoint."""
+    name = next((name for name in weights if name.endswith("q_proj.weight")), None)
+    return _DTYPES.get(str(name and weights[name].dtype).removeprefix("torch."), torch.float32)

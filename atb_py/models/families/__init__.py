@@ -1,0 +1,1 @@
+"""The layers of each kind of model, in plain ops."""

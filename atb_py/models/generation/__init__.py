@@ -1,0 +1,1 @@
+"""From prompts to tokens: batching, KV memory, sampling and text."""

@@ -1,0 +1,51 @@
+"""Chooses the next token from a row of logits, by transformers' rules: temperature, then top-k, then top-p."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import Field
+
+from atb_py.errors import AtbError
+
+Logits = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    top_k: Annotated[int, Field(ge=0)] | None = None  # 0 keeps all
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    seed: Annotated[int, Field(ge=0)] | None = None
+
+    @property
+    def greedy(self) -> bool:
+        return self.temperature == 0 or self == Sampling()
+
+    def choose(self, logits: Logits, random: np.random.Generator) -> int:
+        best = int(logits.argmax())  # the first NaN, if there is one
+        if not np.isfinite(logits[best]):
+            raise AtbError(f"the model's logits hold {logits[best]}: its weights are damaged, or its dtype too narrow")
+        if self.greedy:
+            return best
+        ids, weights = self.candidates(logits, float(logits[best]))
+        totals = weights.cumsum(dtype=np.float64)
+        return int(ids[totals.searchsorted(random.random() * totals[-1], side="right")])
+
+    def candidates(self, logits: Logits, peak: float) -> tuple[NDArray[np.intp], Logits]:
+        """The tokens that may be drawn, and their weights. Sorts only the few that could be among them."""
+        if self.top_k and self.top_k < len(logits):
+            ids = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
+            logits = logits[ids]
+        else:
+            ids = np.arange(len(logits))
+        weights = np.exp((logits - peak) / np.float32(max(self.temperature or 1, 1e-30)))
+        if self.top_p is None or self.top_p == 1:
+            return ids, weights
+        total = weights.sum(dtype=np.float64)
+        # Tokens below this cannot, all together, make up the share that is cut off.
+        heavy = np.flatnonzero(weights >= np.float32((1 - self.top_p) * total / len(weights) / 2))
+        heavy = heavy[np.argsort(-weights[heavy])]
+        kept = heavy[: weights[heavy].cumsum(dtype=np.float64).searchsorted(self.top_p * total) + 1]
+        return ids[kept], weights[kept]

@@ -1,0 +1,47 @@
+"""The processes that run one model between them: finding them, and keeping them in step."""
+
+import os
+import zlib
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from atb_py.errors import AtbError, expect
+from atb_py.models.checkpoints.config import ModelConfig
+from atb_py.models.checkpoints.sharding import check_split
+from atb_py.ops.collectives.collective import Ranks
+
+_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
+_TIMEOUT = timedelta(minutes=5)  # long enough for a slower rank to read its weights
+
+
+def join(config: ModelConfig, tensor_parallel: int | dist.ProcessGroup, device_type: str) -> Ranks:
+    """A number stands for the default group. If there is none yet, it is made from torchrun's environment."""
+    if isinstance(tensor_parallel, dist.ProcessGroup):
+        check_split(config, tensor_parallel.size())
+        return Ranks.of(tensor_parallel)
+    expect(type(tensor_parallel) is int, "tensor_parallel", "an int or a process group", repr(tensor_parallel))
+    check_split(config, tensor_parallel)
+    if tensor_parallel == 1:
+        return Ranks()
+    processes = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    if processes != tensor_parallel:
+        command = f"torchrun --nproc-per-node {tensor_parallel}"
+        raise AtbError(f"tensor_parallel: needs {tensor_parallel} processes, as `{command}` starts, got {processes}")
+    if not dist.is_initialized():
+        if device_type != "cpu":
+            torch.get_device_module(device_type).set_device(int(os.environ.get("LOCAL_RANK", 0)))
+        dist.init_process_group(_BACKENDS[device_type], timeout=_TIMEOUT)
+    return Ranks.of(None)
+
+
+def poll(ranks: Ranks, device: torch.device, number: int) -> list[int]:
+    """Every rank's number."""
+    return ranks.gather(torch.tensor(number, device=device)).tolist() if ranks.size > 1 else [number]
+
+
+def expect_in_step(ranks: Ranks, device: torch.device, work: object) -> None:
+    """Ranks that add up the partial results of different tokens would all be wrong, and none would know."""
+    if len(set(poll(ranks, device, zlib.crc32(repr(work).encode())))) > 1:
+        raise AtbError("the ranks were given different tokens; each must make the same calls, in the same order")

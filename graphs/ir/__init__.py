@@ -1,0 +1,1 @@
+"""What the stages hand on: the networkx graph, its symbolic sizes and its constants."""

@@ -1,0 +1,180 @@
+"""Symbolic sizes, so that one compiled program serves every token count.
+
+A Size acts as an int, and knows its value in the call being compiled. Whenever code draws a conclusion from
+that value, by comparing it or by converting it, the conclusion is kept as a guard. The program serves a later
+call only if all of its guards still hold. So ops and users' functions are written for plain ints.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.struct import Tiling
+
+# A polynomial: pairs of a product of symbols and its coefficient.
+_Terms = tuple[tuple[tuple[int, ...], int], ...]
+_Relation = Callable[[int, int], bool]
+
+
+class Symbols:
+    """The symbols of one program. Each stands for a value of at least 1."""
+
+    def __init__(self) -> None:
+        self.values: list[int] = []
+        self._guards: set[tuple[_Terms, _Relation, bool]] = set()
+        self._closed = False
+        self.tracing = True  # users' code is running, not the planner's
+
+    def new(self, value: int) -> int:
+        self.values.append(value)
+        return cast(int, Size(self, (((len(self.values) - 1,), 1),)))
+
+    def decide(self, terms: _Terms, relation: _Relation) -> bool:
+        """Whether relation(terms, 0) holds now, and so must in every call that the program serves."""
+        outcome = relation(_evaluate(terms, self.values), 0)
+        if not self._closed and any(product for product, _ in terms):
+            self._guards.add((terms, relation, outcome))
+        return outcome
+
+    def close(self) -> None:
+        self._closed = True
+
+    def admit(self, values: Sequence[int]) -> bool:
+        holds = (relation(_evaluate(terms, values), 0) == outcome for terms, relation, outcome in self._guards)
+        return all(value >= 1 for value in values) and all(holds)
+
+
+def _evaluate(terms: _Terms, values: Sequence[int]) -> int:
+    return sum([factor * math.prod([values[i] for i in product]) for product, factor in terms])
+
+
+def _terms(value: "Size | int") -> _Terms:
+    return value.terms if isinstance(value, Size) else (((), value),)
+
+
+def _pinning(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    """An operator that has no symbolic form, and so ties the program to the present value."""
+
+    def method(self: "Size", *others: Any) -> Any:
+        return function(*others, int(self)) if reflected else function(int(self), *others)
+
+    return method
+
+
+def _comparing(relation: _Relation, sign: int = 1, negated: bool = False) -> Callable[..., Any]:
+    def method(self: "Size", other: Any) -> Any:
+        if isinstance(other, float):
+            return relation(sign * int(self), sign * other) != negated  # type: ignore[arg-type]
+        if not isinstance(other, int | Size):
+            return NotImplemented
+        return self.symbols.decide(_terms((self - other) * sign), relation) != negated
+
+    return method
+
+
+class Size:
+    __slots__ = ("symbols", "terms")
+
+    def __init__(self, symbols: Symbols, terms: _Terms) -> None:
+        self.symbols, self.terms = symbols, terms
+
+    def _collect(self, terms: Sequence[tuple[tuple[int, ...], int]]) -> Any:
+        sums: dict[tuple[int, ...], int] = {}
+        for product, factor in terms:
+            sums[product] = sums.get(product, 0) + factor
+        kept = tuple(sorted(term for term in sums.items() if term[1]))
+        return Size(self.symbols, kept) if any(product for product, _ in kept) else sums.get((), 0)
+
+    def __add__(self, other: Any) -> Any:
+        return self._collect(self.terms + _terms(other)) if isinstance(other, int | Size) else int(self) + other
+
+    def __mul__(self, other: Any) -> Any:
+        if not isinstance(other, int | Size):
+            return int(self) * other
+        return self._collect([(tuple(sorted(p + q)), a * b) for p, a in self.terms for q, b in _terms(other)])
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __sub__(self, other: Any) -> Any:
+        return self + -other
+
+    def __rsub__(self, other: Any) -> Any:
+        return -self + other
+
+    def _quotient(self, divisor: Any) -> Any:
+        """The exact symbolic quotient, or None."""
+        if not isinstance(divisor, int | Size) or len(_terms(divisor)) != 1:
+            return None
+        [(symbols, factor)] = _terms(divisor)
+        quotient = []
+        for product, coefficient in self.terms:
+            rest = list(product)
+            if coefficient % factor or any(rest.count(s) < symbols.count(s) for s in symbols):
+                return None
+            for symbol in symbols:
+                rest.remove(symbol)
+            quotient.append((tuple(rest), coefficient // factor))
+        return self._collect(quotient)
+
+    def __floordiv__(self, other: Any) -> Any:
+        quotient = self._quotient(other)
+        return int(self) // other if quotient is None else quotient
+
+    def __mod__(self, other: Any) -> Any:
+        return int(self) % other if self._quotient(other) is None else 0
+
+    def __index__(self) -> int:
+        value = _evaluate(self.terms, self.symbols.values)
+        self.symbols.decide((self - value).terms, operator.eq)
+        return value
+
+    def __bool__(self) -> bool:
+        return not self.symbols.decide(self.terms, operator.eq)
+
+    def __hash__(self) -> int:
+        # To users a size must equal its int even in a set, and a lookup that misses compares nothing.
+        return hash(int(self)) if self.symbols.tracing else hash(self.terms)
+
+    def __repr__(self) -> str:
+        return " + ".join("*".join([str(factor), *(f"s{i}" for i in product)]) for product, factor in self.terms)
+
+    __radd__, __rmul__ = __add__, __mul__
+    __eq__, __ne__ = _comparing(operator.eq), _comparing(operator.eq, negated=True)
+    __lt__, __ge__ = _comparing(operator.lt), _comparing(operator.lt, negated=True)
+    __gt__, __le__ = _comparing(operator.lt, -1), _comparing(operator.lt, -1, negated=True)
+    __truediv__, __rtruediv__ = _pinning(operator.truediv), _pinning(operator.truediv, reflected=True)
+    __pow__, __rpow__ = _pinning(operator.pow), _pinning(operator.pow, reflected=True)
+    __rfloordiv__, __rmod__ = (_pinning(operator.floordiv, reflected=True), _pinning(operator.mod, reflected=True))
+
+
+def evaluate(size: int, values: Sequence[int] | None = None) -> int:
+    """A size under these values of the symbols, or under those it was compiled with. Adds no guard."""
+    if isinstance(size, int):
+        return size
+    return _evaluate(size.terms, size.symbols.values if values is None else values)
+
+
+def evaluate_spec(spec: TensorSpec, values: Sequence[int] | None = None) -> TensorSpec:
+    shape, strides = ([evaluate(size, values) for size in sizes] for sizes in (spec.shape, spec.strides))
+    return TensorSpec(shape, spec.dtype, strides)
+
+
+def is_static(spec: TensorSpec) -> bool:
+    return all(isinstance(size, int) for size in spec.shape)
+
+
+def map_fields(tiling: Tiling, on_tensor: Callable[[Any], TensorSpec], values: Sequence[int] | None = None) -> Tiling:
+    """A tiling with each tensor replaced and, given the symbols' values, each symbolic size evaluated."""
+
+    def mapped(value: Any) -> Any:
+        if isinstance(value, TensorSpec):
+            return on_tensor(value)
+        if isinstance(value, tuple):
+            return tuple(map(mapped, value))
+        return _evaluate(value.terms, values) if isinstance(value, Size) and values is not None else value
+
+    return replace(tiling, **{name: mapped(value) for name, value in vars(tiling).items()})

@@ -1,0 +1,81 @@
+"""A graph compiled for one signature. What is left to do for each size is the tiling, and the offsets."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from atb_py.graphs.ir.constants import hold_all
+from atb_py.graphs.ir.sizes import evaluate, evaluate_spec, map_fields
+from atb_py.graphs.planning.lowering import Launch, Lowerer, buffer_of
+from atb_py.graphs.planning.memory import Arena, Buffer
+from atb_py.kernels.schedule import Address, HostTask, Schedule, Step
+from atb_py.tiling import accelerator
+from atb_py.tiling.base.platform import Platform
+from atb_py.tiling.base.struct import Tiling
+from atb_py.tiling.base.view import View
+
+
+class Program:
+    def __init__(self, lowered: Lowerer, *, reuse_memory: bool) -> None:
+        self.backend = lowered.backend
+        self.outputs, self.results = lowered.outputs, lowered.results
+        self.written = [i for i, buffer in enumerate(lowered.inputs) if buffer.written]
+        self._tensor_count = len(lowered.inputs) + len(lowered.outputs)
+
+        views = [view for launch in lowered.launches for view in launch.operands if view]
+        buffers = list(dict.fromkeys(map(buffer_of, views)))
+        self.arena = Arena([buffer for buffer in buffers if buffer.temporary], reuse=reuse_memory)
+        constants = {buffer: buffer.constant for buffer in buffers if buffer.constant}
+        hold_all(constants.values(), self.backend)
+        self._constants = [constant.read() for constant in constants.values()]
+        self._constant_numbers = {buffer: self._tensor_count + 1 + i for i, buffer in enumerate(constants)}
+
+        self._tasks: dict[Tiling | HostTask, int] = {}
+        # A buffer's number, its slot if that is the arena, and an offset in bytes. Entry 0 is the absent tensor.
+        self._places: dict[tuple[int, int | None, int], int] = {(-1, None, 0): 0}
+        self._first_checks: dict[Hashable, Step] = {}
+        self._steps = [self._step(launch, len(lowered.inputs)) for launch in lowered.launches]
+
+    def _place(self, view: View | None) -> int:
+        if view is None:
+            return 0
+        buffer = buffer_of(view)
+        number = self._constant_numbers.get(buffer, self._tensor_count) if buffer.tensor is None else buffer.tensor
+        place = (number, self.arena.slot_of.get(buffer), view.offset * view.dtype.itemsize)
+        return self._places.setdefault(place, len(self._places))
+
+    def _step(self, launch: Launch, input_count: int) -> Step:
+        def given(buffer: Buffer) -> bool:
+            is_input = buffer.tensor is not None and buffer.tensor < input_count
+            return bool(buffer.constant) or (is_input and not buffer.written)
+
+        task = self._tasks.setdefault(launch.task, len(self._tasks))
+        computed = not all(given(buffer_of(view)) for view in launch.indices)
+        step = Step(task, tuple(map(self._place, launch.operands)), launch.label, checked=computed)
+        if launch.indices and not computed:
+            self._first_checks.setdefault((task, *map(self._place, launch.indices)), step)
+        return step
+
+    def schedule(self, values: Sequence[int], platform: Platform) -> Schedule:
+        """The launches under these values of the symbols."""
+        starts = self.arena.offsets(values)
+        addresses = [
+            Address(number, evaluate(offset, values) + (0 if slot is None else starts[slot]))
+            for number, slot, offset in self._places
+        ]
+        return Schedule(
+            platform=platform,
+            tasks=[_at_size(task, values, platform) for task in self._tasks],
+            steps=self._steps,
+            first_checks=list(self._first_checks.values()),
+            addresses=addresses,
+            tensor_count=self._tensor_count,
+            arena_size=starts[-1],
+            constants=self._constants,
+        )
+
+
+def _at_size(task: Tiling | HostTask, values: Sequence[int], platform: Platform) -> Tiling | HostTask:
+    if isinstance(task, HostTask):
+        return replace(task, specs=tuple(spec and evaluate_spec(spec, values) for spec in task.specs))
+    sized = map_fields(task, lambda spec: evaluate_spec(spec, values), values)
+    return sized.tile(platform) if platform.kind == "cpu" else accelerator.tile(sized, platform)

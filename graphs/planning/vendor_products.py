@@ -1,0 +1,55 @@
+"""Lowers a matrix product for an accelerator: a call of the vendor's library, and our kernels around it."""
+
+from atb_py.kernels.accelerator.vendor import Vendor
+from atb_py.ops.base.op import Lowering
+from atb_py.ops.elementwise.elementwise import plain
+from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
+from atb_py.tiling.base.view import View
+from atb_py.tiling.elementwise.elementwise import Opcode
+from atb_py.tiling.elementwise.swiglu import SwigluTiling
+from atb_py.tiling.linear.linear import LinearTiling
+
+_FIELDS = ("x", "weight", "scales", "bias", "residual", "out", "columns", "depth", "swiglu")
+
+
+def is_plain(tiling: LinearTiling) -> bool:
+    """Whether `lower_product` knows this mode."""
+    weights = (DType.INT8,) if tiling.scales else FLOATS
+    floats = all(spec.dtype in FLOATS for spec in (tiling.x, tiling.bias, tiling.out) if spec)
+    return tiling.sets_only(_FIELDS) and floats and tiling.weight.dtype in weights
+
+
+def lower_product(emit: Lowering, tiling: LinearTiling, vendor: Vendor) -> None:
+    x, weight, scales, bias, residual, out = (getattr(tiling, name) for name in _FIELDS[:6])
+    in_library = bool(scales) and vendor.multiplies_int8 and scales.dtype == x.dtype != DType.FLOAT32
+    if scales and not in_library:
+        weight = _combine(emit, Opcode.MUL, weight, emit.reshape(scales, scales.numel, 1), _like(emit, weight, x.dtype))
+
+    late_bias = bias and (in_library or bias.dtype != x.dtype)
+    # What is added afterwards may cancel the product, which therefore must not be rounded first.
+    dtype = DType.FLOAT32 if (late_bias or residual) and not in_library else x.dtype
+    shape = (*x.shape[:2], weight.shape[1])
+    y = emit.temporary(TensorSpec(shape, dtype)) if late_bias or residual or tiling.swiglu else out
+    if in_library:
+        emit.call("torch: int8 matmul", vendor.int8_matmul, x, weight, scales, y)
+    else:
+        emit.call("torch: matmul", vendor.matmul, x, weight, None if late_bias else bias, y)
+
+    if late_bias:
+        bias = bias.strided((shape[0], 1, shape[2]), (bias.strides[0], 0, 1))
+        y = _combine(emit, Opcode.ADD, y, bias, _like(emit, y, dtype) if residual or tiling.swiglu else out)
+    if tiling.swiglu:
+        rows, activated = shape[0] * shape[1], _like(emit, out, dtype) if residual else out
+        emit.launch(SwigluTiling(x=emit.rows(y, rows, shape[2]), out=emit.rows(activated, rows, out.shape[2])))
+        y = activated
+    if residual:
+        _combine(emit, Opcode.ADD, y, residual, out)
+
+
+def _like(emit: Lowering, view: View, dtype: DType) -> View:
+    return emit.temporary(TensorSpec(view.shape, dtype))
+
+
+def _combine(emit: Lowering, opcode: Opcode, a: View, b: View, out: View) -> View:
+    plain(opcode, out.dtype).lower(emit, a, b, out)
+    return out

@@ -1,0 +1,65 @@
+"""The backend of one CUDA or Ascend device."""
+
+import importlib
+import importlib.util
+import warnings
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from atb_py.kernels.accelerator.executable import DeviceExecutable
+from atb_py.kernels.accelerator.vendor import Vendor
+from atb_py.kernels.schedule import HostTask, Schedule
+from atb_py.kernels.triton import MODULES, NAMES
+from atb_py.kernels.triton.common.kernel import Kernel
+from atb_py.tiling.base.platform import Platform
+from atb_py.tiling.base.spec import Shape
+from atb_py.tiling.base.struct import Tiling
+from atb_py.tiling.linear.linear import LinearTiling
+
+
+class AcceleratorBackend:
+    packs_weights = False
+
+    def __init__(self, device: torch.device, vendor: Vendor) -> None:
+        self.device, self.description = device, str(device)
+        self.vendor, self._platform = vendor, vendor.platform(device)
+        self._names = NAMES if importlib.util.find_spec("triton") else frozenset[str]()
+        if not self._names:
+            message = f"atb-py: Triton is missing, so ops on {device} run their slow torch references"
+            warnings.warn(f"{message}; {vendor.triton_advice}", stacklevel=2)
+
+    def platform(self) -> Platform:
+        return self._platform
+
+    def has_kernel(self, name: str) -> bool:
+        return name in self._names or name == LinearTiling.kernel  # which lowers to the vendor's library
+
+    def supports(self, tiling: Tiling) -> bool:
+        return tiling.kernel in self._names and kernel_named(tiling.kernel).supports(tiling)
+
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def prepare(self, schedule: Schedule) -> DeviceExecutable:
+        return DeviceExecutable(schedule, self.device, self.vendor, kernel_named)
+
+    def capture(self, schedule: Schedule, run: Callable[[], object]) -> Callable[[], object]:
+        # A reference or a user's function may read values on the host, which a replay would not do again.
+        if any(isinstance(task, HostTask) and task.function not in self.vendor.products for task in schedule.tasks):
+            return run
+        runtime, graph = self.vendor.runtime, self.vendor.new_graph()
+        # Other threads may go on using the device.
+        with (
+            runtime.device(self.device),
+            runtime.graph(graph, stream=runtime.Stream(), capture_error_mode="thread_local"),
+        ):
+            run()
+        return graph.replay  # type: ignore[no-any-return]
+
+
+@cache
+def kernel_named(name: str) -> Kernel:
+    kernel: Kernel = importlib.import_module(MODULES[name]).KERNEL
+    return kernel

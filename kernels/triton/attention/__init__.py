@@ -1,0 +1,1 @@
+"""The Triton kernels for attention, and the rope and the caches that feed it."""

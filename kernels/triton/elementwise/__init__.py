@@ -1,0 +1,1 @@
+"""The Triton kernels for arithmetic on each element, and plain reductions."""

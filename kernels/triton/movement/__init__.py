@@ -1,0 +1,1 @@
+"""The Triton kernels for views, copies and gathers."""

@@ -1,0 +1,1 @@
+"""The Triton kernels for norms, softmax and the quantizing that follows them."""

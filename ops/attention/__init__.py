@@ -1,0 +1,1 @@
+"""The operations for attention, and the rope and the caches that feed it."""

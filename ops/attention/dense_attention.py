@@ -1,0 +1,39 @@
+"""Dense attention, in the layout of torch's scaled_dot_product_attention."""
+
+from dataclasses import dataclass
+
+import torch
+
+from atb_py.ops.attention.attending import Attending
+from atb_py.ops.base import checks as check
+from atb_py.ops.base.op import Lowering
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.view import View
+
+
+@dataclass(frozen=True)
+class Attention(Attending):
+    inputs = ("q", "k", "v", "mask")
+    optional = ("mask",)
+
+    def infer(self, q: TensorSpec, k: TensorSpec, v: TensorSpec, mask: TensorSpec | None) -> list[TensorSpec]:
+        check.floats(q=q, k=k, v=v)
+        check.shape("q", q, "batch", "heads", "queries", "width")
+        batch, heads, queries, width = q.shape
+        check.shape("k", k, batch, "KV heads", "keys", width)
+        check.shape("v", v, *k.shape[:3], "width")
+        self.check_heads(heads, k.shape[1], mask)
+        check.broadcasts("mask", mask, (batch, heads, queries, k.shape[2]))
+        return [TensorSpec((batch, heads, queries, v.shape[3]), q.dtype)]
+
+    def reference(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None
+    ) -> list[torch.Tensor]:
+        return [self.attend(q, k, v, mask)]
+
+    def lower(self, emit: Lowering, q: View, k: View, v: View, mask: View | None, out: View) -> None:
+        if mask:
+            keys = k.shape[2]
+            mask = emit.rows(mask.expand((*mask.shape[:-1], keys))).expand((*q.shape[:3], keys))
+        q, k, v, out = (view.permute(0, 2, 1, 3) for view in (q, k, v, out))
+        self.launch(emit, q, k, v, mask, out)

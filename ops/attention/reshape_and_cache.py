@@ -1,0 +1,93 @@
+"""ReshapeAndCache: writes tokens' keys and values into a paged cache."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from atb_py.ops.base import checks as check
+from atb_py.ops.base.op import Lowering, Op
+from atb_py.ops.base.param import Binding, Choice, Param, present
+from atb_py.tiling.attention.reshape_and_cache import ReshapeAndCacheTiling
+from atb_py.tiling.base.spec import FLOATS, TensorSpec
+from atb_py.tiling.base.view import View
+
+
+class ReshapeAndCacheParam(Param):
+    """key and value [T, G, D], their caches [blocks, block size, G, D], slots [T] -> the caches, written."""
+
+    class CompressType(Choice):
+        COMPRESS_TYPE_UNDEFINED = 0
+        COMPRESS_TYPE_KVHEAD = 1
+        COMPRESS_TYPE_KVHEAD_ROPE = 2
+
+    class KvCacheCfg(Choice):
+        K_CACHE_V_CACHE = 0
+        K_CACHE_V_BYPASS = 1
+
+    compress_type: CompressType = CompressType.COMPRESS_TYPE_UNDEFINED
+    kv_cache_cfg: KvCacheCfg = KvCacheCfg.K_CACHE_V_CACHE
+
+    def _bind(self) -> Binding:
+        self._only_default("compress_type")
+        both = self.kv_cache_cfg == self.KvCacheCfg.K_CACHE_V_CACHE
+        return Binding(ReshapeAndCache(), present(key=True, value=both, key_cache=True, value_cache=both, slots=True))
+
+
+@dataclass(frozen=True)
+class ReshapeAndCache(Op):
+    inputs = ("key", "value", "key_cache", "value_cache", "slots")
+    optional = ("value", "value_cache")
+    writes = ("key_cache", "value_cache")
+    kernel = ReshapeAndCacheTiling
+
+    @property
+    def output_count(self) -> int:
+        return 0
+
+    def infer(
+        self,
+        key: TensorSpec,
+        value: TensorSpec | None,
+        key_cache: TensorSpec,
+        value_cache: TensorSpec | None,
+        slots: TensorSpec,
+    ) -> list[TensorSpec]:
+        check.together(value=value, value_cache=value_cache)
+        check.indices(slots=slots)
+        check.shape("key", key, "tokens", "heads", "width")
+        check.shape("slots", slots, key.shape[0])
+        check.shape("key_cache", key_cache, "blocks", "block size", *key.shape[1:])
+        check.dtypes(FLOATS if key.dtype in FLOATS else [key.dtype], key_cache=key_cache)
+        if value:
+            check.shape("value", value, *key.shape[:2], "width")
+            check.shape("value_cache", value_cache, *key_cache.shape[:3], value.shape[2])
+            check.dtypes(FLOATS if value.dtype in FLOATS else [value.dtype], value_cache=value_cache)
+        return []
+
+    def reference(self, key: Any, value: Any, key_cache: Any, value_cache: Any, slots: Any) -> list[torch.Tensor]:
+        kept = slots.long() >= 0
+        slots, size = slots.long()[kept], key_cache.shape[1]
+        for rows, cache in ((key, key_cache), (value, value_cache)):
+            if rows is not None:
+                cache[slots // size, slots % size] = rows[kept].to(cache.dtype)
+        return []
+
+    def lower(
+        self,
+        emit: Lowering,
+        key: View,
+        value: View | None,
+        key_cache: View,
+        value_cache: View | None,
+        slots: View,
+    ) -> None:
+        emit.launch(
+            ReshapeAndCacheTiling(
+                key=emit.rows(key),
+                value=emit.rows(value),
+                key_cache=key_cache,
+                value_cache=value_cache,
+                slots=slots,
+            )
+        )

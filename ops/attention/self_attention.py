@@ -1,0 +1,134 @@
+"""SelfAttention: ATB's Param for attention over a ragged batch, a contiguous cache or a cached prefix."""
+
+from typing import ClassVar
+
+from pydantic import Field
+
+from atb_py.errors import expect
+from atb_py.ops.attention.self_attention_modes import ContiguousMode, PrefixMode, RaggedMode, Settings
+from atb_py.ops.base.enums import AclDataType, AttentionQuantType, AttentionScaleType, InputLayout
+from atb_py.ops.base.param import Binding, Choice, Param, present, unsupported
+
+
+class SelfAttentionParam(Param):
+    """q [T, H, D] or [T, H*D] and, by `calc_type`, the inputs below -> shaped like q, with v's head size.
+
+    PA_ENCODER: k, {v}, {mask}, seq_len [B] or [2, B], {slopes}. With `mla_v_head_size`, v is the start of k.
+    UNDEFINED, ENCODER, DECODER: {k, v}, cache_k and cache_v [layers, B, S, G*D], {mask}, token_offset [B],
+    seq_len [B], layer_id [1]. They write k and v so that each sequence ends at its token_offset, and attend.
+    PREFIX_ENCODER: paged k and v, block_tables, mask, q_len [B], kv_len [B], {slopes}.
+
+    As in ATB, there is no implicit 1/sqrt(D) and no implicit causality. A bf16 NORM mask holds flags, of which 1
+    hides; other NORM masks and ALIBI masks are added. The remaining mask types say all by their names.
+    """
+
+    class CalcType(Choice):
+        UNDEFINED = 0
+        ENCODER = 1
+        DECODER = 2
+        PA_ENCODER = 3
+        PREFIX_ENCODER = 4
+
+    class KernelType(Choice):
+        KERNELTYPE_DEFAULT = 0
+        KERNELTYPE_HIGH_PRECISION = 1
+
+    class ClampType(Choice):
+        CLAMP_TYPE_UNDEFINED = 0
+        CLAMP_TYPE_MIN_MAX = 1
+
+    class MaskType(Choice):
+        MASK_TYPE_UNDEFINED = 0
+        MASK_TYPE_NORM = 1
+        MASK_TYPE_ALIBI = 2
+        MASK_TYPE_NORM_COMPRESS = 3
+        MASK_TYPE_ALIBI_COMPRESS = 4
+        MASK_TYPE_ALIBI_COMPRESS_SQRT = 5
+        MASK_TYPE_ALIBI_COMPRESS_LEFT_ALIGN = 6
+        MASK_TYPE_SLIDING_WINDOW_NORM = 7
+        MASK_TYPE_SLIDING_WINDOW_COMPRESS = 8
+
+    class KvCacheCfg(Choice):
+        K_CACHE_V_CACHE = 0
+        K_BYPASS_V_BYPASS = 1
+
+    class CacheType(Choice):
+        CACHE_TYPE_NORM = 0
+        CACHE_TYPE_SWA = 1
+
+    QuantType: ClassVar = AttentionQuantType
+    ScaleType: ClassVar = AttentionScaleType
+
+    quant_type: AttentionQuantType = AttentionQuantType.TYPE_QUANT_UNQUANT
+    out_data_type: AclDataType = AclDataType.ACL_DT_UNDEFINED
+    head_num: int = 0
+    kv_head_num: int = 0
+    q_scale: float = 1.0
+    qk_scale: float = 1.0
+    batch_run_status_enable: bool = False
+    is_triu_mask: int = 0
+    calc_type: CalcType = CalcType.UNDEFINED
+    kernel_type: KernelType = KernelType.KERNELTYPE_DEFAULT
+    clamp_type: ClampType = ClampType.CLAMP_TYPE_UNDEFINED
+    clamp_min: float = 0.0
+    clamp_max: float = 0.0
+    mask_type: MaskType = MaskType.MASK_TYPE_UNDEFINED
+    kvcache_cfg: KvCacheCfg = KvCacheCfg.K_CACHE_V_CACHE
+    scale_type: AttentionScaleType = AttentionScaleType.SCALE_TYPE_TOR
+    input_layout: InputLayout = InputLayout.TYPE_BSND
+    mla_v_head_size: int = 0
+    cache_type: CacheType = CacheType.CACHE_TYPE_NORM
+    window_size: int = 0
+    causal: bool = Field(default=False, kw_only=True)
+    window: int | None = Field(default=None, kw_only=True)
+
+    def _bind(self) -> Binding:
+        self._only_default("quant_type", "out_data_type", "batch_run_status_enable", "clamp_type")
+        self._only_default("scale_type", "input_layout", "cache_type")
+        if self.calc_type == self.CalcType.PA_ENCODER:
+            return self._ragged()
+        self._only_default("mla_v_head_size", within=self.calc_type.name)
+        return self._prefix() if self.calc_type == self.CalcType.PREFIX_ENCODER else self._contiguous()
+
+    def _ragged(self) -> Binding:
+        self._only_default("kvcache_cfg", within=self.calc_type.name)
+        expect(self.mla_v_head_size >= 0, "mla_v_head_size", "at least 0", self.mla_v_head_size)
+        settings = self._settings(self.qk_scale)
+        inputs = present(v=not self.mla_v_head_size, mask=self.mask_type, seq_len=True, slopes=settings.has_slopes)
+        return Binding(RaggedMode(settings, self.mla_v_head_size), ("q", "k", *inputs))
+
+    def _prefix(self) -> Binding:
+        self._only_default("kvcache_cfg", "q_scale", within=self.calc_type.name)
+        settings = self._settings(self.qk_scale)
+        if settings.mask not in ("NORM_COMPRESS", "ALIBI_COMPRESS", "ALIBI_COMPRESS_SQRT"):
+            raise unsupported("mask_type", self.mask_type, self.calc_type.name)
+        return Binding(PrefixMode(settings), PrefixMode.inputs[:-1] + present(slopes=settings.has_slopes))
+
+    def _contiguous(self) -> Binding:
+        settings = self._settings(self.q_scale * self.qk_scale)
+        if settings.has_slopes:
+            raise unsupported("mask_type", self.mask_type, self.calc_type.name)
+        appends = self.kvcache_cfg == self.KvCacheCfg.K_CACHE_V_CACHE
+        inputs = present(q=True, k=appends, v=appends, cache_k=True, cache_v=True, mask=self.mask_type)
+        return Binding(ContiguousMode(settings), (*inputs, "token_offset", "seq_len", "layer_id"))
+
+    def _settings(self, scale: float) -> Settings:
+        mask = self.mask_type.name.removeprefix("MASK_TYPE_")
+        expect(self.head_num > 0, "head_num", "at least 1", self.head_num)
+        expect(self.kv_head_num >= 0, "kv_head_num", "at least 0", self.kv_head_num)
+        expect(self.is_triu_mask in (0, 1), "is_triu_mask", "0 or 1", self.is_triu_mask)
+        expect(self.mask_type or not self.is_triu_mask, "is_triu_mask", "0, as there is no mask", 1)
+        if mask.startswith("SLIDING"):
+            expect(self.window_size > 0, "window_size", "at least 1 with a sliding mask", self.window_size)
+            self._only_default("window", within=self.mask_type.name)
+        else:
+            self._only_default("window_size", within=self.mask_type.name)
+        return Settings(
+            heads=self.head_num,
+            kv_heads=self.kv_head_num or self.head_num,
+            scale=scale,
+            mask=mask,
+            causal=self.causal or "COMPRESS" in mask,
+            window=self.window_size or self.window,
+            triangular=bool(self.is_triu_mask),
+        )

@@ -1,0 +1,111 @@
+"""What an operation declares. Ops are immutable and comparable; users meet them through Params and unit calls."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol, overload
+
+import torch
+
+from atb_py.tiling.base.spec import DType, Shape, TensorSpec
+from atb_py.tiling.base.struct import Tiling
+from atb_py.tiling.base.view import View
+
+
+class Lowering(Protocol):
+    """Handed to `Op.lower`. Whatever must copy a tensor adds the launch that does so."""
+
+    def launch(self, tiling: Tiling) -> None:
+        """Adds a kernel launch. The tiling's tensors are views."""
+
+    def call(self, name: str, function: Callable[..., object], *operands: View | None) -> None:
+        """Adds a Python call, which gets the operands as torch tensors."""
+
+    def temporary(self, spec: TensorSpec) -> View: ...
+
+    def copy(self, x: View, out: View) -> None: ...
+
+    def reshape(self, x: View, *shape: int) -> View: ...
+
+    @overload
+    def rows(self, x: View, *shape: int) -> View: ...
+    @overload
+    def rows(self, x: View | None, *shape: int) -> View | None: ...
+    def rows(self, x: View | None, *shape: int) -> View | None:
+        """`x`, reshaped if a shape is given, with a unit stride along its last axis."""
+
+
+@dataclass(frozen=True)
+class Op:
+    """The methods take the inputs in order, with None for an absent one. `lower` takes the outputs after them."""
+
+    inputs: ClassVar[tuple[str, ...]]
+    optional: ClassVar[tuple[str, ...]] = ()  # the inputs that may be absent
+    writes: ClassVar[tuple[str, ...]] = ()  # the inputs written in place; callers get them after the outputs
+    kernel: ClassVar[type[Tiling] | None] = None  # on a device that lacks it, the reference runs
+    pure: ClassVar[bool] = True  # if not, its nodes keep their order and are never merged, folded or dropped
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return self.inputs
+
+    @property
+    def output_count(self) -> int:
+        return 1
+
+    def infer(self, *inputs: Any, **_: Any) -> Sequence[TensorSpec]:
+        """Checks the inputs' specs, here and nowhere else, and gives those of the outputs."""
+        raise NotImplementedError
+
+    def reference(self, *inputs: Any, **_: Any) -> Sequence[torch.Tensor]:
+        """The op in plain torch, in fp32 or wider. The caller rounds the results."""
+        raise NotImplementedError
+
+    def lower(self, emit: Lowering, *views: Any, **_: Any) -> None:
+        """Emits the launches. The outputs are contiguous; a written input has a unit last stride."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class ViewOp(Op):
+    """An op whose output is its input, seen another way."""
+
+    inputs = ("x",)
+
+    def view(self, emit: Lowering, x: View) -> View:
+        raise NotImplementedError
+
+
+class Value(Protocol):
+    """A tensor in a graph."""
+
+    spec: TensorSpec
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def dtype(self) -> DType: ...
+
+
+class Emitter(Protocol):
+    """Handed to `Composed.compose`."""
+
+    def __call__(self, op: Op, *inputs: Any) -> list[Any]:
+        """Adds a node, and gives its results. Absent inputs at the end may be left out."""
+
+
+@dataclass(frozen=True)
+class Composed(Op):
+    """An op made of others. It leaves their nodes in the graph, and none of its own."""
+
+    def compose(self, emit: Emitter, *inputs: Any, **_: Any) -> Sequence[Any]:
+        raise NotImplementedError
+
+
+def wide(x: torch.Tensor) -> torch.Tensor:
+    """For references: `x` in fp32, unless it is in fp64."""
+    return x if x.dtype == torch.float64 else x.float()

@@ -1,0 +1,151 @@
+"""The base of the Params: ATB's mutable description of an operation, which `_bind` turns into an op."""
+
+import copy
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+
+from atb_py.errors import AtbError
+from atb_py.ops.base.op import Op
+
+
+class ParamError(AtbError, TypeError, ValueError):
+    """An unknown field or a value of the wrong type: a TypeError to torch_atb, a ValueError to pydantic."""
+
+
+@contextmanager
+def validating(owner: str) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}, got {e['input']!r}" for e in error.errors()]
+        raise ParamError(f"{owner}: {'; '.join(problems)}") from None
+
+
+class Choice(IntEnum):
+    """An enum that also takes a member's name, in any case."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        return cls.__members__.get(value.upper()) if isinstance(value, str) else None
+
+    @classmethod
+    def _validate(cls, value: Any) -> Self:
+        try:
+            return cls(value)
+        except ValueError:
+            raise ValueError(f"expected one of {', '.join(cls.__members__)}") from None
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: object) -> Any:
+        return {"type": "function-plain", "function": {"type": "no-info", "function": cls._validate}}
+
+
+if TYPE_CHECKING:
+    # Type checkers would give each subclass of BaseModel a constructor of keywords with exact types.
+    class _Model:
+        model_fields: ClassVar[dict[str, Any]]
+
+        def __init__(self, **fields: Any) -> None: ...
+        def __iter__(self) -> Iterator[tuple[str, Any]]: ...
+else:
+    _Model = BaseModel
+
+
+class Fields(_Model):
+    """A Param, or a struct within one. Fields are positional too, unless declared with `kw_only`.
+
+    As in torch_atb, lists go in and out by copy, and a struct goes in by copy but can be edited where it is.
+    """
+
+    model_config = ConfigDict(
+        extra="forbid",
+        validate_assignment=True,
+        defer_build=True,
+        protected_namespaces=(),
+        ignored_types=(type,),
+    )
+
+    def __init__(self, *values: Any, **named: Any) -> None:
+        owner = type(self).__name__
+        names = [name for name, field in type(self).model_fields.items() if not field.kw_only]
+        if len(values) > len(names):
+            raise ParamError(f"{owner}: expected at most {len(names)} positional fields, got {len(values)}")
+        if twice := named.keys() & names[: len(values)]:
+            raise ParamError(f"{owner}: {min(twice)}: given both by position and by name")
+        with validating(owner):
+            super().__init__(**dict(zip(names, values, strict=False)), **named)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        with validating(type(self).__name__):
+            super().__setattr__(name, value)
+
+    if not TYPE_CHECKING:  # where it would make any misspelt field pass
+
+        def __getattribute__(self, name):
+            value = super().__getattribute__(name)
+            return value.copy() if type(value) is list else value
+
+    def __repr__(self) -> str:
+        text = json.dumps(self, default=lambda value: dict(value) if isinstance(value, Fields) else repr(value))
+        return f"{type(self).__name__}: {text}"
+
+    __str__ = __repr__
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_text_for_numbers(cls, value: Any, info: ValidationInfo) -> Any:
+        numeric = cls.model_fields[str(info.field_name)].annotation in (int, float, bool, list[int], list[float])
+        if numeric and any(isinstance(item, str | bytes) for item in _items(value)):
+            raise ValueError("expected a number")
+        return value
+
+    @field_validator("*")
+    @classmethod
+    def _own(cls, value: Any) -> Any:
+        if any(isinstance(item, int) and not -(2**63) <= item < 2**63 for item in _items(value)):
+            raise ValueError("expected an integer of 64 bits")
+        return copy.copy(value) if isinstance(value, Fields) else value
+
+
+def _items(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class Binding(NamedTuple):
+    op: Op
+    inputs: tuple[str, ...]  # the op's inputs that this mode takes, in ATB's order
+    required: int | None = None  # if set, inputs past these may be None or left out
+
+    @property
+    def result_count(self) -> int:
+        written = sum(name in self.inputs for name in self.op.writes)
+        return self.op.output_count + written
+
+
+class Param(Fields):
+    def _bind(self) -> Binding:
+        """Checks the combination of fields, and freezes it."""
+        raise NotImplementedError
+
+    def _only_default(self, *paths: str, within: str = "") -> None:
+        """Refuses, by name, modes that these fields would turn on. A path may reach into a struct."""
+        for path in paths:
+            *structs, name = path.split(".")
+            owner: Fields = getattr(self, structs[0]) if structs else self
+            if (value := getattr(owner, name)) != type(owner).model_fields[name].default:
+                raise unsupported(path, value, within)
+
+
+def unsupported(field: str, value: object, within: str = "") -> AtbError:
+    """`within` names the mode that rules the value out, if others allow it."""
+    return AtbError(f"{field}: {getattr(value, 'name', value)} is not supported{within and f' with {within}'}")
+
+
+def present(**inputs: object) -> tuple[str, ...]:
+    """The names whose values are true, in order."""
+    return tuple(name for name, wanted in inputs.items() if wanted)

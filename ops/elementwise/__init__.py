@@ -1,0 +1,1 @@
+"""The operations for arithmetic on each element, and plain reductions."""

@@ -1,0 +1,122 @@
+"""The element-wise op: a small program over broadcast inputs. Elewise, Activation and tracing all make it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from atb_py.kernels.schedule import TORCH_DTYPES
+from atb_py.ops.base import checks as check
+from atb_py.ops.base.op import Lowering, Op
+from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
+from atb_py.tiling.base.view import View
+from atb_py.tiling.elementwise.elementwise import ElementwiseTiling, Instruction, Opcode
+
+_FORMULAS: dict[Opcode, Callable[..., torch.Tensor]] = {
+    Opcode.COPY: torch.clone,
+    Opcode.ROUND_FLOAT16: torch.Tensor.half,
+    Opcode.ROUND_BFLOAT16: torch.Tensor.bfloat16,
+    Opcode.SILU: torch.nn.functional.silu,
+    Opcode.GELU: torch.nn.functional.gelu,
+    Opcode.GELU_TANH: lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
+    Opcode.NOT: torch.logical_not,
+    Opcode.EQUAL: torch.eq,
+    Opcode.AND: torch.logical_and,
+    Opcode.OR: torch.logical_or,
+}  # the others have torch's names
+_TESTS = (Opcode.NOT, Opcode.LESS, Opcode.GREATER, Opcode.EQUAL, Opcode.AND, Opcode.OR)
+_EXACT = (Opcode.CONSTANT, Opcode.COPY, Opcode.NEG, Opcode.ABS, Opcode.RELU, Opcode.ADD, Opcode.SUB, Opcode.MUL)
+_ROUNDINGS = {DType.FLOAT16: Opcode.ROUND_FLOAT16, DType.BFLOAT16: Opcode.ROUND_BFLOAT16}
+_REAL = [dtype for dtype in DType if dtype not in (DType.NONE, DType.COMPLEX64, DType.Q16, DType.UINT64)]
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    kernel = ElementwiseTiling
+
+    arity: int
+    program: tuple[Instruction, ...]
+    dtype: DType | None = None  # of the result; by default as torch promotes
+    floating: bool = False  # computes in fp32 even if the inputs are integers
+
+    @property
+    def name(self) -> str:
+        opcodes = [i.opcode for i in self.program if i.opcode != Opcode.CONSTANT]
+        return opcodes[0].name.title().replace("_", "") if len(opcodes) == 1 else "Elementwise"
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return ("x", "y")[: self.arity] if self.arity <= 2 else tuple(f"x{i}" for i in range(self.arity))
+
+    def on_integers(self, any_float_input: bool) -> bool:
+        exact = all(i.opcode in _EXACT or i.opcode in _TESTS for i in self.program)
+        return exact and not (any_float_input or self.floating or self.dtype in FLOATS)
+
+    def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
+        check.dtypes(_REAL, **dict(zip(self.input_names, inputs, strict=True)))
+        return [TensorSpec(check.broadcast(self.input_names, inputs), self.dtype or self._promote(inputs))]
+
+    def _promote(self, inputs: Sequence[TensorSpec]) -> DType:
+        if self.program[-1].opcode in _TESTS:
+            return DType.BOOL
+        floats = [spec for spec in inputs if spec.dtype in FLOATS]
+        if not floats and not self.on_integers(False):
+            return DType.FLOAT32
+        # As in torch, floats outrank integers, and tensors outrank scalars.
+        voters = floats or inputs
+        dtypes = {spec.dtype for spec in voters if spec.rank} or {spec.dtype for spec in voters}
+        dtype = dtypes.pop()
+        for other in dtypes:
+            signed = [TORCH_DTYPES[DType.INT64 if d == DType.UINT32 else d] for d in (dtype, other)]
+            dtype = DType.of(torch.promote_types(*signed))
+        has_constant = any(i.opcode == Opcode.CONSTANT for i in self.program)
+        return DType.INT64 if dtype == DType.BOOL and has_constant else dtype
+
+    def reference(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
+        integers = self.on_integers(any(x.is_floating_point() for x in inputs))
+        widest = torch.float64 if any(x.dtype == torch.float64 for x in inputs) else torch.float32
+        registers = [x.to(torch.int64 if integers else widest) for x in inputs]
+        for step in self.program:
+            if step.opcode == Opcode.CONSTANT:
+                result = registers[0].new_full((), step.integer if integers else step.constant)
+            else:
+                formula = _FORMULAS.get(step.opcode) or getattr(torch, step.opcode.name.lower())
+                operands = (step.a, step.b) if step.opcode >= Opcode.ADD else (step.a,)
+                result = formula(*(registers[i] for i in operands))
+            registers.append(result.to(registers[0].dtype))
+        return [registers[-1]]
+
+    def lower(self, emit: Lowering, *views: View) -> None:
+        *inputs, out = views
+        emit.launch(
+            ElementwiseTiling(
+                out=out,
+                inputs=tuple(x.expand(out.shape) for x in inputs),
+                program=self.program,
+                integers=self.on_integers(any(x.dtype in FLOATS for x in inputs)),
+            )
+        )
+
+
+def plain(opcode: Opcode, dtype: DType | None = None) -> Elementwise:
+    """One instruction, on one tensor or two."""
+    arity = 2 if opcode >= Opcode.ADD else 1
+    return Elementwise(arity, (Instruction(opcode, 0, arity - 1),), dtype)
+
+
+def constant(value: float) -> Instruction:
+    whole = value if isinstance(value, int) and -(2**63) <= value < 2**63 else 0
+    if value == 0 and math.copysign(1, value) < 0:
+        whole = -1  # unused in a float program; it keeps -0.0 from comparing equal to 0.0, and being merged with it
+    return Instruction(Opcode.CONSTANT, constant=float(value), integer=whole)
+
+
+def with_scalar(opcode: Opcode, scalar: float, *, scalar_first: bool = False) -> Elementwise:
+    operation = Instruction(opcode, 1, 0) if scalar_first else Instruction(opcode, 0, 1)
+    return Elementwise(1, (constant(scalar), operation), floating=not isinstance(scalar, int))
+
+
+def cast(dtype: DType) -> Elementwise:
+    """The rounding is an instruction, so that it survives fusion."""
+    return plain(_ROUNDINGS.get(dtype, Opcode.COPY), dtype)

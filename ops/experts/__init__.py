@@ -1,0 +1,1 @@
+"""The operations for routing, and the products of a mixture of experts."""

@@ -1,0 +1,114 @@
+"""GroupedLinear: each token's product with the weights of the experts that it chose."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from atb_py.errors import expect
+from atb_py.ops.base import checks as check
+from atb_py.ops.base.op import Composed, Emitter, Lowering, Op, Value, wide
+from atb_py.ops.experts.weighted_sum import WeightedSum
+from atb_py.ops.linear.quantize import Quantizing
+from atb_py.tiling.base.spec import DType, TensorSpec
+from atb_py.tiling.base.view import View
+from atb_py.tiling.experts.grouped_linear import GroupedLinearTiling
+
+
+@dataclass(frozen=True)
+class GroupedLinear(Op):
+    inputs = ("x", "weight", "experts")
+    kernel = GroupedLinearTiling
+
+    swiglu: bool = False
+    dtype: DType | None = None  # by default x's
+
+    def infer(self, x: TensorSpec, weight: TensorSpec, experts: TensorSpec) -> list[TensorSpec]:
+        check.floats(x=x, weight=weight)
+        check.indices(experts=experts)
+        check.shape("experts", experts, "tokens", "choices")
+        check.shape("weight", weight, "experts", "columns", "depth")
+        _, rows, depth = weight.shape
+        check.shape("x", x, *experts.shape[: 2 if x.rank == 3 else 1], depth)
+        expect(not self.swiglu or rows % 2 == 0, "weight", "as many rows for up as for the gate", weight)
+        return [TensorSpec((*experts.shape, rows // (1 + self.swiglu)), self.dtype or x.dtype)]
+
+    def reference(self, x: torch.Tensor, weight: torch.Tensor, experts: torch.Tensor) -> list[torch.Tensor]:
+        x, experts = wide(x if x.dim() == 3 else x.unsqueeze(1)).expand(*experts.shape, -1), experts.long()
+        y = x.new_zeros(*experts.shape, weight.shape[1])
+        for expert in experts.unique().tolist():
+            if 0 <= expert < len(weight):
+                chose = experts == expert
+                y[chose] = x[chose] @ wide(weight[expert]).T
+        half = y.shape[2] // 2
+        return [torch.nn.functional.silu(y[..., :half]) * y[..., half:] if self.swiglu else y]
+
+    def lower(self, emit: Lowering, x: View, weight: View, experts: View, out: View) -> None:
+        emit.launch(
+            GroupedLinearTiling(
+                x=_for_each_choice(emit, x, experts),
+                weight=emit.rows(weight),
+                scales=None,
+                experts=experts,
+                out=out,
+                columns=out.shape[2],
+                depth=weight.shape[2],
+                packed=False,
+                swiglu=self.swiglu,
+            )
+        )
+
+
+@dataclass(frozen=True)
+class PackedGroupedLinear(Quantizing):
+    """The same over weights packed ahead of time. Only the planner makes it."""
+
+    inputs = ("x", "panels", "scales", "experts")
+    optional = ("scales",)
+    kernel = GroupedLinearTiling
+
+    columns: int
+    depth: int
+    dtype: DType
+    swiglu: bool
+
+    @property
+    def name(self) -> str:
+        return "GroupedLinear"
+
+    def infer(self, _x: object, _panels: object, _scales: object, experts: TensorSpec) -> list[TensorSpec]:
+        return [self.first_output((*experts.shape, self.columns), self.dtype)]
+
+    def lower(self, emit: Lowering, x: View, panels: View, scales: View | None, experts: View, out: View) -> None:
+        emit.launch(
+            GroupedLinearTiling(
+                x=_for_each_choice(emit, x, experts),
+                weight=panels,
+                scales=scales,
+                experts=experts,
+                out=out,
+                columns=self.columns,
+                depth=self.depth,
+                packed=True,
+                swiglu=self.swiglu,
+            )
+        )
+
+
+@dataclass(frozen=True)
+class MixedLinear(Composed):
+    """GroupedLinear, then the weighted sum over each token's choices. The terms stay in fp32."""
+
+    inputs = ("x", "weight", "experts", "weights")
+
+    swiglu: bool = False
+
+    def compose(self, emit: Emitter, x: Value, weight: Value, experts: Value, weights: Value) -> list[Any]:
+        [parts] = emit(GroupedLinear(self.swiglu, DType.FLOAT32), x, weight, experts)
+        return emit(WeightedSum(x.dtype), parts, weights)
+
+
+def _for_each_choice(emit: Lowering, x: View, experts: View) -> View:
+    """A token's one row serves all of its choices, by a stride of zero."""
+    x = emit.rows(x)
+    return x if x.rank == 3 else x.strided((*experts.shape, x.shape[1]), (x.strides[0], 0, 1))

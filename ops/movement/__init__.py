@@ -1,0 +1,1 @@
+"""The operations for views, copies and gathers."""

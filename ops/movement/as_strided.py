@@ -1,0 +1,52 @@
+"""AsStrided: a tensor's values, read with other sizes and strides."""
+
+from dataclasses import dataclass
+
+import torch
+from pydantic import Field
+
+from atb_py.errors import expect
+from atb_py.ops.base.op import Lowering, Op
+from atb_py.ops.base.param import Binding, Param
+from atb_py.tiling.base.spec import Shape, TensorSpec
+from atb_py.tiling.base.view import View
+from atb_py.tiling.movement.strided_copy import StridedCopyTiling
+
+
+class AsStridedParam(Param):
+    """x -> a copy of shape `size`. The strides and `offset[0]` count the values of x in order, whatever its layout."""
+
+    size: list[int] = Field(default_factory=list)
+    stride: list[int] = Field(default_factory=list)
+    offset: list[int] = Field(default_factory=list)
+
+    def _bind(self) -> Binding:
+        expect(len(self.stride) == len(self.size), "stride", f"a value for each of {self.size}", self.stride)
+        expect(len(self.offset) == 1, "offset", "one value", self.offset)
+        for name, values in self:
+            expect(min(values, default=0) >= 0, name, "values of at least 0", values)
+        return Binding(AsStrided(tuple(self.size), tuple(self.stride), self.offset[0]), AsStrided.inputs)
+
+
+@dataclass(frozen=True)
+class AsStrided(Op):
+    inputs = ("x",)
+    kernel = StridedCopyTiling
+
+    shape: Shape
+    strides: Shape
+    offset: int
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        extent = TensorSpec(self.shape, x.dtype, self.strides).extent // x.dtype.itemsize
+        needed = self.offset + extent
+        expect(needed <= x.numel, "x", f"the {needed} values that size, stride and offset reach", x)
+        return [TensorSpec(self.shape, x.dtype)]
+
+    def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
+        return [
+            x.flatten().clone(memory_format=torch.contiguous_format).as_strided(self.shape, self.strides, self.offset)
+        ]
+
+    def lower(self, emit: Lowering, x: View, out: View) -> None:
+        emit.copy(emit.rows(x, x.numel).strided(self.shape, self.strides, self.offset), out)

@@ -1,0 +1,55 @@
+"""Concat: joins tensors along one axis."""
+
+from dataclasses import dataclass
+
+import torch
+
+from atb_py.errors import expect
+from atb_py.ops.base import checks as check
+from atb_py.ops.base.op import Lowering, Op
+from atb_py.ops.base.param import Binding, Param
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.view import View
+from atb_py.tiling.movement.strided_copy import StridedCopyTiling
+
+
+class ConcatParam(Param):
+    """x0, x1 -> the two, joined."""
+
+    concat_dim: int = 0
+
+    def _bind(self) -> Binding:
+        op = Concat(self.concat_dim, 2)
+        return Binding(op, op.input_names)
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    kernel = StridedCopyTiling
+
+    axis: int
+    count: int
+
+    @property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(f"x{i}" for i in range(self.count))
+
+    def infer(self, *parts: TensorSpec) -> list[TensorSpec]:
+        expect(parts, "tensors", "at least one", "none")
+        first = parts[0]
+        axis = check.axis("concat_dim", self.axis, first.rank)
+        before, after = first.shape[:axis], first.shape[axis + 1 :]
+        for name, part in zip(self.input_names, parts, strict=True):
+            check.dtypes([first.dtype], **{name: part})
+            check.shape(name, part, *before, "any", *after)
+        return [TensorSpec((*before, sum(part.shape[axis] for part in parts), *after), first.dtype)]
+
+    def reference(self, *parts: torch.Tensor) -> list[torch.Tensor]:
+        return [torch.cat(parts, self.axis)]
+
+    def lower(self, emit: Lowering, *views: View) -> None:
+        *parts, out = views
+        start = 0
+        for part in parts:
+            emit.copy(part, out.narrow(self.axis, start, part.shape[self.axis]))
+            start += part.shape[self.axis]

@@ -1,0 +1,48 @@
+"""Split: consecutive slices along one axis."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from pydantic import Field
+
+from atb_py.errors import expect
+from atb_py.ops.base import checks as check
+from atb_py.ops.base.op import Composed, Emitter, Value
+from atb_py.ops.base.param import Binding, Param
+from atb_py.ops.movement.slice import Narrow
+
+
+class SplitParam(Param):
+    """x -> `split_num` parts: equal ones, or those of `split_sizes`."""
+
+    split_dim: int = 0
+    split_num: int = 2
+    split_sizes: list[int] = Field(default_factory=list)
+
+    def _bind(self) -> Binding:
+        count, sizes = self.split_num, self.split_sizes
+        expect(count >= 1, "split_num", "at least 1", count)
+        expect(len(sizes) in (0, count), "split_sizes", f"split_num = {count} sizes", sizes)
+        return Binding(Split(tuple(sizes) or count, self.split_dim), Split.inputs)
+
+
+@dataclass(frozen=True)
+class Split(Composed):
+    inputs = ("x",)
+
+    parts: int | tuple[int, ...]  # a count of equal parts, or their sizes
+    axis: int
+
+    @property
+    def output_count(self) -> int:
+        return len(self.parts) if isinstance(self.parts, tuple) else self.parts
+
+    def compose(self, emit: Emitter, x: Value) -> list[Value]:
+        axis = check.axis("split_dim", self.axis, len(x.shape))
+        extent, sizes = x.shape[axis], self.parts
+        if not isinstance(sizes, tuple):
+            expect(sizes >= 1 and extent % sizes == 0, "split_num", f"a divisor of {extent}", sizes)
+            sizes = (extent // sizes,) * sizes
+        expect(sum(sizes) == extent, "split_sizes", f"sizes that sum to {extent}", list(sizes))
+        starts = accumulate(sizes, initial=0)
+        return [emit(Narrow(axis, start, size), x)[0] for start, size in zip(starts, sizes, strict=False)]

@@ -1,0 +1,50 @@
+"""Transpose: any permutation of the axes."""
+
+from dataclasses import dataclass
+
+import torch
+from pydantic import Field
+
+from atb_py.errors import expect
+from atb_py.ops.base import checks as check
+from atb_py.ops.base.op import Lowering, ViewOp
+from atb_py.ops.base.param import Binding, Param
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.view import View
+
+
+class TransposeParam(Param):
+    """x -> x.permute(perm)."""
+
+    perm: list[int] = Field(default_factory=list)
+
+    def _bind(self) -> Binding:
+        return Binding(Transpose(tuple(self.perm)), Transpose.inputs)
+
+
+@dataclass(frozen=True)
+class Transpose(ViewOp):
+    perm: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        """One spelling for each permutation, so that fusions recognise it."""
+        rank = len(self.perm)
+        object.__setattr__(self, "perm", tuple(axis + rank if -rank <= axis < 0 else axis for axis in self.perm))
+
+    @classmethod
+    def swapping(cls, rank: int, first: int, second: int) -> "Transpose":
+        perm = list(range(rank))
+        first, second = check.axis("dim0", first, rank), check.axis("dim1", second, rank)
+        perm[first], perm[second] = second, first
+        return cls(tuple(perm))
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        axes = sorted(check.axis("perm", axis, x.rank) for axis in self.perm)
+        expect(axes == list(range(x.rank)), "perm", f"each of the {x.rank} axes once", list(self.perm))
+        return [TensorSpec([x.shape[axis] for axis in self.perm], x.dtype)]
+
+    def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
+        return [x.permute(self.perm)]
+
+    def view(self, emit: Lowering, x: View) -> View:
+        return x.permute(*self.perm)

@@ -1,0 +1,1 @@
+"""The operations for norms, softmax and the quantizing that follows them."""

@@ -1,0 +1,1 @@
+"""The operations for sorting and sampling."""

@@ -1,0 +1,22 @@
+"""BlockCopy: a block fills a run of the destinations."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.struct import Indices, RangeTiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockCopyTiling(RangeTiling):
+    key_cache: TensorSpec  # [blocks, block size, heads, width]
+    value_cache: TensorSpec
+    src: Indices  # [sources]
+    dst: Indices  # [destinations]
+    cum_sum: Indices  # [sources]
+
+    def tile(self, platform: Platform) -> Self:
+        (count,), (_, lines, heads, width) = self.dst.shape, self.key_cache.shape
+        # The check sorts the destinations.
+        return self.split(platform, count, lines * heads * width // 4, scratch=scratch_bytes(2 * count))

@@ -1,0 +1,28 @@
+"""LayerCache: a block takes a run of sequences."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.struct import Indices, RangeTiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerCacheTiling(RangeTiling):
+    k: TensorSpec | None  # [tokens, heads * width]
+    v: TensorSpec | None
+    cache_k: TensorSpec  # [layers, batch, length, heads * width]
+    cache_v: TensorSpec
+    token_offset: Indices  # [batch]
+    seq_len: Indices  # [batch]
+    layer_id: Indices  # [1]
+    table: TensorSpec  # [batch, 1]
+    tokens: int
+    most_queries: int  # of one sequence, as the cache and the mask allow
+    most_keys: int
+
+    def tile(self, platform: Platform) -> Self:
+        batch, width = self.table.shape[0], max(self.cache_k.shape[3], self.cache_v.shape[3])
+        work = self.tokens * width // max(batch, 1) if self.k else 1
+        return self.split(platform, batch, work, scratch=scratch_bytes(width))

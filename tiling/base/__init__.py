@@ -1,0 +1,1 @@
+"""What every tiling is made of: specs, the struct and its bytes, and the platform."""

@@ -1,0 +1,141 @@
+"""Tiling structs: declared once as dataclasses, serialized here, and read by every back end.
+
+Each scalar takes one little-endian 8-byte word (a float is fp32, in the low half). A tensor is its dtype,
+its rank, then MAX_RANK sizes and MAX_RANK strides. An array is its length, then room for its capacity.
+"""
+
+import struct
+from collections.abc import Callable, Container, Iterator
+from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
+from functools import cache
+from itertools import zip_longest
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, get_args, get_origin
+
+from atb_py.tiling.base.platform import Platform, ceil_div
+from atb_py.tiling.base.spec import MAX_RANK, TensorSpec
+
+WORD = 8
+TENSOR_WORDS = 2 + 2 * MAX_RANK
+
+# A tensor whose values address memory. The kernel's check reads it before the launch.
+Indices = Annotated[TensorSpec, "indices"]
+OptionalIndices = Annotated[TensorSpec | None, "indices"]
+
+
+class Field(NamedTuple):
+    name: str
+    type: Any  # int, bool, float, an IntEnum, TensorSpec or a dataclass; for an array, of its elements
+    capacity: int  # 0 unless the field is an array: Annotated[tuple[X, ...], capacity]
+    offset: int  # in words
+    indices: bool
+
+
+class Operand(NamedTuple):
+    name: str  # entry i of an array is `name_i`
+    spec: Any  # a TensorSpec, or None for an absent tensor
+    indices: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tiling:
+    """A launch's tensors and attributes, as its op gives them, and the split that `tile` adds.
+
+    The kernel receives one pointer for each tensor field, in the order of declaration.
+    """
+
+    kernel: ClassVar[str] = ""  # the name of the module, here and in each back end
+
+    blocks: int = 0
+    finish_blocks: int = 0  # a second round of blocks, which starts when all of the first have ended
+    scratch: int = 0  # bytes that each core needs to itself
+    workspace: int = 0  # bytes that the blocks share
+    variant: tuple[tuple[str, Any], ...] = ()  # compiled into an accelerator's kernel, and so not serialized
+
+    def __init_subclass__(cls) -> None:
+        cls.kernel = cls.__module__.rpartition(".")[2]
+
+    def tile(self, platform: Platform) -> Self:
+        """A copy with the split across cores, the tile sizes and the variant decided."""
+        raise NotImplementedError
+
+    def operands(self) -> Iterator[Operand]:
+        """One for each pointer that the kernel receives."""
+        for field in layout(type(self)):
+            if field.type is TensorSpec:
+                value = getattr(self, field.name)
+                if field.capacity:
+                    for i, spec in zip_longest(range(field.capacity), value):
+                        yield Operand(f"{field.name}_{i}", spec, field.indices)
+                else:
+                    yield Operand(field.name, value, field.indices)
+
+    def sets_only(self, names: Container[str]) -> bool:
+        """Whether every other field is absent, zero or at its default, so that a kernel may pass it over."""
+        others = [(getattr(self, field.name), field.default) for field in fields(self) if field.name not in names]
+        return all(not value if default is MISSING else value == default for value, default in others)
+
+    def to_bytes(self) -> bytes:
+        return _serialize(type(self), self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RangeTiling(Tiling):
+    """For kernels whose work is one range of equal items: block b takes the b-th run of `per_block`."""
+
+    items: int = 0
+    per_block: int = 0
+
+    def split(self, platform: Platform, items: int, item_work: int, multiple: int = 1, **rest: Any) -> Self:
+        per_block = platform.share(items, item_work, multiple=multiple)
+        return replace(self, items=items, per_block=per_block, blocks=ceil_div(items, per_block), **rest)
+
+
+def _layout(struct_type: Any) -> tuple[Field, ...]:
+    result, offset = [], 0
+    for field in fields(struct_type):
+        if field.name == "variant":
+            continue
+        kind, note = get_args(field.type) if get_origin(field.type) is Annotated else (field.type, None)
+        while get_args(kind):  # down to the X of `X | None` and of `tuple[X, ...]`
+            kind = get_args(kind)[0]
+        capacity = note if isinstance(note, int) else 0
+        result.append(Field(field.name, kind, capacity, offset, note == "indices"))
+        offset += _field_words(result[-1])
+    return tuple(result)
+
+
+layout: Callable[[Any], tuple[Field, ...]] = cache(_layout)
+
+
+def words(kind: Any) -> int:
+    if kind is TensorSpec:
+        return TENSOR_WORDS
+    return sum(_field_words(field) for field in layout(kind)) if is_dataclass(kind) else 1
+
+
+def _field_words(field: Field) -> int:
+    return 1 + field.capacity * words(field.type) if field.capacity else words(field.type)
+
+
+_TENSOR = struct.Struct(f"<{TENSOR_WORDS}q")
+_FLOAT32_MAX = 3.4028235677973366e38  # the least value that rounds to infinity
+
+
+def _serialize(kind: Any, value: Any) -> bytes:
+    if kind is TensorSpec:
+        if value is None:
+            return bytes(_TENSOR.size)
+        unused = (0,) * (MAX_RANK - value.rank)
+        return _TENSOR.pack(value.dtype, value.rank, *value.shape, *unused, *value.strides, *unused)
+    if kind is float:
+        return struct.pack("<f4x", value * float("inf") if abs(value) >= _FLOAT32_MAX else value)
+    if issubclass(kind, int):
+        return struct.pack("<q", value)
+    return b"".join([_serialize_field(field, getattr(value, field.name)) for field in layout(kind)])
+
+
+def _serialize_field(field: Field, value: Any) -> bytes:
+    if not field.capacity:
+        return _serialize(field.type, value)
+    data = b"".join([_serialize(int, len(value)), *(_serialize(field.type, item) for item in value)])
+    return data.ljust(WORD * _field_words(field), b"\0")

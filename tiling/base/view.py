@@ -1,0 +1,69 @@
+"""A tensor's place in a plan's memory, and the rearrangements that cost no copy."""
+
+from collections.abc import Hashable, Sequence
+
+from atb_py.tiling.base.spec import Shape, TensorSpec, dense_strides
+
+
+def is_unit(size: int) -> bool:
+    """True for a size that is always 1. Unlike `== 1`, it ties no plan to a symbolic size's present value."""
+    return type(size) is int and size == 1
+
+
+class View(TensorSpec):
+    buffer: Hashable
+    offset: int  # in elements
+
+    def __init__(self, spec: TensorSpec, buffer: Hashable, offset: int = 0) -> None:
+        super().__init__(spec.shape, spec.dtype, spec.strides)
+        vars(self).update(buffer=buffer, offset=offset)
+
+    def strided(self, shape: Sequence[int], strides: Sequence[int], skip: int = 0) -> "View":
+        return View(TensorSpec(shape, self.dtype, strides), self.buffer, self.offset + skip)
+
+    def permute(self, *order: int) -> "View":
+        return self.strided([self.shape[i] for i in order], [self.strides[i] for i in order])
+
+    def narrow(self, axis: int, start: int, size: int, step: int = 1) -> "View":
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = size, strides[axis] * step
+        return self.strided(shape, strides, start * self.strides[axis])
+
+    def expand(self, shape: Sequence[int]) -> "View":
+        """Broadcasts to `shape`, which shape inference has checked."""
+        new = len(shape) - self.rank
+        kept = zip(self.shape, self.strides, shape[new:], strict=True)
+        strides = [0 if is_unit(size) or size != wanted else stride for size, stride, wanted in kept]
+        return self.strided(shape, [0] * new + strides)
+
+    @property
+    def is_dense(self) -> bool:
+        axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+        return all(is_unit(size) or stride == dense for size, stride, dense in axes)
+
+    def reshaped(self, shape: Shape) -> "View | None":
+        """None if the strides do not allow it."""
+        if not self.numel or self.is_dense:
+            return self.strided(shape, dense_strides(shape))
+        runs = self._runs()
+        strides, left, stride = [], 1, 1
+        for size in reversed(shape):
+            if is_unit(left) and not is_unit(size) and runs:
+                left, stride = runs.pop()
+            strides.append(stride)
+            if is_unit(size):
+                continue
+            if left != size and left % size:
+                return None
+            left, stride = 1 if left == size else left // size, stride * size
+        return self.strided(shape, strides[::-1])
+
+    def _runs(self) -> list[tuple[int, int]]:
+        """The size and stride of each stretch of axes that steps evenly through memory."""
+        runs: list[tuple[int, int]] = []
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if is_unit(size):
+                continue
+            merges = runs and runs[-1][1] == size * stride
+            runs.append((runs.pop()[0] * size if merges else size, stride))
+        return runs

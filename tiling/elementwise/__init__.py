@@ -1,0 +1,1 @@
+"""The tilings for arithmetic on each element, and plain reductions."""

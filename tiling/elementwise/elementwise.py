@@ -1,0 +1,76 @@
+"""Element-wise chains. The tiling carries a small program, which the kernel runs on one tile at a time."""
+
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from typing import Annotated, Self
+
+from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.strided import merge_axes
+from atb_py.tiling.base.struct import RangeTiling
+
+MAX_INPUTS = 16
+MAX_INSTRUCTIONS = 128
+
+_L1_WORDS = 4096  # half of a small L1, for all registers together
+
+
+class Opcode(IntEnum):
+    CONSTANT = 0
+    COPY = auto()
+    ROUND_FLOAT16 = auto()
+    ROUND_BFLOAT16 = auto()
+    NEG = auto()
+    ABS = auto()
+    SQRT = auto()
+    RSQRT = auto()
+    EXP = auto()
+    LOG = auto()
+    SIN = auto()
+    COS = auto()
+    TAN = auto()
+    TANH = auto()
+    SIGMOID = auto()
+    SILU = auto()
+    RELU = auto()
+    GELU = auto()
+    GELU_TANH = auto()
+    NOT = auto()
+    # From here on, opcodes read b too.
+    ADD = auto()
+    SUB = auto()
+    MUL = auto()
+    DIV = auto()
+    LESS = auto()
+    GREATER = auto()
+    EQUAL = auto()
+    AND = auto()
+    OR = auto()
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """Registers are numbered: first the inputs, then one for each instruction's result."""
+
+    opcode: Opcode
+    a: int = 0
+    b: int = 0
+    constant: float = 0.0
+    integer: int = 0  # the constant, in an integer program
+
+
+@dataclass(frozen=True, kw_only=True)
+class ElementwiseTiling(RangeTiling):
+    out: TensorSpec  # the last register
+    inputs: Annotated[tuple[TensorSpec, ...], MAX_INPUTS]  # broadcast to the shape of out
+    program: Annotated[tuple[Instruction, ...], MAX_INSTRUCTIONS]
+    integers: bool  # registers are int64, not fp32
+    tile_size: int = 0
+
+    def tile(self, platform: Platform) -> Self:
+        out, *inputs = merge_axes(self.out, *self.inputs)
+        registers = len(inputs) + len(self.program)
+        size = max(_L1_WORDS // registers // 64, 1) * 64
+        scratch = scratch_bytes(registers * size * (2 if self.integers else 1), 2 * size)
+        decided = {"out": out, "inputs": tuple(inputs), "tile_size": size, "scratch": scratch}
+        return self.split(platform, out.numel, len(self.program), 64, **decided)

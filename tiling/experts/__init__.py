@@ -1,0 +1,1 @@
+"""The tilings for routing, and the products of a mixture of experts."""

@@ -1,0 +1,19 @@
+"""WeightedSum: a block takes a run of output rows."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.struct import RangeTiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class WeightedSumTiling(RangeTiling):
+    parts: TensorSpec  # [rows, terms, width]
+    weights: TensorSpec  # [rows, terms]
+    out: TensorSpec  # [rows, width]
+
+    def tile(self, platform: Platform) -> Self:
+        rows, terms, width = self.parts.shape
+        return self.split(platform, rows, terms * width, scratch=scratch_bytes(terms, width, width))

@@ -1,0 +1,1 @@
+"""The tilings for views, copies and gathers."""

@@ -1,0 +1,1 @@
+"""The tilings for norms, softmax and the quantizing that follows them."""

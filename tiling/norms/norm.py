@@ -1,0 +1,31 @@
+"""RmsNorm and LayerNorm: a block takes a run of rows."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from atb_py.tiling.base.heads import NormKind
+from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.struct import RangeTiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class NormTiling(RangeTiling):
+    """out = norm(summed) * (gamma + gamma_offset) + beta, where summed = x + bias + zoom * residual."""
+
+    x: TensorSpec  # [rows, width], like residual, out and summed
+    bias: TensorSpec | None = None  # [width], like gamma and beta
+    residual: TensorSpec | None
+    gamma: TensorSpec | None
+    beta: TensorSpec | None = None
+    out: TensorSpec
+    summed: TensorSpec | None
+    rstd: TensorSpec | None = None  # [rows]
+    kind: NormKind
+    eps: float
+    zoom: float = 1.0
+    gamma_offset: float = 0.0
+
+    def tile(self, platform: Platform) -> Self:
+        rows, width = self.x.shape
+        return self.split(platform, rows, width, scratch=scratch_bytes(*[width] * 5))

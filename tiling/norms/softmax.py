@@ -1,0 +1,18 @@
+"""Softmax: a block takes a run of rows."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.struct import RangeTiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class SoftmaxTiling(RangeTiling):
+    x: TensorSpec  # [rows, width]
+    out: TensorSpec
+
+    def tile(self, platform: Platform) -> Self:
+        rows, width = self.x.shape
+        return self.split(platform, rows, 4 * width, scratch=scratch_bytes(width))

@@ -1,0 +1,36 @@
+"""Quantization to int8, with the norm that may come before it: a block takes a run of rows."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from atb_py.tiling.base.heads import NormKind
+from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.struct import RangeTiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToInt8Tiling(RangeTiling):
+    """out = round(normed * factor / scale + offset + shift), where normed = norm(x + residual) * gamma + beta.
+
+    With `row_scale`, each row finds its own scale, that of its largest value, and writes it there.
+    """
+
+    x: TensorSpec  # [rows, width], like residual, out, summed and normed
+    residual: TensorSpec | None = None
+    gamma: TensorSpec | None = None  # [width], like beta
+    beta: TensorSpec | None = None
+    scale: TensorSpec | None = None  # [width] or [1], like offset
+    offset: TensorSpec | None = None
+    out: TensorSpec
+    summed: TensorSpec | None = None
+    normed: TensorSpec | None = None
+    row_scale: TensorSpec | None = None  # fp32 [rows]
+    kind: NormKind = NormKind.NONE
+    eps: float = 0.0
+    factor: float = 1.0
+    shift: float = 0.0
+
+    def tile(self, platform: Platform) -> Self:
+        rows, width = self.x.shape
+        return self.split(platform, rows, 2 * width, scratch=scratch_bytes(*[width] * 6))

@@ -1,0 +1,1 @@
+"""The tilings for sorting and sampling."""

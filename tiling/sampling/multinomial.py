@@ -1,0 +1,19 @@
+"""Multinomial: a block takes a run of rows."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.struct import RangeTiling
+
+
+@dataclass(frozen=True, kw_only=True)
+class MultinomialTiling(RangeTiling):
+    probs: TensorSpec  # [batch, vocabulary]
+    uniform: TensorSpec  # fp32 [batch, samples]
+    out: TensorSpec  # int32 [batch, samples]
+
+    def tile(self, platform: Platform) -> Self:
+        batch, width = self.probs.shape
+        return self.split(platform, batch, 8 * width, scratch=scratch_bytes(width, 2 * width))
