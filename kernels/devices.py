@@ -1,4 +1,4 @@
-"""Finds the backend of a device."""
+"""Finds the Backend of a device."""
 
 from functools import cache
 
@@ -7,8 +7,8 @@ import torch
 from atb_py.errors import AtbError
 from atb_py.kernels.accelerator.backend import AcceleratorBackend
 from atb_py.kernels.accelerator.vendor import Ascend, Cuda, Vendor
+from atb_py.kernels.backend import Backend
 from atb_py.kernels.cpu.backend import CpuBackend
-from atb_py.kernels.schedule import Backend
 
 _VENDORS: dict[str, type[Vendor]] = {"cuda": Cuda, "npu": Ascend}
 

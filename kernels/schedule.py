@@ -1,4 +1,4 @@
-"""What a plan hands to a device's backend, and what a backend must offer."""
+"""What a plan hands to a device's Backend, and gets back."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -7,9 +7,8 @@ from typing import NamedTuple, Protocol
 import torch
 
 from atb_py.errors import naming
-from atb_py.kernels.accelerator.vendor import Vendor
 from atb_py.tiling.base.platform import Platform
-from atb_py.tiling.base.spec import DType, Shape, TensorSpec
+from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.struct import Tiling
 
 ALIGNMENT = 64  # of the arena, and of each value within it
@@ -59,30 +58,6 @@ class Executable(Protocol):
 
     def run(self, tensors: Sequence[torch.Tensor], workspace: torch.Tensor | None) -> None:
         """Without a workspace, uses the arena of the calling thread or stream."""
-
-
-class Backend(Protocol):
-    device: torch.device
-    description: str
-    packs_weights: bool
-
-    @property
-    def vendor(self) -> Vendor | None:
-        """Whose library makes the matrix products, where no kernel of ours does."""
-
-    def platform(self) -> Platform: ...
-
-    def has_kernel(self, name: str) -> bool: ...
-
-    def supports(self, tiling: Tiling) -> bool:
-        """Whether the kernel knows this launch's mode and dtypes."""
-
-    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor: ...
-
-    def prepare(self, schedule: Schedule) -> Executable: ...
-
-    def capture(self, schedule: Schedule, run: Callable[[], object]) -> Callable[[], object]:
-        """The cheapest way to repeat `run`, a call of this schedule on fixed tensors that has been made once."""
 
 
 def tensor_at(base: torch.Tensor, offset: int, spec: TensorSpec) -> torch.Tensor:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from atb_py.errors import AtbError, expect
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.heads import rotate, statistics
-from atb_py.ops.base.op import Lowering, Op, wide
+from atb_py.ops.base.op import Op, wide
 from atb_py.ops.base.param import Binding, Choice, Param
 from atb_py.tiling.base.heads import HeadNorm, NormKind
 from atb_py.tiling.base.spec import DType, TensorSpec

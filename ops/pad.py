@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Lowering, Op
+from atb_py.ops.base.op import Op
 from atb_py.ops.base.param import Binding, Param
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.view import View

@@ -1,10 +1,8 @@
 """A benchmark's rows, as a table or as JSON."""
 
 import json
-import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Literal
 
 import torch
@@ -51,9 +49,8 @@ class Row:
 
 
 def machine(device: torch.device) -> str:
-    names = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    host = f"{next(iter(names), 'CPU')}, {torch.get_num_threads()} threads"
-    return f"{backend_for(device).description}; {host}; torch {torch.__version__}"
+    backend = backend_for(device)
+    return f"{backend.description}; {backend.hardware()}, {torch.get_num_threads()} threads; torch {torch.__version__}"
 
 
 def report(rows: Iterable[Row], device: torch.device, *, as_json: bool) -> None:

@@ -50,9 +50,7 @@ def check(
 
 
 def _machine(device: torch.device) -> str:
-    parts = [backend_for(device).description]
-    if device.type != "cpu":
-        parts.append(torch.get_device_module(device).get_device_name(device))
+    parts = [backend_for(device).description, backend_for(device).hardware()]
     parts.append(f"Python {platform.python_version()} on {platform.system()} {platform.machine()}")
     for package in _PACKAGES:
         with suppress(PackageNotFoundError):

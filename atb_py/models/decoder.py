@@ -11,7 +11,7 @@ from atb_py.errors import expect
 from atb_py.functional.headline import pad
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.passes import Options
-from atb_py.kernels.devices import find_device
+from atb_py.kernels.devices import backend_for, find_device
 from atb_py.models.checkpoints.checkpoint import Checkpoint
 from atb_py.models.checkpoints.config import ModelConfig
 from atb_py.models.checkpoints.files import find_folder, read_json
@@ -75,13 +75,11 @@ class Decoder:
         """
         expect(quantize in (None, "int8"), "quantize", "'int8' or None", repr(quantize))
         self._config = model = ModelConfig.parse(config)
-        self._ranks = join(model, tensor_parallel, find_device(device).type)
+        self._ranks = join(model, tensor_parallel, backend_for(find_device(device)))
         self.device = find_device(device)  # joining may have given this rank its own accelerator
         shard = Shard(model, self._ranks)
         dtype = _dtype("dtype", dtype) or _stored_dtype(weights)
-        activations = _dtype("activation_dtype", activation_dtype) or (
-            torch.float32 if self.device.type == "cpu" else dtype
-        )
+        activations = _dtype("activation_dtype", activation_dtype) or backend_for(self.device).activation_dtype(dtype)
         self.kv_spec = KVSpec(model.num_hidden_layers, shard.kv_heads, model.head_size, dtype)
         network = Network(shard, as_constants(shard, weights, dtype, _progress), activations, self.device)
 

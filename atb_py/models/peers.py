@@ -8,15 +8,15 @@ import torch
 import torch.distributed as dist
 
 from atb_py.errors import AtbError, expect
+from atb_py.kernels.backend import Backend
 from atb_py.models.checkpoints.config import ModelConfig
 from atb_py.models.checkpoints.sharding import check_split
 from atb_py.ops.collectives.collective import Ranks
 
-_BACKENDS = {"cpu": "gloo", "cuda": "nccl", "npu": "hccl"}
 _TIMEOUT = timedelta(minutes=5)  # long enough for a slower rank to read its weights
 
 
-def join(config: ModelConfig, tensor_parallel: int | dist.ProcessGroup, device_type: str) -> Ranks:
+def join(config: ModelConfig, tensor_parallel: int | dist.ProcessGroup, backend: Backend) -> Ranks:
     """A number stands for the default group. If there is none yet, it is made from torchrun's environment."""
     if isinstance(tensor_parallel, dist.ProcessGroup):
         check_split(config, tensor_parallel.size())
@@ -30,9 +30,8 @@ def join(config: ModelConfig, tensor_parallel: int | dist.ProcessGroup, device_t
         command = f"torchrun --nproc-per-node {tensor_parallel}"
         raise AtbError(f"tensor_parallel: needs {tensor_parallel} processes, as `{command}` starts, got {processes}")
     if not dist.is_initialized():
-        if device_type != "cpu":
-            torch.get_device_module(device_type).set_device(int(os.environ.get("LOCAL_RANK", 0)))
-        dist.init_process_group(_BACKENDS[device_type], timeout=_TIMEOUT)
+        backend.claim(int(os.environ.get("LOCAL_RANK", 0)))
+        dist.init_process_group(backend.collectives, timeout=_TIMEOUT)
     return Ranks.of(None)
 
 

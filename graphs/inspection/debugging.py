@@ -18,7 +18,8 @@ from atb_py.graphs.ir.signature import spec_of
 from atb_py.graphs.planning.compiler import Function
 from atb_py.graphs.planning.lowering import target_for
 from atb_py.graphs.running import units
-from atb_py.kernels.schedule import TORCH_DTYPES, Backend
+from atb_py.kernels.backend import Backend
+from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.ops.base.op import Op, ViewOp
 
 

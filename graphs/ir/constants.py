@@ -8,7 +8,8 @@ from functools import partial
 import torch
 
 from atb_py.errors import AtbError
-from atb_py.kernels.schedule import ALIGNMENT, Backend, tensor_at
+from atb_py.kernels.backend import Backend
+from atb_py.kernels.schedule import ALIGNMENT, tensor_at
 from atb_py.tiling.base.platform import round_up
 from atb_py.tiling.base.spec import TensorSpec
 

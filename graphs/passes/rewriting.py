@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from atb_py.errors import AtbError
 from atb_py.graphs.ir.graph import Graph, Node, Value
-from atb_py.kernels.schedule import Backend
+from atb_py.kernels.backend import Backend
 from atb_py.ops.base.op import Op, ViewOp
 
 

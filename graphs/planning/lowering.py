@@ -14,13 +14,12 @@ from atb_py.graphs.ir.graph import Graph, Node, Value
 from atb_py.graphs.ir.sizes import map_fields
 from atb_py.graphs.passes.rewriting import Target
 from atb_py.graphs.planning.memory import Buffer
-from atb_py.graphs.planning.vendor_products import is_plain, lower_product
-from atb_py.kernels.schedule import Backend, HostTask
+from atb_py.kernels.backend import Backend
+from atb_py.kernels.schedule import HostTask
 from atb_py.ops.base.op import Op, ViewOp
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import Tiling
 from atb_py.tiling.base.view import View, is_unit
-from atb_py.tiling.linear.linear import LinearTiling
 from atb_py.tiling.movement.strided_copy import StridedCopyTiling
 
 
@@ -49,7 +48,7 @@ def target_for(backend: Backend) -> Target:
 
 def _has_kernels(backend: Backend, node: Node) -> bool:
     """Whether the node would run as kernels. An accelerator's may know only some of an op's modes."""
-    if not backend.vendor:
+    if backend.knows_every_mode:
         return bool(node.op.kernel and backend.has_kernel(node.op.kernel.kernel))
     trial = Lowerer(Graph(), (), backend)
     return trial.try_kernels(
@@ -58,7 +57,7 @@ def _has_kernels(backend: Backend, node: Node) -> bool:
 
 
 class Lowerer:
-    """Implements `ops._op.Lowering`."""
+    """Implements `Lowering`."""
 
     def __init__(self, graph: Graph, specs: Sequence[TensorSpec | None], backend: Backend) -> None:
         self.backend = backend
@@ -160,14 +159,10 @@ class Lowerer:
         return buffer.tensor
 
     def launch(self, tiling: Tiling) -> None:
-        if self.backend.vendor and isinstance(tiling, LinearTiling) and is_plain(tiling):
-            lower_product(self, tiling, self.backend.vendor)
-        elif self.backend.supports(tiling):
-            self._add_kernel(tiling)
-        else:
+        if self.backend.expand(tiling, self):
+            return
+        if not self.backend.supports(tiling):
             raise _NoKernel
-
-    def _add_kernel(self, tiling: Tiling) -> None:
         operands = list(tiling.operands())
         indices = [operand.spec for operand in operands if operand.indices and operand.spec]
         self.launches.append(Launch(map_fields(tiling, _bare), [x.spec for x in operands], indices, self._label))

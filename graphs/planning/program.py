@@ -8,7 +8,6 @@ from atb_py.graphs.ir.sizes import evaluate, evaluate_spec, map_fields
 from atb_py.graphs.planning.lowering import Launch, Lowerer, buffer_of
 from atb_py.graphs.planning.memory import Arena, Buffer
 from atb_py.kernels.schedule import Address, HostTask, Schedule, Step
-from atb_py.tiling import accelerator
 from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.struct import Tiling
 from atb_py.tiling.base.view import View
@@ -64,7 +63,7 @@ class Program:
         ]
         return Schedule(
             platform=platform,
-            tasks=[_at_size(task, values, platform) for task in self._tasks],
+            tasks=[self._at_size(task, values, platform) for task in self._tasks],
             steps=self._steps,
             first_checks=list(self._first_checks.values()),
             addresses=addresses,
@@ -73,9 +72,7 @@ class Program:
             constants=self._constants,
         )
 
-
-def _at_size(task: Tiling | HostTask, values: Sequence[int], platform: Platform) -> Tiling | HostTask:
-    if isinstance(task, HostTask):
-        return replace(task, specs=tuple(spec and evaluate_spec(spec, values) for spec in task.specs))
-    sized = map_fields(task, lambda spec: evaluate_spec(spec, values), values)
-    return sized.tile(platform) if platform.kind == "cpu" else accelerator.tile(sized, platform)
+    def _at_size(self, task: Tiling | HostTask, values: Sequence[int], platform: Platform) -> Tiling | HostTask:
+        if isinstance(task, HostTask):
+            return replace(task, specs=tuple(spec and evaluate_spec(spec, values) for spec in task.specs))
+        return self.backend.tile(map_fields(task, lambda spec: evaluate_spec(spec, values), values), platform)

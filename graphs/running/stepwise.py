@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 from torch.profiler import record_function
 
-from atb_py.kernels.schedule import Backend, Schedule
+from atb_py.kernels.backend import Backend
+from atb_py.kernels.schedule import Schedule
 
 
 class Stepwise:

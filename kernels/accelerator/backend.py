@@ -1,4 +1,4 @@
-"""The backend of one CUDA or Ascend device."""
+"""The Backend of one CUDA or Ascend device."""
 
 import importlib
 import importlib.util
@@ -9,22 +9,30 @@ from functools import cache
 import torch
 
 from atb_py.kernels.accelerator.executable import DeviceExecutable
+from atb_py.kernels.accelerator.products import is_plain, lower_product
 from atb_py.kernels.accelerator.vendor import Vendor
+from atb_py.kernels.backend import Backend
+from atb_py.kernels.lowering import Lowering
 from atb_py.kernels.schedule import HostTask, Schedule
 from atb_py.kernels.triton import MODULES, NAMES
 from atb_py.kernels.triton.common.kernel import Kernel
+from atb_py.tiling import accelerator
 from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import Shape
 from atb_py.tiling.base.struct import Tiling
 from atb_py.tiling.linear.linear import LinearTiling
 
 
-class AcceleratorBackend:
+class AcceleratorBackend(Backend):
     packs_weights = False
+    knows_every_mode = False
+    replays = True
+    reduces_in_order = False
 
     def __init__(self, device: torch.device, vendor: Vendor) -> None:
         self.device, self.description = device, str(device)
         self.vendor, self._platform = vendor, vendor.platform(device)
+        self.collectives = vendor.collectives
         self._names = NAMES if importlib.util.find_spec("triton") else frozenset[str]()
         if not self._names:
             message = f"atb-py: Triton is missing, so ops on {device} run their slow torch references"
@@ -38,6 +46,27 @@ class AcceleratorBackend:
 
     def supports(self, tiling: Tiling) -> bool:
         return tiling.kernel in self._names and kernel_named(tiling.kernel).supports(tiling)
+
+    def expand(self, tiling: Tiling, emit: Lowering) -> bool:
+        if not (isinstance(tiling, LinearTiling) and is_plain(tiling)):
+            return False
+        lower_product(emit, tiling, self.vendor)
+        return True
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return weights
+
+    def tile(self, tiling: Tiling, platform: Platform) -> Tiling:
+        return accelerator.tile(tiling, platform)
+
+    def memory_size(self) -> int:
+        return int(self.vendor.runtime.mem_get_info(self.device)[0])
+
+    def claim(self, local_rank: int) -> None:
+        self.vendor.runtime.set_device(local_rank)
+
+    def hardware(self) -> str:
+        return str(self.vendor.runtime.get_device_name(self.device))
 
     def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

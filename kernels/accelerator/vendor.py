@@ -14,6 +14,7 @@ from atb_py.tiling.base.platform import Platform
 class Vendor:
     runtime: Any  # torch.cuda or torch.npu, which have the same streams, events and graphs
     triton_advice: str
+    collectives: str
     multiplies_int8 = False
 
     def platform(self, device: torch.device) -> Platform:
@@ -53,6 +54,7 @@ class Vendor:
 class Cuda(Vendor):
     runtime: Any = torch.cuda
     triton_advice = "install atb-py with its `cuda` extra"
+    collectives = "nccl"
 
     def platform(self, device: torch.device) -> Platform:
         properties = self.runtime.get_device_properties(device)
@@ -70,6 +72,7 @@ class Cuda(Vendor):
 
 class Ascend(Vendor):
     triton_advice = "install the triton-ascend that matches your CANN"
+    collectives = "hccl"
     multiplies_int8 = True
 
     def __init__(self) -> None:

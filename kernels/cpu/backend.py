@@ -1,12 +1,16 @@
-"""The backend of the CPU."""
+"""The Backend of the CPU."""
 
 import os
+import re
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
+from atb_py.kernels.backend import Backend
 from atb_py.kernels.cpu import isa, memory
 from atb_py.kernels.cpu.executable import CpuExecutable
+from atb_py.kernels.lowering import Lowering
 from atb_py.kernels.schedule import Schedule
 from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import Shape
@@ -16,10 +20,13 @@ _SC_LEVEL2_CACHE_SIZE = 191  # glibc's; Python has no name for it
 _USUAL_L2 = 512 << 10
 
 
-class CpuBackend:
+class CpuBackend(Backend):
     device = torch.device("cpu")
     packs_weights = True
-    vendor = None
+    knows_every_mode = True
+    replays = False
+    collectives = "gloo"
+    reduces_in_order = True
 
     def __init__(self) -> None:
         name = isa.chosen()
@@ -35,6 +42,24 @@ class CpuBackend:
 
     def supports(self, tiling: Tiling) -> bool:
         return self.has_kernel(tiling.kernel)
+
+    def expand(self, tiling: Tiling, emit: Lowering) -> bool:
+        return False
+
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        return torch.float32
+
+    def tile(self, tiling: Tiling, platform: Platform) -> Tiling:
+        return tiling.tile(platform)
+
+    def memory_size(self) -> int:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+    def claim(self, local_rank: int) -> None:
+        """Ranks share the one CPU."""
+
+    def hardware(self) -> str:
+        return str(next(iter(re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())), "CPU"))
 
     def capture(self, schedule: Schedule, run: Callable[[], object]) -> Callable[[], object]:
         return run

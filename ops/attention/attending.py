@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from atb_py.errors import expect
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Lowering, Op, wide
+from atb_py.ops.base.op import Op, wide
 from atb_py.tiling.attention.attention import AttentionTiling, MaskKind
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.view import View

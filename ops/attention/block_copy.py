@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Lowering, Op
+from atb_py.ops.base.op import Op
 from atb_py.ops.base.param import Binding, Param
 from atb_py.tiling.attention.block_copy import BlockCopyTiling
 from atb_py.tiling.base.spec import TensorSpec

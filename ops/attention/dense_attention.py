@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.attention.attending import Attending
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Lowering
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.view import View
 

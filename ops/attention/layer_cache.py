@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Lowering, Op
+from atb_py.ops.base.op import Op
 from atb_py.tiling.attention.layer_cache import LayerCacheTiling
 from atb_py.tiling.base.spec import DType, TensorSpec
 

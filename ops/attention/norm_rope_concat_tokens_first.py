@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from atb_py.ops.base.op import Lowering
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.norm_rope_concat import NormRopeConcat
 from atb_py.tiling.base.spec import TensorSpec
 

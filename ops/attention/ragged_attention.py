@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.attention.attending import Attending, check_ragged_mask, mask_of, ragged_mask
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Lowering, wide
+from atb_py.ops.base.op import wide
 from atb_py.tiling.base.spec import TensorSpec
 
 

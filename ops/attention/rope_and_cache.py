@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.attention.rope import table_rows
-from atb_py.ops.base.op import Lowering, Op
+from atb_py.ops.base.op import Op
 from atb_py.tiling.attention.rope import RopeTiling
 from atb_py.tiling.base.spec import TensorSpec
 

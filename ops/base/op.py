@@ -1,37 +1,15 @@
 """What an operation declares. Ops are immutable and comparable; users meet them through Params and unit calls."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol, overload
+from typing import Any, ClassVar, Protocol
 
 import torch
 
+from atb_py.kernels.lowering import Lowering
 from atb_py.tiling.base.spec import DType, Shape, TensorSpec
 from atb_py.tiling.base.struct import Tiling
 from atb_py.tiling.base.view import View
-
-
-class Lowering(Protocol):
-    """Handed to `Op.lower`. Whatever must copy a tensor adds the launch that does so."""
-
-    def launch(self, tiling: Tiling) -> None:
-        """Adds a kernel launch. The tiling's tensors are views."""
-
-    def call(self, name: str, function: Callable[..., object], *operands: View | None) -> None:
-        """Adds a Python call, which gets the operands as torch tensors."""
-
-    def temporary(self, spec: TensorSpec) -> View: ...
-
-    def copy(self, x: View, out: View) -> None: ...
-
-    def reshape(self, x: View, *shape: int) -> View: ...
-
-    @overload
-    def rows(self, x: View, *shape: int) -> View: ...
-    @overload
-    def rows(self, x: View | None, *shape: int) -> View | None: ...
-    def rows(self, x: View | None, *shape: int) -> View | None:
-        """`x`, reshaped if a shape is given, with a unit stride along its last axis."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from atb_py.kernels.devices import backend_for
 from atb_py.ops.base.enums import AclDataType, CommMode
 from atb_py.ops.base.param import Binding, Choice
 from atb_py.ops.collectives.collective import Collective, CollectiveParam, Communicator, check_reduction, combine
@@ -43,7 +44,7 @@ class AllReduce(Collective):
     reduction: str = "sum"
 
     def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
-        if x.is_cpu:
+        if backend_for(x.device).reduces_in_order:
             return [combine(self.ranks.gather(x), self.reduction)]
         total = x.clone(memory_format=torch.contiguous_format)
         op = getattr(dist.ReduceOp, "PRODUCT" if self.reduction == "prod" else self.reduction.upper())

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from atb_py.errors import expect
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Lowering, Op, wide
+from atb_py.ops.base.op import Op, wide
 from atb_py.ops.base.param import Binding, Choice, Param, unsupported
 from atb_py.ops.elementwise.elementwise import Elementwise, constant, plain
 from atb_py.tiling.base.spec import TensorSpec

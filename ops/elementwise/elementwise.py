@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
+from atb_py.kernels.lowering import Lowering
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Lowering, Op
+from atb_py.ops.base.op import Op
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.view import View
 from atb_py.tiling.elementwise.elementwise import ElementwiseTiling, Instruction, Opcode

@@ -6,8 +6,9 @@ import torch
 from pydantic import Field
 
 from atb_py.errors import expect
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Lowering, Op
+from atb_py.ops.base.op import Op
 from atb_py.ops.base.param import Binding, Param
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.view import View

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from atb_py.errors import expect
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Composed, Emitter, Lowering, Op, Value, wide
+from atb_py.ops.base.op import Composed, Emitter, Op, Value, wide
 from atb_py.ops.experts.weighted_sum import WeightedSum
 from atb_py.ops.linear.quantize import Quantizing
 from atb_py.tiling.base.spec import DType, TensorSpec

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from atb_py.errors import expect
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Lowering, Op
+from atb_py.ops.base.op import Op
 from atb_py.tiling.base.spec import DType, Shape, TensorSpec
 from atb_py.tiling.base.view import View
 from atb_py.tiling.linear.int8_linear import MAX_DEPTH, Int8LinearTiling

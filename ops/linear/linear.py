@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from atb_py.errors import expect
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.enums import AclDataType, dtype_of
-from atb_py.ops.base.op import Composed, Emitter, Lowering, Op, Value, wide
+from atb_py.ops.base.op import Composed, Emitter, Op, Value, wide
 from atb_py.ops.base.param import Binding, Choice, Param, present, unsupported
 from atb_py.ops.linear.int8_linear import Int8Linear
 from atb_py.ops.movement.transpose import Transpose

@@ -3,7 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from atb_py.ops.base.op import Lowering, Op
+from atb_py.kernels.lowering import Lowering
+from atb_py.ops.base.op import Op
 from atb_py.ops.linear.quantize import Quantizing
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.view import View

@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 
 from atb_py.errors import expect
-from atb_py.ops.base.op import Lowering, Op
+from atb_py.kernels.lowering import Lowering
+from atb_py.ops.base.op import Op
 from atb_py.tiling.base.spec import Q16_GROUP, Q16_GROUP_BYTES, DType, Shape, TensorSpec
 from atb_py.tiling.base.view import View
 from atb_py.tiling.linear.quantize import QuantizeTiling

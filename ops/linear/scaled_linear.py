@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from atb_py.ops.base.op import Lowering, Op
+from atb_py.kernels.lowering import Lowering
+from atb_py.ops.base.op import Op
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.linear.linear import LinearTiling
 

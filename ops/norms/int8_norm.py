@@ -7,10 +7,11 @@ from typing import Any, Literal
 import torch
 
 from atb_py.errors import expect
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.enums import DynamicQuantType, QuantType
 from atb_py.ops.base.heads import statistics
-from atb_py.ops.base.op import Lowering, Op, wide
+from atb_py.ops.base.op import Op, wide
 from atb_py.ops.base.param import Binding, unsupported
 from atb_py.ops.norms.to_int8 import by_row_peak, to_int8
 from atb_py.tiling.base.heads import NormKind

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 import torch
 from pydantic import Field
 
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.enums import DynamicQuantType, QuantType
 from atb_py.ops.base.heads import statistics
-from atb_py.ops.base.op import Lowering, wide
+from atb_py.ops.base.op import wide
 from atb_py.ops.base.param import Binding, Choice, Fields, Param, present, unsupported
 from atb_py.ops.linear.quantize import Quantizing
 from atb_py.ops.norms.int8_norm import Int8Norm, bind_int8_norm, wants_int8

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from atb_py.errors import expect
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Composed, Emitter, Lowering, Op, Value, wide
+from atb_py.ops.base.op import Composed, Emitter, Op, Value, wide
 from atb_py.ops.elementwise.elementwise import Elementwise, plain
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.view import View

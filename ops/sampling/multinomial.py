@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from atb_py.errors import expect
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Composed, Emitter, Lowering, Op, Value
+from atb_py.ops.base.op import Composed, Emitter, Op, Value
 from atb_py.ops.base.param import Binding, Param
 from atb_py.ops.movement.reshape import Reshape
 from atb_py.ops.sampling.uniforms import check_seeds, draw

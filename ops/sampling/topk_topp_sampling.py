@@ -7,8 +7,9 @@ import torch
 from pydantic import Field
 
 from atb_py.errors import expect
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Composed, Emitter, Lowering, Op, Value
+from atb_py.ops.base.op import Composed, Emitter, Op, Value
 from atb_py.ops.base.param import Binding, Choice, Param, unsupported
 from atb_py.ops.sampling.uniforms import Uniforms, check_seeds, draw
 from atb_py.tiling.base.spec import DType, TensorSpec

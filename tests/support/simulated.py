@@ -38,6 +38,7 @@ class Graph:
 
 class SimulatedVendor(Vendor):
     triton_advice = "install Triton"
+    collectives = "gloo"
 
     def __init__(self, monkeypatch):
         self.graphs, self.capturing, stream, run = [], None, Stream(), DeviceExecutable.run
@@ -45,6 +46,8 @@ class SimulatedVendor(Vendor):
             Stream=Stream,
             current_stream=lambda: stream,
             device=contextlib.nullcontext,
+            get_device_name=lambda _: "a simulation",
+            mem_get_info=lambda _: (1 << 30, 1 << 30),
             graph=self._capture,
             is_current_stream_capturing=lambda: self.capturing is not None,
         )

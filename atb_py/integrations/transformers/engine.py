@@ -14,6 +14,7 @@ from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.passes import Options
 from atb_py.integrations.stamps import stamp
 from atb_py.integrations.transformers.cache import PADDING, Pages
+from atb_py.kernels.devices import backend_for
 from atb_py.models.checkpoints.config import ModelConfig
 from atb_py.models.decoder import VARYING, Batch, Decoder
 from atb_py.tiling.base.platform import power_of_two
@@ -136,7 +137,7 @@ def _check_rope(rotary: Any, config: ModelConfig) -> None:
 def _narrowest(model: Any) -> torch.dtype:
     """Most fp32 models were widened from a bf16 checkpoint. Packed as bf16 they lose nothing, in half the bytes."""
     dtype: torch.dtype = model.dtype
-    if dtype != torch.float32 or model.device.type != "cpu":
+    if dtype != torch.float32 or backend_for(model.device).activation_dtype(torch.bfloat16) != dtype:
         return dtype
     matrices = (weight.detach() for weight in model.parameters() if weight.dim() > 1)
     return torch.bfloat16 if all(torch.equal(weight, weight.bfloat16().float()) for weight in matrices) else dtype

@@ -1,7 +1,6 @@
 """LLM's own KV memory: blocks that sequences borrow."""
 
 import heapq
-import os
 import threading
 from typing import Any
 
@@ -25,7 +24,7 @@ class KVPool:
         self, spec: KVSpec, device: torch.device, context_length: int, size: int | None, ranks: Ranks = _ALONE
     ) -> None:
         self.block_bytes = BLOCK_SIZE * spec.bytes_per_token
-        memory = _memory_size(device)
+        memory = backend_for(device).memory_size()
         if size is None:
             size = min(_DEFAULT_SEQUENCES * blocks_for(context_length) * self.block_bytes, memory // 4)
         wanted = f"an int from {self.block_bytes} (one block) to {memory} (the device's memory)"
@@ -51,10 +50,3 @@ class KVPool:
 
 def blocks_for(tokens: int) -> int:
     return ceil_div(tokens, BLOCK_SIZE)
-
-
-def _memory_size(device: torch.device) -> int:
-    if device.type == "cpu":
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    free: int = torch.get_device_module(device).mem_get_info(device)[0]
-    return free

@@ -16,15 +16,15 @@ _ALIGNED = 4  # int32 values in 16 bytes: Triton compiles anew for a pointer tha
 class Stepper:
     def __init__(self, decoder: Decoder, kv: KVMemory) -> None:
         self.decoder, self._kv = decoder, kv
-        self._on_accelerator = backend_for(decoder.device).vendor is not None
+        self._replays = backend_for(decoder.device).replays
         self._buckets: dict[tuple[int, int], _Bucket] = {}
         self._lock = threading.Lock()  # a bucket has one set of tensors
 
     def __call__(self, batch: Batch) -> torch.Tensor:
         """Takes an int32 batch on the CPU, and gives the logits there, in fp32."""
         sequences, width = batch.block_table.shape
-        if not self._on_accelerator or len(batch.token_ids) > sequences:
-            if self._on_accelerator:
+        if not self._replays or len(batch.token_ids) > sequences:
+            if self._replays:
                 batch = Batch(*(tensor.to(self.decoder.device) for tensor in batch))
             logits: torch.Tensor = self.decoder.step(batch, self._kv)
             return logits.float().cpu()

@@ -1,11 +1,10 @@
 """Lowers a matrix product for an accelerator: a call of the vendor's library, and our kernels around it."""
 
 from atb_py.kernels.accelerator.vendor import Vendor
-from atb_py.ops.base.op import Lowering
-from atb_py.ops.elementwise.elementwise import plain
+from atb_py.kernels.lowering import Lowering
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.view import View
-from atb_py.tiling.elementwise.elementwise import Opcode
+from atb_py.tiling.elementwise.elementwise import ElementwiseTiling, Instruction, Opcode
 from atb_py.tiling.elementwise.swiglu import SwigluTiling
 from atb_py.tiling.linear.linear import LinearTiling
 
@@ -51,5 +50,6 @@ def _like(emit: Lowering, view: View, dtype: DType) -> View:
 
 
 def _combine(emit: Lowering, opcode: Opcode, a: View, b: View, out: View) -> View:
-    plain(opcode, out.dtype).lower(emit, a, b, out)
+    inputs = a.expand(out.shape), b.expand(out.shape)
+    emit.launch(ElementwiseTiling(out=out, inputs=inputs, program=(Instruction(opcode, 0, 1),), integers=False))
     return out

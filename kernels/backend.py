@@ -1,0 +1,71 @@
+"""A Backend answers every question about one device, so that nothing above it compares a device's name."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
+import torch
+
+from atb_py.kernels.lowering import Lowering
+from atb_py.kernels.schedule import Executable, Schedule
+from atb_py.tiling.base.platform import Platform
+from atb_py.tiling.base.spec import Shape
+from atb_py.tiling.base.struct import Tiling
+
+
+class Backend(ABC):
+    device: torch.device
+    description: str
+    packs_weights: bool  # its products are kernels of ours, with their own layouts; if not, they are a library's
+    knows_every_mode: bool  # a kernel that exists takes any launch, so that `supports` need not be asked ahead
+    replays: bool  # `capture` makes device graphs, which repay keeping the shapes fixed
+    collectives: str  # torch.distributed's name for the library that exchanges its tensors
+    reduces_in_order: bool  # sums over ranks go in rank order, which keeps a row's bits apart from its batch
+
+    # What it can run.
+
+    @abstractmethod
+    def has_kernel(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def supports(self, tiling: Tiling) -> bool:
+        """Whether the kernel knows this launch's mode and dtypes."""
+
+    @abstractmethod
+    def expand(self, tiling: Tiling, emit: Lowering) -> bool:
+        """Emits other launches in place of this one, if that is how the device runs it."""
+
+    @abstractmethod
+    def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
+        """What a model's activations are best kept in."""
+
+    # How a plan is launched.
+
+    @abstractmethod
+    def platform(self) -> Platform: ...
+
+    @abstractmethod
+    def tile(self, tiling: Tiling, platform: Platform) -> Tiling: ...
+
+    @abstractmethod
+    def prepare(self, schedule: Schedule) -> Executable: ...
+
+    @abstractmethod
+    def capture(self, schedule: Schedule, run: Callable[[], object]) -> Callable[[], object]:
+        """The cheapest way to repeat `run`, a call of this schedule on fixed tensors that has been made once."""
+
+    # The device itself.
+
+    @abstractmethod
+    def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor: ...
+
+    @abstractmethod
+    def memory_size(self) -> int:
+        """The bytes that a new allocation could take at most."""
+
+    @abstractmethod
+    def claim(self, local_rank: int) -> None:
+        """Gives this process the device of its rank, where a host has several of this kind."""
+
+    @abstractmethod
+    def hardware(self) -> str:
+        """The maker's name for it."""
