@@ -6,9 +6,6 @@ from pathlib import Path
 from atb_py.errors import expect
 from atb_py.kernels.cpu import _native
 
-# Compiled, but never yet run against the case list: used only when ATB_CPU_ISA asks for it.
-_UNPROVEN = frozenset({"avx512"})
-
 
 def _library(isa: str) -> Path:
     return Path(_native.__file__).with_name(f"libkernels_{isa}.so")
@@ -21,7 +18,7 @@ def available() -> list[str]:
 
 def chosen() -> str:
     choices = available()
-    isa = os.environ.get("ATB_CPU_ISA", "").lower() or [c for c in choices if c not in _UNPROVEN][-1]
+    isa = os.environ.get("ATB_CPU_ISA", "").lower() or choices[-1]
     expect(isa in choices, "ATB_CPU_ISA", f"one of {', '.join(choices)} on this CPU", repr(isa))
     return isa
 
