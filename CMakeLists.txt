@@ -20,11 +20,12 @@ execute_process(
   OUTPUT_VARIABLE XSIMD_INCLUDE OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
 # Tiling structs are declared in Python. Unchanged headers keep their dates, so only changed kernels rebuild.
+# Without site-packages (-S), no installed atb-py can stand in for these sources.
 set(GENERATED ${PROJECT_BINARY_DIR}/generated)
 file(GLOB_RECURSE TILINGS CONFIGURE_DEPENDS tiling/*.py)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${TILINGS})
 execute_process(
-  COMMAND ${Python_EXECUTABLE} -B cmake/tiling_headers.py ${GENERATED}/tiling
+  COMMAND ${Python_EXECUTABLE} -B -S cmake/tiling_headers.py ${GENERATED}/tiling
   WORKING_DIRECTORY ${PROJECT_SOURCE_DIR} COMMAND_ERROR_IS_FATAL ANY)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Annotated, Self
 
 from atb_py.tiling.base.heads import HeadNorm
-from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import RangeTiling
+from atb_py.tiling.base.struct import RangeTiling, Scratch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,10 +25,14 @@ class NormRopeConcatTiling(RangeTiling):
     encoder_norm: HeadNorm
     rotary_chunk: int  # values in each half of a rotated pair of chunks: 1 interleaves
     encoder_first: bool
-    token_size: int = 0
+    token_buffer: Scratch.Float = 0
+    weight_buffer: Scratch.Float = 0
+    bias_buffer: Scratch.Float = 0
+    sin_buffer: Scratch.Float = 0
+    cos_buffer: Scratch.Float = 0
 
     def tile(self, platform: Platform) -> Self:
         tokens = sum(out.shape[0] * out.shape[2] for out in self.outputs)
         size = max(out.shape[1] * out.shape[3] for out in self.outputs)
-        scratch = scratch_bytes(*[size] * 5)  # the token, weight, bias, sin, cos
-        return self.split(platform, tokens, size, token_size=size, scratch=scratch)
+        buffers = dict.fromkeys(["token_buffer", "weight_buffer", "bias_buffer", "sin_buffer", "cos_buffer"], size)
+        return self.split(platform, tokens, size, **buffers)

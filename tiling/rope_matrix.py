@@ -4,9 +4,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from atb_py.tiling.base.panels import PANEL, TILE_ROWS
-from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, round_up, scratch_bytes
+from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, round_up
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import RangeTiling
+from atb_py.tiling.base.struct import RangeTiling, Scratch
+
+_WINDOW_BYTES = 192  # the kernel's Window, with the widest vectors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,13 +19,30 @@ class RopeMatrixTiling(RangeTiling):
     cos: TensorSpec
     out: TensorSpec
     tile_rows: int = 0
+    x_buffer: Scratch.Float = 0  # TILE_ROWS rows of x
+    turned_buffer: Scratch.Float = 0  # the same rows of x @ y
+    sin_buffer: Scratch.Float = 0
+    cos_buffer: Scratch.Float = 0
+    y_panels: Scratch.Float = 0
+    sources: Scratch.Int32 = 0  # this and the next two, if y is a signed permutation
+    signs: Scratch.Float = 0
+    windows: Scratch.Byte = 0
 
     def tile(self, platform: Platform) -> Self:
         batch, heads, positions, width = self.x.shape
         padded = round_up(width, PANEL)
         rows = even_pieces(positions, platform.local_bytes // (64 * max(padded, 1)), multiple=TILE_ROWS)
-        tiles = [TILE_ROWS * padded] * 2 + [rows * padded] * 2  # x, x @ y, sin, cos
-        shuffle = [width, width, 48 * padded]  # sources, signs, and at worst a window for each column
-        scratch = scratch_bytes(*tiles, width * padded, *shuffle)
-        items = batch * heads * ceil_div(positions, rows)
-        return self.split(platform, items, rows * width, tile_rows=rows, scratch=scratch)
+        return self.split(
+            platform,
+            batch * heads * ceil_div(positions, rows),
+            rows * width,
+            tile_rows=rows,
+            x_buffer=TILE_ROWS * padded,
+            turned_buffer=TILE_ROWS * padded,
+            sin_buffer=rows * padded,
+            cos_buffer=rows * padded,
+            y_panels=width * padded,
+            sources=width,
+            signs=width,
+            windows=padded * _WINDOW_BYTES,  # at worst one for each column
+        )

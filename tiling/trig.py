@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import RangeTiling
+from atb_py.tiling.base.struct import RangeTiling, Scratch
 
 _TILE = 2048
 
@@ -17,7 +17,7 @@ class TrigTiling(RangeTiling):
     cos: TensorSpec
     tan: TensorSpec | None
     tile_size: int = 0
+    unwanted: Scratch.Float = 0  # takes tan, if it is absent
 
     def tile(self, platform: Platform) -> Self:
-        scratch = scratch_bytes(_TILE)
-        return self.split(platform, self.x.numel, 8, multiple=64, tile_size=_TILE, scratch=scratch)
+        return self.split(platform, self.x.numel, 8, multiple=64, tile_size=_TILE, unwanted=_TILE)

@@ -11,10 +11,6 @@ struct NormRopeConcat : NormRopeConcatArguments {
   static constexpr int kValue = 2, kEncoder = 3;
   static constexpr int64_t kTogether = 8;  // heads whose square roots are under way at once
 
-  struct Buffers {
-    float *token, *weight, *bias, *sin, *cos;
-  };
-
   // The tokens of one stream and one batch entry that a block takes.
   struct Run {
     int64_t output;
@@ -23,8 +19,6 @@ struct NormRopeConcat : NormRopeConcatArguments {
   };
 
   void run(Block block) const {
-    const auto array = [&] { return block.take(token_size); };
-    const Buffers buffers{array(), array(), array(), array(), array()};
     const auto mine = block.items(tiling);
     int64_t first = mine.front(), end = mine.back() + 1;  // counted from the stream at hand
     for (int64_t output = 0; output < outputs.size; ++output) {
@@ -33,7 +27,7 @@ struct NormRopeConcat : NormRopeConcatArguments {
         for (const bool encoder : {encoder_first, !encoder_first}) {
           const int64_t length = streams[output + kEncoder * encoder].size(1);
           const Run run{output, encoder, batch, std::max<int64_t>(first, 0), std::min(end, length), position};
-          if (run.first < run.end) output == kValue ? move(run) : prepare(run, buffers);
+          if (run.first < run.end) output == kValue ? move(run) : prepare(run);
           first -= length, end -= length, position += length;
         }
       }
@@ -52,28 +46,28 @@ struct NormRopeConcat : NormRopeConcatArguments {
     }
   }
 
-  void prepare(const Run& run, const Buffers& buffers) const {
+  void prepare(const Run& run) const {
     const Tensor in = streams[run.output + kEncoder * run.encoder], out = outputs[run.output];
     const int64_t heads = in.size(2), width = in.size(3), which = run.output + 2 * run.encoder;
     const HeadNorm& how = run.encoder ? encoder_norm : norm;
     const int64_t span = how.across_heads ? heads * width : width, spans = how.across_heads ? 1 : heads;
     const Tensor mean = means[which], rstd = rstds[which];
-    const float* const weight = widen(weights[which].row(), span, buffers.weight);
-    const float* const bias = widen(biases[which].row(), span, buffers.bias);
+    const float* const weight = widen(weights[which].row(), span, weight_buffer);
+    const float* const bias = widen(biases[which].row(), span, bias_buffer);
 
     for (int64_t t = run.first; t < run.end; ++t) {
       const int64_t position = run.first_position + t;
-      const Rotation rotation = rotation_at(position, buffers);
+      const Rotation rotation = rotation_at(position);
       visit(in.row(run.batch, t), [&]<class T>(T* token) ATB_FORMULA {
         for (int64_t h = 0; h < heads; ++h) {
           const T* const head = token + h * in.stride(2);
           prefetch(in.row(run.batch, t + 1, h), t + 1 < run.end ? width : 0);
-          write(buffers.token + h * width, width, [=](auto at) ATB_FORMULA { return at(head); });
+          write(token_buffer + h * width, width, [=](auto at) ATB_FORMULA { return at(head); });
         }
         for (int64_t first = 0; first < spans && how.kind != NormKind::NONE; first += kTogether) {
           Statistics stats[kTogether];
           const int64_t count = std::min(kTogether, spans - first);
-          float* const values = buffers.token + first * span;
+          float* const values = token_buffer + first * span;
           for (int64_t s = 0; s < count; ++s) stats[s] = statistics(how.kind, values + s * span, span, how.eps);
           for (int64_t s = 0; s < count; ++s) {
             normalize(values + s * span, values + s * span, span, stats[s], weight, bias);
@@ -84,17 +78,17 @@ struct NormRopeConcat : NormRopeConcatArguments {
         }
         for (int64_t h = 0; h < heads; ++h) {
           prefetch(out.row(run.batch, h, position + 1), width);
-          rotate(out.row(run.batch, h, position).as<T>(), buffers.token + h * width, width, rotation);
+          rotate(out.row(run.batch, h, position).as<T>(), token_buffer + h * width, width, rotation);
         }
       });
     }
   }
 
   // Positions past the end of the tables are not rotated.
-  Rotation rotation_at(int64_t position, const Buffers& buffers) const {
+  Rotation rotation_at(int64_t position) const {
     if (position >= cos.size(0)) return {nullptr, nullptr, 0, 1};
     const int64_t width = cos.size(1);
-    return {widen(cos.row(position), width, buffers.cos), widen(sin.row(position), width, buffers.sin), width,
+    return {widen(cos.row(position), width, cos_buffer), widen(sin.row(position), width, sin_buffer), width,
             rotary_chunk};
   }
 };

@@ -9,11 +9,8 @@ namespace {
 // x @ y for a signed permutation y. Each vector of the result is picked from windows of x, usually from one.
 class Shuffle {
  public:
-  Shuffle(Block& block, int64_t width)
-      : width_(width),
-        sources_(block.take<int32_t>(width)),
-        signs_(block.take(width)),
-        windows_(block.take<Window>(round_up(width, kLanes))) {}
+  Shuffle(int64_t width, int32_t* sources, float* signs, std::byte* windows)
+      : width_(width), sources_(sources), signs_(signs), windows_(reinterpret_cast<Window*>(windows)) {}
 
   // False unless every column of y has a single 1 or -1, and zeros elsewhere.
   bool adopt(const float* panels) {
@@ -56,6 +53,7 @@ class Shuffle {
     int64_t source, target;
     bool first;
   };
+  static_assert(sizeof(Window) <= 192, "the tiling leaves no more room for one");
 
   void add_windows(int64_t target) {
     const int64_t n = std::min(kLanes, width_ - target), last_start = round_up(width_, kLanes) - kLanes;
@@ -91,10 +89,9 @@ struct RopeMatrix : RopeMatrixArguments {
   };
 
   void run(Block block) const {
-    float *const values = block.take(kTileRows * padded), *const turned = block.take(kTileRows * padded);
-    Table sines{block.take(tile_rows * padded)}, cosines{block.take(tile_rows * padded)};
-    float* const panels = pack_y(block.take(width * padded));
-    Shuffle shuffle(block, width);
+    Table sines{sin_buffer}, cosines{cos_buffer};
+    float* const panels = pack_y(y_panels);
+    Shuffle shuffle(width, sources, signs, windows);
     const bool is_shuffle = shuffle.adopt(panels);
 
     const int64_t heads = x.size(1), tiles = ceil_div(x.size(2), tile_rows);
@@ -109,15 +106,15 @@ struct RopeMatrix : RopeMatrixArguments {
         for (int64_t i = 0; i < count; ++i) {
           const int64_t later = r + i + 2 * kTileRows;
           prefetch(later < rows ? x.row(b, h, first + later) : x.row(b, h + 1, first + later - rows), width);
-          widen_into(values + i * padded, x.row(b, h, first + r + i), width);
+          widen_into(x_buffer + i * padded, x.row(b, h, first + r + i), width);
         }
-        if (is_shuffle) shuffle.apply(turned, values, padded);
+        if (is_shuffle) shuffle.apply(turned_buffer, x_buffer, padded);
         for (int64_t column = 0; column < width && !is_shuffle; column += kPanel) {
-          multiply(Operand::floats(values, padded, count, width), Panel::packed(as_row(panels + column * width)),
-                   {turned + column, padded, false});
+          multiply(Operand::floats(x_buffer, padded, count, width), Panel::packed(as_row(panels + column * width)),
+                   {turned_buffer + column, padded, false});
         }
         for (int64_t i = 0; i < count; ++i) {
-          const float *const straight = values + i * padded, *const across = turned + i * padded;
+          const float *const straight = x_buffer + i * padded, *const across = turned_buffer + i * padded;
           const float *const s = sines.values + (r + i) * padded, *const c = cosines.values + (r + i) * padded;
           prefetch(out.row(b, h, first + r + i + kTileRows), width);
           write(out.row(b, h, first + r + i), width,

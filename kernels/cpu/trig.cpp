@@ -8,7 +8,6 @@ namespace {
 
 struct Trig : TrigArguments {
   void run(Block block) const {
-    float* const unwanted = block.take(tile_size);
     block.for_pieces(tiling, items, tile_size, [&](int64_t, int64_t first, int64_t n) {
       visit(x.row(first), [&]<class T>(T* angles) {
         T *const sines = sin.row(first).as<T>(), *const cosines = cos.row(first).as<T>();

@@ -100,7 +100,7 @@ Fault audit(const Task& task, std::deque<Memory>& regions, const std::vector<voi
     std::deque<Ledger> ledgers(regions.begin(), regions.end());
     for (int64_t block = 0; block < blocks; ++block) {
       scratch.poison();
-      phase({task.tiling.data(), pointers.data(), block, scratch.data, workspace.data});
+      phase({task.tiling.data(), pointers.data(), block, /*previous=*/-1, scratch.data, workspace.data});
       for (Ledger& ledger : ledgers) {
         if (!ledger.collect()) return {"blocks", block, block, "one writer for each byte"};
       }

@@ -9,9 +9,9 @@ from enum import IntEnum
 from typing import Self
 
 from atb_py.tiling.base.panels import PANEL
-from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, round_up, scratch_bytes
+from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, round_up
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import OptionalIndices, Tiling
+from atb_py.tiling.base.struct import OptionalIndices, Scratch, Tiling
 
 _CHUNK = 128
 _MAX_ROWS = 96  # tokens times query heads in one block: enough to repay the transposing of a chunk's keys
@@ -57,6 +57,14 @@ class AttentionTiling(Tiling):
     block_tokens: int = 0
     splits: int = 0  # blocks that share one run of tokens by chunk; above 1, finish blocks merge their work
     max_chunks: int = 0
+    query_buffer: Scratch.Float = 0
+    score_buffer: Scratch.Float = 0
+    merged_state: Scratch.Float = 0  # of the chunks so far
+    chunk_state: Scratch.Float = 0
+    key_panel: Scratch.Float = 0
+    value_buffer: Scratch.Float = 0
+    widened_keys: Scratch.Float = 0  # of an int8 cache
+    mask_buffer: Scratch.Float = 0
 
     def tile(self, platform: Platform) -> Self:
         batch, tokens, heads, width = self.q.shape
@@ -73,7 +81,6 @@ class AttentionTiling(Tiling):
 
         rows, padded = block_tokens * group, round_up(value_width, PANEL)
         state = rows * (padded + 16)  # a row's weighted values, then its maximum and its total
-        panels = [round_up(width, 2) * PANEL, _CHUNK * padded, PANEL * width if self.k_descale else 0]
         return replace(
             self,
             blocks=runs * splits,
@@ -82,6 +89,13 @@ class AttentionTiling(Tiling):
             block_tokens=block_tokens,
             splits=splits,
             max_chunks=chunks,
-            scratch=scratch_bytes(rows * round_up(width, 2), rows * _CHUNK, state, state, *panels, _CHUNK),
+            query_buffer=rows * round_up(width, 2),
+            score_buffer=rows * _CHUNK,
+            merged_state=state,
+            chunk_state=state,
+            key_panel=round_up(width, 2) * PANEL,
+            value_buffer=_CHUNK * padded,
+            widened_keys=PANEL * width if self.k_descale else 0,
+            mask_buffer=_CHUNK,
             workspace=4 * runs * chunks * state if splits > 1 else 0,
         )

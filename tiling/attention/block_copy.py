@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import Indices, RangeTiling
+from atb_py.tiling.base.struct import Indices, RangeTiling, Scratch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,8 +15,8 @@ class BlockCopyTiling(RangeTiling):
     src: Indices  # [sources]
     dst: Indices  # [destinations]
     cum_sum: Indices  # [sources]
+    sorted: Scratch.Int64 = 0  # the destinations, for the check
 
     def tile(self, platform: Platform) -> Self:
         (count,), (_, lines, heads, width) = self.dst.shape, self.key_cache.shape
-        # The check sorts the destinations.
-        return self.split(platform, count, lines * heads * width // 4, scratch=scratch_bytes(2 * count))
+        return self.split(platform, count, lines * heads * width // 4, sorted=count)

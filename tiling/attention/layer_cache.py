@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import Indices, RangeTiling
+from atb_py.tiling.base.struct import Indices, RangeTiling, Scratch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,8 +21,9 @@ class LayerCacheTiling(RangeTiling):
     tokens: int
     most_queries: int  # of one sequence, as the cache and the mask allow
     most_keys: int
+    buffer: Scratch.Float = 0
 
     def tile(self, platform: Platform) -> Self:
         batch, width = self.table.shape[0], max(self.cache_k.shape[3], self.cache_v.shape[3])
         work = self.tokens * width // max(batch, 1) if self.k else 1
-        return self.split(platform, batch, work, scratch=scratch_bytes(width))
+        return self.split(platform, batch, work, buffer=width)

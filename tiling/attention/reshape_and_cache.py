@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import Indices, RangeTiling
+from atb_py.tiling.base.struct import Indices, RangeTiling, Scratch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,9 +15,10 @@ class ReshapeAndCacheTiling(RangeTiling):
     key_cache: TensorSpec  # [blocks, block size, heads, width]
     value_cache: TensorSpec | None
     slots: Indices  # [tokens]
+    buffer: Scratch.Float = 0
+    sorted_slots: Scratch.Int64 = 0  # for the check
 
     def tile(self, platform: Platform) -> Self:
         tokens, heads, width = self.key.shape
         width = max(width, self.value.shape[2] if self.value else 0)
-        # The check sorts the slots there too.
-        return self.split(platform, tokens, heads * width, scratch=scratch_bytes(max(width, 2 * tokens)))
+        return self.split(platform, tokens, heads * width, buffer=width, sorted_slots=tokens)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import OptionalIndices, RangeTiling
+from atb_py.tiling.base.struct import OptionalIndices, RangeTiling, Scratch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,11 +24,24 @@ class RopeTiling(RangeTiling):
     slots: OptionalIndices = None  # [tokens]
     rotary_chunk: int  # values in each half of a rotated pair of chunks: 1 interleaves
     eps: float = 0.0
+    buffer: Scratch.Float = 0  # one head
+    cos_buffer: Scratch.Float = 0
+    sin_buffer: Scratch.Float = 0
+    q_gamma_buffer: Scratch.Float = 0
+    k_gamma_buffer: Scratch.Float = 0
+    sorted_slots: Scratch.Int64 = 0  # for the check
 
     def tile(self, platform: Platform) -> Self:
         tokens, heads, width = self.q.shape
         heads += self.k.shape[1] if self.k else 0
-        value_width = self.v.shape[2] if self.v else 0
-        # The check sorts the slots there too.
-        scratch = max(scratch_bytes(max(width, value_width), *[width] * 4), scratch_bytes(2 * tokens))
-        return self.split(platform, tokens, heads * width, scratch=scratch)
+        return self.split(
+            platform,
+            tokens,
+            heads * width,
+            buffer=max(width, self.v.shape[2] if self.v else 0),
+            cos_buffer=width,
+            sin_buffer=width,
+            q_gamma_buffer=width,
+            k_gamma_buffer=width,
+            sorted_slots=tokens if self.slots else 0,
+        )

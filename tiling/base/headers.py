@@ -38,14 +38,17 @@ def _definition(kind: Any) -> str:
 
 
 def _arguments(tiling: type[Tiling]) -> str:
-    """The base of the kernel: the tiling's fields by name, each tensor joined with its pointer."""
+    """The base of the kernel: the tiling's fields by name, with pointers for its tensors and its scratch arrays."""
     members, pointer = [], 0
     for field in layout(tiling):
         if field.type is TensorSpec:
             holder, source = ("Tensors", "pointers + %d") if field.capacity else ("Tensor", "pointers[%d]")
             members.append(f"const {holder} {field.name}{{{source % pointer}, tiling.{field.name}}};")
             pointer += field.capacity or 1
-        else:
+        elif field.element:
+            array = f"{field.element.ctype}*"
+            members.append(f"{array} const {field.name} = reinterpret_cast<{array}>(scratch + tiling.{field.name});")
+        elif field.name not in ("scratch", "workspace"):
             reference = "&" if field.capacity or is_dataclass(field.type) else ""
             members.append(f"const {_type(field)}{reference} {field.name} = tiling.{field.name};")
     head = [
@@ -53,6 +56,7 @@ def _arguments(tiling: type[Tiling]) -> str:
         f"static_assert({pointer} <= kMaxOperands);",
         f"const {tiling.__name__}& tiling;",
         "void* const* pointers;",
+        "std::byte* scratch;",
     ]
     body = "".join(f"  {line}\n" for line in head + members)
     return f"struct {tiling.__name__.removesuffix('Tiling')}Arguments {{\n{body}}};"

@@ -7,7 +7,6 @@ from typing import Literal
 _MIN_BLOCK_WORK = 16384
 # Blocks are claimed as cores come free, so a few per core even out their speeds.
 _BLOCKS_PER_CORE = 4
-_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -41,8 +40,3 @@ def even_pieces(total: int, limit: int, *, multiple: int = 1) -> int:
     """The size of the fewest near-equal pieces of `total` that stay within `limit`."""
     total = max(total, 1)
     return round_up(ceil_div(total, ceil_div(total, max(limit, 1))), multiple)
-
-
-def scratch_bytes(*words: int) -> int:
-    """Room for arrays of this many 4-byte words, as `Block::take` hands them out."""
-    return sum(round_up(4 * count, _CACHE_LINE) for count in words)

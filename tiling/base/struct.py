@@ -2,6 +2,7 @@
 
 Each scalar takes one little-endian 8-byte word (a float is fp32, in the low half). A tensor is its dtype,
 its rank, then MAX_RANK sizes and MAX_RANK strides. An array is its length, then room for its capacity.
+A scratch array is its offset, in bytes.
 """
 
 import struct
@@ -9,17 +10,39 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
 from functools import cache
 from itertools import zip_longest
-from typing import Annotated, Any, ClassVar, NamedTuple, Self, get_args, get_origin
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias, get_args, get_origin, get_type_hints
 
-from atb_py.tiling.base.platform import Platform, ceil_div
+from atb_py.tiling.base.platform import Platform, ceil_div, round_up
 from atb_py.tiling.base.spec import MAX_RANK, TensorSpec
 
 WORD = 8
 TENSOR_WORDS = 2 + 2 * MAX_RANK
 
+_CACHE_LINE = 64
+_HEADER = dict.fromkeys(("blocks", "finish_blocks", "scratch", "workspace"), int)  # TilingHeader, in runtime/abi.h
+
 # A tensor whose values address memory. The kernel's check reads it before the launch.
 Indices = Annotated[TensorSpec, "indices"]
 OptionalIndices = Annotated[TensorSpec | None, "indices"]
+
+
+class Element(NamedTuple):
+    ctype: str
+    size: int
+
+
+class Scratch:
+    """Types for a field that is an array which each core has to itself, and which begins on a cache line.
+
+    `tile` sets the field to the number of elements, and the C++ kernel finds a pointer under the field's name.
+    """
+
+    Float: TypeAlias = Annotated[int, Element("float", 4)]
+    Double: TypeAlias = Annotated[int, Element("double", 8)]
+    Int16: TypeAlias = Annotated[int, Element("int16_t", 2)]
+    Int32: TypeAlias = Annotated[int, Element("int32_t", 4)]
+    Int64: TypeAlias = Annotated[int, Element("int64_t", 8)]
+    Byte: TypeAlias = Annotated[int, Element("std::byte", 1)]
 
 
 class Field(NamedTuple):
@@ -28,6 +51,7 @@ class Field(NamedTuple):
     capacity: int  # 0 unless the field is an array: Annotated[tuple[X, ...], capacity]
     offset: int  # in words
     indices: bool
+    element: Element | None  # of a scratch array
 
 
 class Operand(NamedTuple):
@@ -47,7 +71,6 @@ class Tiling:
 
     blocks: int = 0
     finish_blocks: int = 0  # a second round of blocks, which starts when all of the first have ended
-    scratch: int = 0  # bytes that each core needs to itself
     workspace: int = 0  # bytes that the blocks share
     variant: tuple[tuple[str, Any], ...] = ()  # compiled into an accelerator's kernel, and so not serialized
 
@@ -75,7 +98,16 @@ class Tiling:
         return all(not value if default is MISSING else value == default for value, default in others)
 
     def to_bytes(self) -> bytes:
-        return _serialize(type(self), self)
+        return _serialize_struct(type(self), vars(self) | self._scratch_offsets())
+
+    def _scratch_offsets(self) -> dict[str, int]:
+        """Where each scratch array begins, and under `scratch` where the last ends."""
+        offsets, end = {}, 0
+        for field in layout(type(self)):
+            if field.element:
+                offsets[field.name] = end
+                end += round_up(getattr(self, field.name) * field.element.size, _CACHE_LINE)
+        return offsets | {"scratch": end}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,16 +122,21 @@ class RangeTiling(Tiling):
         return replace(self, items=items, per_block=per_block, blocks=ceil_div(items, per_block), **rest)
 
 
+def _serialized_types(struct_type: Any) -> dict[str, Any]:
+    hints = get_type_hints(struct_type, include_extras=True)
+    declared = {field.name: hints[field.name] for field in fields(struct_type) if field.name != "variant"}
+    return _HEADER | declared if issubclass(struct_type, Tiling) else declared
+
+
 def _layout(struct_type: Any) -> tuple[Field, ...]:
     result, offset = [], 0
-    for field in fields(struct_type):
-        if field.name == "variant":
-            continue
-        kind, note = get_args(field.type) if get_origin(field.type) is Annotated else (field.type, None)
+    for name, hint in _serialized_types(struct_type).items():
+        kind, note = get_args(hint) if get_origin(hint) is Annotated else (hint, None)
         while get_args(kind):  # down to the X of `X | None` and of `tuple[X, ...]`
             kind = get_args(kind)[0]
         capacity = note if isinstance(note, int) else 0
-        result.append(Field(field.name, kind, capacity, offset, note == "indices"))
+        element = note if isinstance(note, Element) else None
+        result.append(Field(name, kind, capacity, offset, note == "indices", element))
         offset += _field_words(result[-1])
     return tuple(result)
 
@@ -131,7 +168,11 @@ def _serialize(kind: Any, value: Any) -> bytes:
         return struct.pack("<f4x", value * float("inf") if abs(value) >= _FLOAT32_MAX else value)
     if issubclass(kind, int):
         return struct.pack("<q", value)
-    return b"".join([_serialize_field(field, getattr(value, field.name)) for field in layout(kind)])
+    return _serialize_struct(kind, vars(value))
+
+
+def _serialize_struct(kind: Any, values: dict[str, Any]) -> bytes:
+    return b"".join([_serialize_field(field, values[field.name]) for field in layout(kind)])
 
 
 def _serialize_field(field: Field, value: Any) -> bytes:

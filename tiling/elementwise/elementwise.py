@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Annotated, Self
 
-from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.strided import merge_axes
-from atb_py.tiling.base.struct import RangeTiling
+from atb_py.tiling.base.struct import RangeTiling, Scratch
 
 MAX_INPUTS = 16
 MAX_INSTRUCTIONS = 128
@@ -66,11 +66,21 @@ class ElementwiseTiling(RangeTiling):
     program: Annotated[tuple[Instruction, ...], MAX_INSTRUCTIONS]
     integers: bool  # registers are int64, not fp32
     tile_size: int = 0
+    register_buffer: Scratch.Byte = 0  # a tile for each register
+    gathered: Scratch.Byte = 0  # a tile of a strided input, before it is widened
 
     def tile(self, platform: Platform) -> Self:
         out, *inputs = merge_axes(self.out, *self.inputs)
         registers = len(inputs) + len(self.program)
         size = max(_L1_WORDS // registers // 64, 1) * 64
-        scratch = scratch_bytes(registers * size * (2 if self.integers else 1), 2 * size)
-        decided = {"out": out, "inputs": tuple(inputs), "tile_size": size, "scratch": scratch}
-        return self.split(platform, out.numel, len(self.program), 64, **decided)
+        return self.split(
+            platform,
+            out.numel,
+            len(self.program),
+            multiple=64,
+            out=out,
+            inputs=tuple(inputs),
+            tile_size=size,
+            register_buffer=registers * size * (8 if self.integers else 4),
+            gathered=8 * size,
+        )

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Annotated, Self
 
-from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import Indices, Tiling
+from atb_py.tiling.base.struct import Indices, Scratch, Tiling
 
 MAX_EXPERTS = 1024
 
@@ -21,6 +21,8 @@ class GatingTiling(Tiling):
     choices: int
     expert_count: int
     kept: Annotated[tuple[int, ...], MAX_EXPERTS]  # ascending
+    counts: Scratch.Int32 = 0
+    next: Scratch.Int32 = 0  # where each expert's next choice goes
 
     def tile(self, platform: Platform) -> Self:
-        return replace(self, blocks=1, scratch=scratch_bytes(self.expert_count, self.expert_count))
+        return replace(self, blocks=1, counts=self.expert_count, next=self.expert_count)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import RangeTiling
+from atb_py.tiling.base.struct import RangeTiling, Scratch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,8 +13,12 @@ class GroupTopkTiling(RangeTiling):
     scores: TensorSpec  # [tokens, groups, experts in a group]
     kept: int  # groups
     counted: int  # scores that add up to a group's
+    buffer: Scratch.Float = 0
+    merits: Scratch.Float = 0
+    rank_keys: Scratch.Int64 = 0
 
     def tile(self, platform: Platform) -> Self:
         tokens, groups, width = self.scores.shape
-        scratch = scratch_bytes(width, groups, 2 * max(groups, width))
-        return self.split(platform, tokens, 32 * groups * width, scratch=scratch)
+        return self.split(
+            platform, tokens, 32 * groups * width, buffer=width, merits=groups, rank_keys=max(groups, width)
+        )

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from atb_py.tiling.base.panels import PANEL, TILE_ROWS
-from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, round_up, scratch_bytes
+from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, round_up
 from atb_py.tiling.base.spec import Q16_GROUP, TensorSpec
-from atb_py.tiling.base.struct import Indices, Tiling
+from atb_py.tiling.base.struct import Indices, Scratch, Tiling
 
 _MAX_SLAB = 768  # as in Linear
 _MAX_GROUPS = 16  # bounds the partial sums, and gives several cores a share of an expert that most tokens chose
@@ -32,7 +32,10 @@ class GroupedLinearTiling(Tiling):
     block_groups: int = 0
     slab: int = 0
     short_slab: int = 0  # for rows that fit one register tile
-    x_words: int = 0
+    choice_buffer: Scratch.Int64 = 0  # a token and a place for each row
+    x_buffer: Scratch.Float = 0
+    all_sums: Scratch.Float = 0
+    panel_buffer: Scratch.Float = 0
 
     def tile(self, platform: Platform) -> Self:
         choices = self.experts.numel
@@ -44,8 +47,6 @@ class GroupedLinearTiling(Tiling):
 
         group_work = max(ceil_div(choices, busy or 1), 4) * self.depth * panels * PANEL // 16
         block_groups = even_pieces(groups, min(platform.share(busy * groups, group_work), _MAX_GROUPS))
-        x_words = max(block_rows * (slab + 16), TILE_ROWS * (short_slab + 16))
-        sums = block_groups * block_rows * panels * PANEL
         return replace(
             self,
             blocks=busy * ceil_div(groups, block_groups),
@@ -53,6 +54,8 @@ class GroupedLinearTiling(Tiling):
             block_groups=block_groups,
             slab=slab,
             short_slab=short_slab,
-            x_words=x_words,
-            scratch=scratch_bytes(4 * block_rows, x_words, sums, 0 if self.packed else slab * PANEL),
+            choice_buffer=2 * block_rows,
+            x_buffer=max(block_rows * (slab + 16), TILE_ROWS * (short_slab + 16)),
+            all_sums=block_groups * block_rows * panels * PANEL,
+            panel_buffer=0 if self.packed else slab * PANEL,
         )

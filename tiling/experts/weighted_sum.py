@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import RangeTiling
+from atb_py.tiling.base.struct import RangeTiling, Scratch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +13,10 @@ class WeightedSumTiling(RangeTiling):
     parts: TensorSpec  # [rows, terms, width]
     weights: TensorSpec  # [rows, terms]
     out: TensorSpec  # [rows, width]
+    weight_buffer: Scratch.Float = 0
+    buffer: Scratch.Float = 0
+    total: Scratch.Float = 0
 
     def tile(self, platform: Platform) -> Self:
         rows, terms, width = self.parts.shape
-        return self.split(platform, rows, terms * width, scratch=scratch_bytes(terms, width, width))
+        return self.split(platform, rows, terms * width, weight_buffer=terms, buffer=width, total=width)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, round_up, scratch_bytes
+from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, round_up
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import Tiling
+from atb_py.tiling.base.struct import Scratch, Tiling
 
 MAX_DEPTH = 2**17 - 1  # one more product of -128 and -128 would overflow int32
 
@@ -28,6 +28,10 @@ class Int8LinearTiling(Tiling):
     block_columns: int = 0
     strip: int = _STRIP
     padded_depth: int = 0  # of a row of x, once it is widened to int16
+    wide_rows: Scratch.Int16 = 0
+    strip_sums: Scratch.Int32 = 0
+    strip_scales: Scratch.Float = 0
+    strip_values: Scratch.Float = 0
 
     def tile(self, platform: Platform) -> Self:
         (batch, rows, depth), columns = self.x.shape, self.out.shape[2]
@@ -42,5 +46,8 @@ class Int8LinearTiling(Tiling):
             block_rows=block_rows,
             block_columns=block_strips * _STRIP,
             padded_depth=padded_depth,
-            scratch=scratch_bytes(block_rows * padded_depth // 2, block_rows * _STRIP, _STRIP, _STRIP),
+            wide_rows=block_rows * padded_depth,
+            strip_sums=block_rows * _STRIP,
+            strip_scales=_STRIP,
+            strip_values=_STRIP,
         )

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from atb_py.tiling.base.panels import PANEL, TILE_ROWS
-from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, scratch_bytes
+from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces
 from atb_py.tiling.base.spec import Q16_GROUP, DType, TensorSpec
-from atb_py.tiling.base.struct import Tiling
+from atb_py.tiling.base.struct import Scratch, Tiling
 
 _MAX_SLAB = 768  # keeps half of a 16-bit panel, the part that a register tile reads, within L1
 _MAX_GROUPS = 16  # bounds the partial sums that wait for the next slab
@@ -32,6 +32,9 @@ class LinearTiling(Tiling):
     block_rows: int = 0
     block_groups: int = 0
     slab: int = 0
+    x_buffer: Scratch.Float = 0
+    all_sums: Scratch.Float = 0
+    panel_buffer: Scratch.Float = 0
 
     def tile(self, platform: Platform) -> Self:
         batch, rows, _ = self.x.shape
@@ -56,7 +59,9 @@ class LinearTiling(Tiling):
             block_rows=block_rows,
             block_groups=block_groups,
             slab=slab,
-            scratch=scratch_bytes(block_rows * (slab + 16), sums, 0 if self.packed else slab * PANEL),
+            x_buffer=block_rows * (slab + 16),
+            all_sums=sums,
+            panel_buffer=0 if self.packed else slab * PANEL,
         )
 
     def _slab(self, rows: int) -> int:

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from atb_py.tiling.base.heads import NormKind
-from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import RangeTiling
+from atb_py.tiling.base.struct import RangeTiling, Scratch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,7 +25,13 @@ class NormTiling(RangeTiling):
     eps: float
     zoom: float = 1.0
     gamma_offset: float = 0.0
+    row_buffer: Scratch.Float = 0
+    residual_buffer: Scratch.Float = 0
+    gamma_buffer: Scratch.Float = 0
+    beta_buffer: Scratch.Float = 0
+    bias_buffer: Scratch.Float = 0
 
     def tile(self, platform: Platform) -> Self:
         rows, width = self.x.shape
-        return self.split(platform, rows, width, scratch=scratch_bytes(*[width] * 5))
+        buffers = ["row_buffer", "residual_buffer", "gamma_buffer", "beta_buffer", "bias_buffer"]
+        return self.split(platform, rows, width, **dict.fromkeys(buffers, width))

@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import RangeTiling
+from atb_py.tiling.base.struct import RangeTiling, Scratch
 
 
 @dataclass(frozen=True, kw_only=True)
 class SoftmaxTiling(RangeTiling):
     x: TensorSpec  # [rows, width]
     out: TensorSpec
+    buffer: Scratch.Float = 0
 
     def tile(self, platform: Platform) -> Self:
         rows, width = self.x.shape
-        return self.split(platform, rows, 4 * width, scratch=scratch_bytes(width))
+        return self.split(platform, rows, 4 * width, buffer=width)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from typing import Self
 
 from atb_py.tiling.base.heads import NormKind
-from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import RangeTiling
+from atb_py.tiling.base.struct import RangeTiling, Scratch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,14 @@ class ToInt8Tiling(RangeTiling):
     eps: float = 0.0
     factor: float = 1.0
     shift: float = 0.0
+    buffer: Scratch.Float = 0
+    residual_buffer: Scratch.Float = 0
+    gamma_buffer: Scratch.Float = 0
+    beta_buffer: Scratch.Float = 0
+    scale_buffer: Scratch.Float = 0
+    offset_buffer: Scratch.Float = 0
 
     def tile(self, platform: Platform) -> Self:
         rows, width = self.x.shape
-        return self.split(platform, rows, 2 * width, scratch=scratch_bytes(*[width] * 6))
+        buffers = ["buffer", "residual_buffer", "gamma_buffer", "beta_buffer", "scale_buffer", "offset_buffer"]
+        return self.split(platform, rows, 2 * width, **dict.fromkeys(buffers, width))

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import RangeTiling
+from atb_py.tiling.base.struct import RangeTiling, Scratch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +13,9 @@ class MultinomialTiling(RangeTiling):
     probs: TensorSpec  # [batch, vocabulary]
     uniform: TensorSpec  # fp32 [batch, samples]
     out: TensorSpec  # int32 [batch, samples]
+    buffer: Scratch.Float = 0
+    sums: Scratch.Double = 0
 
     def tile(self, platform: Platform) -> Self:
         batch, width = self.probs.shape
-        return self.split(platform, batch, 8 * width, scratch=scratch_bytes(width, 2 * width))
+        return self.split(platform, batch, 8 * width, buffer=width, sums=width)

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform, scratch_bytes
+from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import RangeTiling
+from atb_py.tiling.base.struct import RangeTiling, Scratch
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +13,10 @@ class SortTiling(RangeTiling):
     x: TensorSpec  # [rows, width]
     values: TensorSpec  # [rows, count]
     indices: TensorSpec  # int32, like values
+    buffer: Scratch.Float = 0
+    rank_keys: Scratch.Int64 = 0
+    best: Scratch.Float = 0
 
     def tile(self, platform: Platform) -> Self:
         (rows, width), count = self.x.shape, self.values.shape[1]
-        return self.split(platform, rows, width + 256 * count, scratch=scratch_bytes(width, 2 * width, count))
+        return self.split(platform, rows, width + 256 * count, buffer=width, rank_keys=width, best=count)

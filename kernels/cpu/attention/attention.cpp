@@ -36,10 +36,6 @@ struct Attention : Sequences {
   const int64_t kv_heads = k.size(2), group = q.size(2) / kv_heads;
   const int64_t state_size = block_tokens * group * Partial::stride(padded);
 
-  struct Buffers {
-    float *queries, *scores, *merged, *partial, *keys, *values, *widened, *mask;
-  };
-
   // Some queries of one sequence, for one KV head. Row r is head r % group of query r / group.
   struct Work {
     Sequence sequence;
@@ -50,39 +46,25 @@ struct Attention : Sequences {
 
   void run(Block block) const {
     const int64_t run_index = block.index / splits, split = block.index % splits;
-    const Buffers buffers = take_buffers(block);
     for_work(run_index, [&](const Work& work) {
-      load_queries(work, buffers.queries);
+      load_queries(work, query_buffer);
       if (splits == 1) {
-        return merge_and_store(work, buffers.merged, [&](int64_t c) {
-          attend(work, c, buffers, buffers.partial);
-          return buffers.partial;
+        return merge_and_store(work, merged_state, [&](int64_t c) {
+          attend(work, c, chunk_state);
+          return chunk_state;
         });
       }
       const auto boundary = [&](int64_t i) { return work.chunks.begin + work.chunks.size() * i / splits; };
       for (int64_t c = boundary(split); c < boundary(split + 1); ++c) {
-        attend(work, c, buffers, shared_partial(block, run_index, c));
+        attend(work, c, shared_partial(block, run_index, c));
       }
     });
   }
 
   void finish(Block block) const {
-    float* const merged = block.take(state_size);
     for_work(block.index, [&](const Work& work) {
-      merge_and_store(work, merged, [&](int64_t c) { return shared_partial(block, block.index, c); });
+      merge_and_store(work, merged_state, [&](int64_t c) { return shared_partial(block, block.index, c); });
     });
-  }
-
-  Buffers take_buffers(Block& block) const {
-    const int64_t rows = block_tokens * group;
-    return {block.take(rows * even_width),
-            block.take(rows * chunk),
-            block.take(state_size),
-            block.take(state_size),
-            block.take(even_width * kPanel),
-            block.take(chunk * padded),
-            block.take(k_descale ? kPanel * width : 0),
-            block.take(chunk)};
   }
 
   float* shared_partial(const Block& block, int64_t run_index, int64_t c) const {
@@ -147,19 +129,19 @@ struct Attention : Sequences {
   }
 
   // Reduces chunk c to one Partial for each row. Column j of the scores is position c * chunk + j.
-  void attend(const Work& work, int64_t c, const Buffers& buffers, float* partial) const {
+  void attend(const Work& work, int64_t c, float* partial) const {
     const int64_t origin = c * chunk;
     const Span keys = work.keys.within({origin, origin + chunk});
-    float* const scores = buffers.scores - origin;
-    score(work, keys, buffers, scores);
+    float* const scores = score_buffer - origin;
+    score(work, keys, scores);
     for_rows(work, [&](int64_t row, int64_t query, int64_t head) {
       const Span seen = visible(work.sequence, query).within(keys);
       const int64_t mask_row = mask_by_token ? work.sequence.first_token + query : query;
-      const Row hiding = slopes ? alibi(work.sequence, query, head, seen, buffers.mask)
+      const Row hiding = slopes ? alibi(work.sequence, query, head, seen, mask_buffer)
                                 : mask.row(work.sequence.index, head, mask_row, seen.begin);
-      soften(scores + row * chunk, keys, seen, hiding, buffers.mask, {partial, row, padded});
+      soften(scores + row * chunk, keys, seen, hiding, {partial, row, padded});
     });
-    weigh(work, keys, scores, work.rows, buffers.values, partial);
+    weigh(work, keys, scores, work.rows, value_buffer, partial);
 
     // A zero weight does not cancel a NaN or an infinity, so a row that met one is redone on its own keys.
     if (work.queries.size() == 1) return;
@@ -168,7 +150,7 @@ struct Attention : Sequences {
       float* const values = Partial(partial, row, padded).values;
       if (seen.empty() || seen.size() == keys.size()) return;
       if (!std::isnan(sum(padded, [=](auto at) ATB_FORMULA { return at(values); }))) return;
-      weigh(work, seen, scores + row * chunk, 1, buffers.values, values);
+      weigh(work, seen, scores + row * chunk, 1, value_buffer, values);
     });
   }
 
@@ -183,8 +165,8 @@ struct Attention : Sequences {
     return as_row(buffer);
   }
 
-  void score(const Work& work, Span keys, const Buffers& buffers, float* scores) const {
-    const Operand queries = Operand::floats(buffers.queries, even_width, work.rows, width);
+  void score(const Work& work, Span keys, float* scores) const {
+    const Operand queries = Operand::floats(query_buffer, even_width, work.rows, width);
     for (int64_t first = keys.begin / kPanel * kPanel; first < keys.end; first += kPanel) {
       const Span columns = keys.within({first, first + kPanel});
       const std::byte* rows[kPanel] = {};
@@ -193,8 +175,8 @@ struct Attention : Sequences {
           rows[run.begin - first + i] = row.data + i * step;
       });
       fetch(v, work, columns);
-      const DType dtype = k_descale ? widen_keys(rows, buffers.widened) : k.dtype();
-      multiply(queries, transpose_into_panel(rows, dtype, width, buffers.keys), {scores + first, chunk, false});
+      const DType dtype = k_descale ? widen_keys(rows, widened_keys) : k.dtype();
+      multiply(queries, transpose_into_panel(rows, dtype, width, key_panel), {scores + first, chunk, false});
       fetch(k, work, work.keys.within({first + 2 * kPanel, first + 3 * kPanel}));
     }
   }
@@ -216,7 +198,7 @@ struct Attention : Sequences {
   }
 
   // Turns one row of scores into weights: exp(score - peak) where seen, and zero for the rest of `keys`.
-  void soften(float* scores, Span keys, Span seen, Row hiding, float* mask_buffer, Partial result) const {
+  void soften(float* scores, Span keys, Span seen, Row hiding, Partial result) const {
     result.total = 0;
     if (seen.empty()) return void(std::fill(scores + keys.begin, scores + keys.end, 0.f));
     // Whole vectors at fixed positions keep the order of the sum the same for every tiling.

@@ -7,7 +7,7 @@ namespace atb {
 namespace {
 
 struct BlockCopy : BlockCopyArguments {
-  Fault check(Block block) const {
+  Fault check(Block) const {
     if (const Fault fault = check_indices("src", src, key_cache.size(0))) return fault;
     if (const Fault fault = check_indices("dst", dst, key_cache.size(0))) return fault;
     int64_t end = 0;
@@ -15,14 +15,14 @@ struct BlockCopy : BlockCopyArguments {
       const int64_t next = cum_sum.integer(i);
       if (next < end || next > dst.size(0)) return {"cum_sum", i, next, "running totals of at most {}", dst.size(0)};
     }
-    return check_races(end, block.take<int64_t>(end));
+    return check_races(end);
   }
 
   // The copies run at once, so a block that one writes is touched by no other.
-  Fault check_races(int64_t count, int64_t* sorted) const {
+  Fault check_races(int64_t count) const {
     for (int64_t j = 0; j < count; ++j) sorted[j] = dst.integer(j);
     std::sort(sorted, sorted + count);
-    const auto times_written = [=](int64_t page) {
+    const auto times_written = [&](int64_t page) {
       return std::ranges::equal_range(sorted, sorted + count, page).size();
     };
     for (int64_t j = 0; j < count; ++j) {

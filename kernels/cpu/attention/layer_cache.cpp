@@ -20,7 +20,6 @@ struct LayerCache : LayerCacheArguments {
   }
 
   void run(Block block) const {
-    float* const buffer = block.take(std::max(cache_k.size(3), cache_v.size(3)));
     const auto sequences = block.items(tiling);
     const int64_t layer = layer_id.integer(0);
     int64_t token = 0;

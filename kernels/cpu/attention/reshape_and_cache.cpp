@@ -7,10 +7,9 @@ namespace atb {
 namespace {
 
 struct ReshapeAndCache : ReshapeAndCacheArguments {
-  Fault check(Block block) const { return check_slots(slots, key_cache, block); }
+  Fault check(Block) const { return check_slots(slots, key_cache, sorted_slots); }
 
   void run(Block block) const {
-    float* const buffer = block.take(std::max(key.size(2), value.size(2)));
     for (const int64_t t : block.items(tiling)) {
       const int64_t slot = slots.integer(t);
       if (slot < 0) continue;

@@ -9,14 +9,12 @@ namespace atb {
 namespace {
 
 struct Rope : RopeArguments {
-  Fault check(Block block) const { return check_slots(slots, key_cache, block); }
+  Fault check(Block) const { return check_slots(slots, key_cache, sorted_slots); }
 
   void run(Block block) const {
     const int64_t width = q.size(2), rotary = cos.size(1);
-    float* const buffer = block.take(std::max(width, v.size(2)));
-    float *const cos_buffer = block.take(rotary), *const sin_buffer = block.take(rotary);
-    const float* const q_weight = widen(q_gamma.row(), width, block.take(width));
-    const float* const k_weight = widen(k_gamma.row(), width, block.take(width));
+    const float* const q_weight = widen(q_gamma.row(), width, q_gamma_buffer);
+    const float* const k_weight = widen(k_gamma.row(), width, k_gamma_buffer);
 
     for (const int64_t t : block.items(tiling)) {
       const int64_t position = t % cos.size(0);

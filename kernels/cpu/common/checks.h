@@ -28,9 +28,10 @@ inline Fault check_lengths(const char* name, Tensor lengths, int64_t total) {
 }
 
 // Slots lie within the cache, and no two tokens race for one. Negative slots are skipped.
-inline Fault check_slots(Tensor slots, Tensor cache, Block& block) {
+// `sorted` has room for every slot.
+inline Fault check_slots(Tensor slots, Tensor cache, int64_t* sorted) {
   const int64_t tokens = slots.size(0), limit = cache.size(0) * cache.size(1);
-  int64_t *const sorted = block.take<int64_t>(tokens), *end = sorted;
+  int64_t* end = sorted;
   for (int64_t t = 0; t < tokens; ++t) {
     const int64_t slot = slots.integer(t);
     if (slot >= limit) return {"slots", t, slot, "a slot below {}, or -1 to skip", limit};

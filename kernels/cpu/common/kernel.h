@@ -11,20 +11,7 @@ namespace atb {
 
 class Block {
  public:
-  explicit Block(const Invocation& call)
-      : index(call.block),
-        workspace(call.workspace),
-        free_(call.scratch),
-        end_(call.scratch + static_cast<const TilingHeader*>(call.tiling)->scratch) {}
-
-  // The next array of this core's scratch, which the tiling has sized.
-  template <class T = float>
-  T* take(int64_t count) {
-    T* array = reinterpret_cast<T*>(free_);
-    free_ += round_up(count * sizeof(T), 64);
-    if (free_ > end_) __builtin_trap();  // the tiling and the kernel disagree
-    return array;
-  }
+  explicit Block(const Invocation& call) : index(call.block), previous(call.previous), workspace(call.workspace) {}
 
   // This block's items, under a RangeTiling.
   auto items(const auto& tiling) const {
@@ -46,11 +33,8 @@ class Block {
   }
 
   const int64_t index;
+  const int64_t previous;  // the block of this round whose scratch is still as it left it, or -1
   std::byte* const workspace;
-
- private:
-  std::byte* free_;
-  std::byte* end_;
 };
 
 void register_kernel(KernelEntry& entry);
@@ -72,7 +56,9 @@ class Registered {
  private:
   using Tiling = std::remove_reference_t<decltype(Kernel::tiling)>;
 
-  static Kernel bind(const Invocation& call) { return Kernel{*static_cast<Tiling*>(call.tiling), call.pointers}; }
+  static Kernel bind(const Invocation& call) {
+    return Kernel{*static_cast<Tiling*>(call.tiling), call.pointers, call.scratch};
+  }
 
   KernelEntry entry_{Kernel::kName, sizeof(Tiling), nullptr, nullptr, nullptr, nullptr};
 };

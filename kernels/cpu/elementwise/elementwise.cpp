@@ -102,13 +102,12 @@ struct Elementwise : ElementwiseArguments {
 
   template <class T>
   void run_as(Block& block) const {
-    T* const storage = block.take<T>((inputs.size + program.size) * tile_size);
-    std::byte* const gathered = block.take<std::byte>(8 * tile_size);
+    T* const storage = reinterpret_cast<T*>(register_buffer);
     const T* registers[kMaxRegisters];
     int64_t constants_filled = 0;
     block.for_pieces(tiling, out.size(last), tile_size, [&](int64_t row, int64_t column, int64_t n) {
       for (int64_t i = 0; i < inputs.size; ++i) {
-        registers[i] = read(inputs[i], row, column, n, storage + i * tile_size, gathered);
+        registers[i] = read(inputs[i], row, column, n, storage + i * tile_size);
       }
       const Row result = out.flat_row(row) + column;
       const bool in_place = std::is_same_v<T, float> && result.dtype == DType::FLOAT32;
@@ -125,7 +124,7 @@ struct Elementwise : ElementwiseArguments {
   }
 
   template <class T>
-  const T* read(Tensor input, int64_t row, int64_t column, int64_t n, T* buffer, std::byte* gathered) const {
+  const T* read(Tensor input, int64_t row, int64_t column, int64_t n, T* buffer) const {
     const int64_t stride = input.stride(last);
     const Row first = input.flat_row(row) + column * stride;
     if (stride == 1) return widen(first, n, buffer);

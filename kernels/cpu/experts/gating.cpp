@@ -14,9 +14,8 @@ struct Gating : GatingArguments {
     return check_indices("experts", experts, expert_count);
   }
 
-  void run(Block block) const {
+  void run(Block) const {
     const int64_t n = experts.size(0);
-    int32_t *const counts = block.take<int32_t>(expert_count), *const next = block.take<int32_t>(expert_count);
     std::fill_n(counts, expert_count, 0);
     std::fill_n(next, expert_count, -1);
     for (int64_t i = 0; i < n; ++i) ++counts[experts.integer(i)];

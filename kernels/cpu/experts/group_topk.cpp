@@ -9,8 +9,7 @@ namespace {
 struct GroupTopk : GroupTopkArguments {
   void run(Block block) const {
     const int64_t groups = scores.size(1), width = scores.size(2);
-    float *const buffer = block.take(width), *const merits = block.take(groups);
-    Ranked* const ranked = block.take<Ranked>(std::max(groups, width));
+    Ranked* const ranked = reinterpret_cast<Ranked*>(rank_keys);
     for (const int64_t t : block.items(tiling)) {
       for (int64_t g = 0; g < groups; ++g) {
         const float* const values = widen(scores.row(t, g), width, buffer);

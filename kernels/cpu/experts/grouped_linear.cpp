@@ -14,10 +14,9 @@ struct Choice {
   int64_t token, place;
 };
 
-// A block's share of one expert's weight, and its scratch.
+// A block's share of one expert's weight.
 struct Share {
   int64_t expert, first_group, end_group;
-  float *x_buffer, *sums, *panel_buffer;
 };
 
 struct GroupedLinear : GroupedLinearArguments {
@@ -29,13 +28,9 @@ struct GroupedLinear : GroupedLinearArguments {
   void run(Block block) const {
     const int64_t column_blocks = ceil_div(groups, block_groups);
     const int64_t first_group = block.index % column_blocks * block_groups;
-    Choice* const chosen = block.take<Choice>(block_rows);
-    const Share share{expert_of(block.index / column_blocks),
-                      first_group,
-                      std::min(first_group + block_groups, groups),
-                      block.take(x_words),
-                      block.take(block_groups * block_rows * group_width),
-                      block.take(packed ? 0 : slab * kPanel)};
+    Choice* const chosen = reinterpret_cast<Choice*>(choice_buffer);
+    const Share share{expert_of(block.index / column_blocks), first_group,
+                      std::min(first_group + block_groups, groups)};
     Choice* end = chosen;
     for (int64_t t = 0; t < experts.size(0); ++t) {
       for (int64_t c = 0; c < experts.size(1); ++c) {
@@ -60,10 +55,10 @@ struct GroupedLinear : GroupedLinearArguments {
   void project(std::span<const Choice> rows, const Share& share) const {
     const int64_t step = std::ssize(rows) <= kTileRows ? short_slab : slab;
     for (int64_t k = 0; k < std::max<int64_t>(depth, 1); k += step) {
-      const Operand a = activations(rows, k, step, share.x_buffer);
+      const Operand a = activations(rows, k, step, x_buffer);
       const bool last = k + step >= depth;
       for (int64_t group = share.first_group; group < share.end_group; ++group) {
-        float* const sums = share.sums + (step < depth ? (group - share.first_group) * a.rows * group_width : 0);
+        float* const sums = all_sums + (step < depth ? (group - share.first_group) * a.rows * group_width : 0);
         for (int64_t part = 0; part < panels_per_group; ++part) {
           const Sums target{sums + part * kPanel, group_width, k > 0};
           if (packed) {
@@ -108,7 +103,7 @@ struct GroupedLinear : GroupedLinearArguments {
     for (int64_t j = 0; j < std::min(kPanel, columns - group * kPanel); ++j) {
       rows[j] = weight.row(share.expert, part * columns + group * kPanel + j, k).data;
     }
-    return transpose_into_panel(rows, weight.dtype(), n, share.panel_buffer);
+    return transpose_into_panel(rows, weight.dtype(), n, panel_buffer);
   }
 
   void store_group(std::span<const Choice> rows, int64_t expert, int64_t column, const float* sums) const {

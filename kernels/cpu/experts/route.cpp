@@ -10,8 +10,7 @@ namespace {
 struct Route : RouteArguments {
   void run(Block block) const {
     const int64_t n = logits.size(1), k = experts.size(1);
-    float *const buffer = block.take(n), *const best = block.take(k);
-    Ranked* const ranked = block.take<Ranked>(n);
+    Ranked* const ranked = reinterpret_cast<Ranked*>(rank_keys);
     for (const int64_t t : block.items(tiling)) {
       const float* const scores = widen(logits.row(t), n, buffer);
       int32_t* const chosen = experts.row(t).as<int32_t>();
@@ -19,7 +18,7 @@ struct Route : RouteArguments {
       for (int64_t i = 0; i < k; ++i) best[i] = scores[chosen[i] = ranked[i].index()];
       const float peak = best[0], *const rivals = normalize ? best : scores;
       const float total = sum(normalize ? k : n, [=](auto at) ATB_FORMULA { return exp_negative(at(rivals) - peak); });
-      write(weights.row(t), k, [=](auto at) ATB_FORMULA { return exp_negative(at(best) - peak) / total; });
+      write(weights.row(t), k, [=, best = best](auto at) ATB_FORMULA { return exp_negative(at(best) - peak) / total; });
     }
   }
 };

@@ -61,17 +61,15 @@ struct Int8Linear : Int8LinearArguments {
     const int64_t rows = std::min(block_rows, x.size(1) - first_row);
     const int64_t first = block.index % column_blocks * block_columns, end = std::min(first + block_columns, columns);
 
-    int16_t* const wide = block.take<int16_t>(block_rows * padded_depth);
-    int32_t* const sums = block.take<int32_t>(block_rows * strip);
-    float *const scales = block.take(strip), *const values = block.take(strip);
-    for (int64_t r = 0; r < rows; ++r) widen_row(wide + r * padded_depth, x.row(b, first_row + r).as<int8_t>());
+    float *const scales = strip_scales, *const values = strip_values;
+    for (int64_t r = 0; r < rows; ++r) widen_row(wide_rows + r * padded_depth, x.row(b, first_row + r).as<int8_t>());
 
     for (int64_t column = first; column < end; column += strip) {
       const int64_t n = std::min(strip, end - column);
-      multiply(wide, rows, b, column, n, sums);
+      multiply(wide_rows, rows, b, column, n, strip_sums);
       for (int64_t j = 0; j < n; ++j) scales[j] = *scale.row(b, column + j).as<float>();
       for (int64_t r = 0; r < rows; ++r) {
-        add_bias(values, sums + r * strip, bias.row(b, column).as<int32_t>(), n);
+        add_bias(values, strip_sums + r * strip, bias.row(b, column).as<int32_t>(), n);
         const float factor = token_scale ? *token_scale.row(b, first_row + r).as<float>() : 1.f;
         write(out.row(b, first_row + r, column), n,
               [=](auto at) ATB_FORMULA { return at(values) * at(scales) * factor; });

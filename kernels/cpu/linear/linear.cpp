@@ -14,12 +14,11 @@ struct Linear : LinearArguments {
 
   void run_one_row(Block& block) const {
     const int64_t first = block.index * block_groups, count = std::min(block_groups, groups - first);
-    const Operand a = activations(0, 0, 1, 0, block.take(slab + 16));
-    float* const sums = block.take(block_groups * panels_per_group * kPanel);
+    const Operand a = activations(0, 0, 1, 0, x_buffer);
     const Row panel = weight.row(first * panels_per_group);
-    multiply_row(a, Panel::packed(panel), panel.bytes(weight.stride(0)), count * panels_per_group, sums);
+    multiply_row(a, Panel::packed(panel), panel.bytes(weight.stride(0)), count * panels_per_group, all_sums);
     for (int64_t g = 0; g < count; ++g)
-      store_group(0, 0, 1, (first + g) * kPanel, sums + g * panels_per_group * kPanel);
+      store_group(0, 0, 1, (first + g) * kPanel, all_sums + g * panels_per_group * kPanel);
   }
 
   void run_rows(Block& block) const {
@@ -31,9 +30,6 @@ struct Linear : LinearArguments {
     const int64_t end_group = std::min(first_group + block_groups, groups);
 
     const int64_t group_size = block_rows * kPanel * panels_per_group, kept = slab < depth ? group_size : 0;
-    float* const x_buffer = block.take(block_rows * (slab + 16));
-    float* const all_sums = block.take(group_size + kept * (block_groups - 1));
-    float* const panel_buffer = block.take(packed ? 0 : slab * kPanel);
 
     for (int64_t k = 0; k < std::max<int64_t>(depth, 1); k += slab) {
       const Operand a = activations(b, first_row, rows, k, x_buffer);

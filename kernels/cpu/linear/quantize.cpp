@@ -6,7 +6,6 @@ namespace {
 
 struct Quantize : QuantizeArguments {
   void run(Block block) const {
-    float* const buffer = block.take(x.size(1));
     for (const int64_t row : block.items(tiling)) convert(out.row(row), x.row(row), x.size(1), buffer);
   }
 };

@@ -9,21 +9,20 @@ namespace {
 struct Norm : NormArguments {
   void run(Block block) const {
     const int64_t n = x.size(1);
-    float *const buffer = block.take(n), *const addend_buffer = block.take(n);
-    const float* const weight = widen_gamma(block.take(n));
-    const float* const shift = widen(beta.row(), n, block.take(n));
-    const float* const addend = widen(bias.row(), n, block.take(n));
+    const float* const weight = widen_gamma(gamma_buffer);
+    const float* const shift = widen(beta.row(), n, beta_buffer);
+    const float* const addend = widen(bias.row(), n, bias_buffer);
 
     for (const int64_t row : block.items(tiling)) {
-      const Statistics stats = read(row, buffer, addend, addend_buffer);
-      if (summed) narrow(summed.row(row), buffer, n);
+      const Statistics stats = read(row, row_buffer, addend);
+      if (summed) narrow(summed.row(row), row_buffer, n);
       if (rstd) *rstd.row(row).as<float>() = stats.rstd;
-      normalize(out.row(row), buffer, n, stats, weight, shift);
+      normalize(out.row(row), row_buffer, n, stats, weight, shift);
     }
   }
 
   // Leaves x + bias + zoom * residual in `buffer`.
-  Statistics read(int64_t row, float* buffer, const float* addend, float* skip_buffer) const {
+  Statistics read(int64_t row, float* buffer, const float* addend) const {
     const int64_t n = x.size(1);
     Statistics stats;
     visit(x.row(row), [&]<class T>(T* values) ATB_FORMULA {
@@ -39,7 +38,7 @@ struct Norm : NormArguments {
       } else if (const Row skip = residual.row(row); skip.dtype == x.dtype()) {
         stats = with(skip.as<T>());
       } else {
-        stats = with(widen(skip, n, skip_buffer));
+        stats = with(widen(skip, n, residual_buffer));
       }
     });
     return stats;

@@ -9,7 +9,7 @@ namespace {
 struct Softmax : SoftmaxArguments {
   void run(Block block) const {
     const int64_t n = x.size(1);
-    float* const weights = block.take(n);
+    float* const weights = buffer;
     for (const int64_t row : block.items(tiling)) {
       const float* const values = widen(x.row(row), n, weights);
       const float peak = maximum(n, [=](auto at) ATB_FORMULA { return at(values); });

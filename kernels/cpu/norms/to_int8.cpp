@@ -12,11 +12,10 @@ struct ToInt8 : ToInt8Arguments {
   const int64_t n = x.size(1);
 
   void run(Block block) const {
-    float *const buffer = block.take(n), *const residual_buffer = block.take(n);
-    const float* const weight = widen(gamma.row(), n, block.take(n));
-    const float* const bias = widen(beta.row(), n, block.take(n));
-    const float* const scales = by_column(scale, 1.f, block.take(n));
-    const float* const offsets = by_column(offset, shift, block.take(n));
+    const float* const weight = widen(gamma.row(), n, gamma_buffer);
+    const float* const bias = widen(beta.row(), n, beta_buffer);
+    const float* const scales = by_column(scale, 1.f, scale_buffer);
+    const float* const offsets = by_column(offset, shift, offset_buffer);
 
     for (const int64_t row : block.items(tiling)) {
       const float* values = widen(x.row(row), n, buffer);
@@ -51,11 +50,11 @@ struct ToInt8 : ToInt8Arguments {
   }
 
   // A value for each column, from a vector, from a single value, or from none.
-  const float* by_column(Tensor given, float absent, float* buffer) const {
-    if (given && given.size(0) == n) return widen(given.row(), n, buffer);
+  const float* by_column(Tensor given, float absent, float* room) const {
+    if (given && given.size(0) == n) return widen(given.row(), n, room);
     if (given) widen_into(&absent, given.row(), 1);
-    write(buffer, n, [=](auto) ATB_FORMULA { return Vec(absent); });
-    return buffer;
+    write(room, n, [=](auto) ATB_FORMULA { return Vec(absent); });
+    return room;
   }
 };
 

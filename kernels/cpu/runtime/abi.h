@@ -27,6 +27,7 @@ struct Invocation {
   const void* tiling;
   void* const* pointers;
   int64_t block;
+  int64_t previous;  // the block of the same stage that this thread ran just before, or -1
   std::byte* scratch;
   std::byte* workspace;
 };

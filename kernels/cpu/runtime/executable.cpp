@@ -88,8 +88,10 @@ void Executable::work(Call& call, int thread) const {
   for (size_t i = 0; i < stages_.size(); ++i) {
     const Stage& stage = stages_[i];
     Progress& progress = call.progress[i];
+    int64_t previous = -1;
     for (int64_t block; (block = progress.claimed.fetch_add(1, std::memory_order_relaxed)) < stage.blocks;) {
-      if (!call.stopped.load(std::memory_order_relaxed)) run_block(call, stage, block, thread);
+      if (!call.stopped.load(std::memory_order_relaxed)) run_block(call, stage, block, previous, thread);
+      previous = block;
       progress.ended.fetch_add(1, std::memory_order_release);
     }
     for (int spins = 0; progress.ended.load(std::memory_order_acquire) < stage.blocks;) {
@@ -102,7 +104,7 @@ void Executable::work(Call& call, int thread) const {
   }
 }
 
-void Executable::run_block(Call& call, const Stage& stage, int64_t block, int thread) const {
+void Executable::run_block(Call& call, const Stage& stage, int64_t block, int64_t previous, int thread) const {
   const Launch& launch = launches_[stage.launch];
   const Task& task = tasks_[launch.task];
   void* pointers[kMaxOperands];
@@ -111,7 +113,7 @@ void Executable::run_block(Call& call, const Stage& stage, int64_t block, int th
     pointers[i] = reinterpret_cast<void*>((buffer == Address::kAbsolute ? 0 : call.buffers[buffer]) + offset);
   }
   std::byte* scratch = call.workspace + workspace_size_ + thread * scratch_size_;
-  const Invocation invocation{task.tiling.data(), pointers, block, scratch, call.workspace};
+  const Invocation invocation{task.tiling.data(), pointers, block, previous, scratch, call.workspace};
   if (stage.phase == Phase::kRun) {
     task.kernel->run(invocation);
   } else if (stage.phase == Phase::kFinish) {

@@ -60,7 +60,7 @@ class Executable {
   struct Call;
 
   void work(Call& call, int thread) const;
-  void run_block(Call& call, const Stage& stage, int64_t block, int thread) const;
+  void run_block(Call& call, const Stage& stage, int64_t block, int64_t previous, int thread) const;
 
   std::vector<Task> tasks_;
   std::vector<Launch> launches_;

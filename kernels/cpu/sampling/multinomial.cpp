@@ -9,8 +9,6 @@ namespace {
 struct Multinomial : MultinomialArguments {
   void run(Block block) const {
     const int64_t n = probs.size(1);
-    float* const buffer = block.take(n);
-    double* const sums = block.take<double>(n);
     for (const int64_t row : block.items(tiling)) {
       const float* const weights = widen(probs.row(row), n, buffer);
       double total = 0;

@@ -9,9 +9,7 @@ namespace {
 struct Sort : SortArguments {
   void run(Block block) const {
     const int64_t n = x.size(1), count = values.size(1);
-    float* const buffer = block.take(n);
-    Ranked* const ranked = block.take<Ranked>(n);
-    float* const best = block.take(count);
+    Ranked* const ranked = reinterpret_cast<Ranked*>(rank_keys);
     for (const int64_t row : block.items(tiling)) {
       const float* const all = widen(x.row(row), n, buffer);
       int32_t* const places = indices.row(row).as<int32_t>();

@@ -33,9 +33,7 @@ struct TopkToppSampling : TopkToppSamplingArguments {
   }
 
   void run(Block block) const {
-    float* const buffer = block.take(n);
-    Ranked* const ranked = block.take<Ranked>(n);
-    float* const noise_buffer = block.take(n);
+    Ranked* const ranked = reinterpret_cast<Ranked*>(rank_keys);
     for (const int64_t row : block.items(tiling)) {
       const Kept kept = keep(row, widen(probs.row(row), n, buffer), ranked);
       const int64_t place = noise ? fastest(kept, widen(noise.row(row), kept.count, noise_buffer))

@@ -8,7 +8,7 @@ import atb_py as atb
 from atb_py.tiling.base.headers import tilings
 from atb_py.tiling.base.heads import HeadNorm, NormKind
 from atb_py.tiling.base.spec import DType, TensorSpec
-from atb_py.tiling.base.struct import WORD, Tiling, layout, words
+from atb_py.tiling.base.struct import WORD, Scratch, Tiling, layout, words
 from atb_py.tiling.pad import PadTiling
 
 from helpers import ints, randn
@@ -20,17 +20,21 @@ class Sample(Tiling):
     absent: TensorSpec | None = None
     norm: HeadNorm
     sizes: Annotated[tuple[int, ...], 3]
+    row: Scratch.Float = 0
+    unused: Scratch.Int64 = 0
+    flags: Scratch.Byte = 0
 
 
 def test_each_kind_of_field():
     x, norm = TensorSpec([2, 2**33], "bfloat16", [-1 + 2**40, 1]), HeadNorm(NormKind.RMS, True, 0.1)
-    assert Sample(blocks=5, scratch=64, x=x, norm=norm, sizes=(7, -1)).to_bytes() == b"".join(
+    assert Sample(blocks=5, x=x, norm=norm, sizes=(7, -1), row=17, flags=1).to_bytes() == b"".join(
         [
-            struct.pack("<4q", 5, 0, 64, 0),
+            struct.pack("<4q", 5, 0, 192, 0),
             struct.pack("<4q48x2q48x", DType.BFLOAT16, 2, 2, 2**33, 2**40 - 1, 1),
             bytes(18 * WORD),
             struct.pack("<2qf4x", 2, 1, 0.1),
             struct.pack("<4q", 2, 7, -1, 0),
+            struct.pack("<3q", 0, 128, 128),
         ]
     )
 
