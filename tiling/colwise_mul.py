@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform
+from atb_py.tiling.accelerator import alignment, tile_shape
+from atb_py.tiling.base.platform import Platform, ceil_div
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import RangeTiling
 
@@ -16,3 +17,9 @@ class ColwiseMulTiling(RangeTiling):
 
     def tile(self, platform: Platform) -> Self:
         return self.split(platform, self.mat.numel, 1, multiple=8)
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        count, width = self.mat.shape
+        rows, floats = tile_shape(platform, 2 * max(width, 1), arrays=24)
+        blocks = ceil_div(count, rows) * ceil_div(2 * width, floats)
+        return self.with_variant(blocks, ROWS=rows, COLUMNS=floats, ALIGN=alignment(platform, self.mat))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated, Self
 
+from atb_py.tiling.accelerator import alignment, head_tile, rotation_variant
 from atb_py.tiling.base.heads import HeadNorm
 from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
@@ -36,3 +37,18 @@ class NormRopeConcatTiling(RangeTiling):
         size = max(out.shape[1] * out.shape[3] for out in self.outputs)
         buffers = dict.fromkeys(["token_buffer", "weight_buffer", "bias_buffer", "sin_buffer", "cos_buffer"], size)
         return self.split(platform, tokens, size, **buffers)
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        """A block is one token, which it walks in tiles of whole heads."""
+        return self.with_variant(
+            max(stream.shape[0] * stream.shape[1] for stream in self.streams if stream),
+            **head_tile(platform, *self.streams),
+            ALIGN=alignment(platform, *self.streams, self.sin, self.cos),
+            **rotation_variant(platform, self.rotary_chunk),
+            **_norm_variant("", self.norm),
+            **_norm_variant("ENCODER_", self.encoder_norm),
+        )
+
+
+def _norm_variant(prefix: str, norm: HeadNorm) -> dict[str, object]:
+    return {f"{prefix}NORM": norm.kind.name, f"{prefix}ACROSS": norm.across_heads}

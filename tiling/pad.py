@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform
+from atb_py.tiling.accelerator import alignment, tile_shape
+from atb_py.tiling.base.platform import Platform, ceil_div
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import Indices, RangeTiling
 
@@ -17,3 +18,9 @@ class PadTiling(RangeTiling):
     def tile(self, platform: Platform) -> Self:
         batch, hidden = self.out.shape
         return self.split(platform, batch, hidden // 8)
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        batch, hidden = self.out.shape
+        _, columns = tile_shape(platform, hidden, arrays=12, itemsize=1)
+        blocks = batch * ceil_div(hidden, columns)
+        return self.with_variant(blocks, COLUMNS=columns, ALIGN=alignment(platform, self.x))

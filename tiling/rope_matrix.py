@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
+from atb_py.tiling.accelerator import alignment
 from atb_py.tiling.base.panels import PANEL, TILE_ROWS
-from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, round_up
+from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, power_of_two, round_up
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import RangeTiling, Scratch
 
@@ -46,3 +47,10 @@ class RopeMatrixTiling(RangeTiling):
             signs=width,
             windows=padded * _WINDOW_BYTES,  # at worst one for each column
         )
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        batch, heads, positions, width = self.x.shape
+        rows, columns = 32, min(max(power_of_two(width), 16), 128)
+        blocks = batch * heads * ceil_div(positions, rows) * ceil_div(width, columns)
+        align = alignment(platform, self.x, self.y, self.sin, self.cos)
+        return self.with_variant(blocks, ROWS=rows, COLUMNS=columns, DEPTH=min(columns, 64), ALIGN=align)

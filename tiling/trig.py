@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform
+from atb_py.tiling.accelerator import capacity
+from atb_py.tiling.base.platform import Platform, ceil_div
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import RangeTiling, Scratch
 
@@ -21,3 +22,7 @@ class TrigTiling(RangeTiling):
 
     def tile(self, platform: Platform) -> Self:
         return self.split(platform, self.x.numel, 8, multiple=64, tile_size=_TILE, unwanted=_TILE)
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        columns = capacity(platform, arrays=24) // 2  # the reduction of an angle takes many registers
+        return self.with_variant(ceil_div(self.x.numel, columns), COLUMNS=columns)

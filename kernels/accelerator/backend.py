@@ -16,7 +16,6 @@ from atb_py.kernels.lowering import Lowering
 from atb_py.kernels.schedule import HostTask, Schedule
 from atb_py.kernels.triton import MODULES, NAMES
 from atb_py.kernels.triton.common.kernel import Kernel
-from atb_py.tiling import accelerator
 from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import Shape
 from atb_py.tiling.base.struct import Tiling
@@ -57,7 +56,7 @@ class AcceleratorBackend(Backend):
         return weights
 
     def tile(self, tiling: Tiling, platform: Platform) -> Tiling:
-        return accelerator.tile(tiling, platform)
+        return tiling.tile_accelerator(platform)
 
     def memory_size(self) -> int:
         return int(self.vendor.runtime.mem_get_info(self.device)[0])

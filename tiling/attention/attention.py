@@ -8,14 +8,20 @@ from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Self
 
+from atb_py.tiling.accelerator import alignment
 from atb_py.tiling.base.panels import PANEL
-from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, round_up
-from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, power_of_two, round_up
+from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.struct import OptionalIndices, Scratch, Tiling
 
 _CHUNK = 128
 _MAX_ROWS = 96  # tokens times query heads in one block: enough to repay the transposing of a chunk's keys
 _MIN_SPLIT_CHUNKS = 2
+
+# On accelerators.
+_MIN_SIDE = 16  # of an operand of a tensor core or a cube
+_MIN_SPLIT_KEYS = 128
+_MAX_SPLITS = 32
 
 
 class MaskKind(IntEnum):
@@ -99,3 +105,59 @@ class AttentionTiling(Tiling):
             mask_buffer=_CHUNK,
             workspace=4 * runs * chunks * state if splits > 1 else 0,
         )
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        """A block takes a tile of one sequence's queries, and of the heads that share a KV head.
+
+        Prefill and decode share one variant. With too few blocks to fill the device, as in decode, each is split by
+        keys, and finish blocks merge the parts.
+        """
+        batch, tokens, heads, width = self.q.shape
+        _, keys, kv_heads, value_width = self.v.shape
+        columns, value_columns = (max(power_of_two(size), _MIN_SIDE) for size in (width, value_width))
+        narrow = self.q.dtype == self.k.dtype == self.v.dtype != DType.FLOAT32
+        rows, step = _rows_and_keys(platform, max(columns, value_columns), 2 if narrow else 4)
+        if self.block_table:
+            step = min(step, max(power_of_two(keys), _MIN_SIDE))  # a step stays within one page
+            keys *= self.block_table.shape[1]
+
+        tile_heads = min(power_of_two(heads // kv_heads), rows)
+        tile_tokens = rows // tile_heads
+        runs = self._query_tiles(tile_tokens) * kv_heads * ceil_div(heads // kv_heads, tile_heads)
+        wanted = 3 * platform.cores if platform.kind == "cuda" else platform.cube_cores
+        splits = max(min(wanted // max(runs, 1), keys // _MIN_SPLIT_KEYS, _MAX_SPLITS), 1)
+        # For each split and each head of each query: its weighted values, their peak score and their total weight.
+        workspace = 4 * splits * batch * tokens * heads * (value_columns + 2)
+        merges = batch * tokens * heads if splits > 1 else 0
+        return replace(self, splits=splits, finish_blocks=merges, workspace=workspace if merges else 0).with_variant(
+            runs * splits,
+            TOKENS=tile_tokens,
+            HEADS=tile_heads,
+            KEYS=step,
+            COLUMNS=columns,
+            VALUE_COLUMNS=value_columns,
+            SPLITS=_MAX_SPLITS,
+            ALIGN=alignment(platform, self.q, self.k, self.v),
+            NARROW=narrow,
+            MASK_KIND=self.mask_kind.name,
+            num_stages=2,
+        )
+
+    def _query_tiles(self, tile_tokens: int) -> int:
+        batch, tokens = self.q.shape[:2]
+        if not self.kv_lens:
+            return batch * ceil_div(tokens, tile_tokens)
+        if not self.q_lens and not self.query_start_loc:
+            return tokens
+        # The lengths are on the device. Each sequence may end in a partial tile, as may the tokens that none owns.
+        return min(tokens // tile_tokens + self.kv_lens.shape[0] + 1, tokens)
+
+
+def _rows_and_keys(platform: Platform, columns: int, itemsize: int) -> tuple[int, int]:
+    if platform.kind == "cuda":
+        # Shared memory holds the queries, and two stages of keys and of values.
+        side = power_of_two(platform.local_bytes // (6 * columns * itemsize) + 1) // 2
+        side = max(min(side, 64 if itemsize == 2 else 32), _MIN_SIDE)
+        return max(min(side, 8192 // columns), _MIN_SIDE), side  # the sums stay in registers
+    side = power_of_two(platform.local_bytes // (48 * columns) + 1) // 2
+    return _MIN_SIDE, max(min(side, 64), _MIN_SIDE)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from atb_py.tiling.accelerator import alignment, head_tile, rotation_variant
 from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import OptionalIndices, RangeTiling, Scratch
@@ -45,3 +46,10 @@ class RopeTiling(RangeTiling):
             k_gamma_buffer=width,
             sorted_slots=tokens if self.slots else 0,
         )
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        """A block is one token, which it walks in tiles of whole heads."""
+        shape = head_tile(platform, self.q, self.k, self.v)
+        tensors = (self.q, self.k, self.v, self.cos, self.sin, self.key_cache, self.value_cache)
+        rotation = rotation_variant(platform, self.rotary_chunk)
+        return self.with_variant(self.q.shape[0], **shape, ALIGN=alignment(platform, *tensors), **rotation)

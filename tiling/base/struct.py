@@ -78,8 +78,16 @@ class Tiling:
         cls.kernel = cls.__module__.rpartition(".")[2]
 
     def tile(self, platform: Platform) -> Self:
-        """A copy with the split across cores, the tile sizes and the variant decided."""
+        """A copy for the C++ kernel, with the split across cores, the tile sizes and the scratch decided."""
         raise NotImplementedError
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        """The same for the Triton kernel, if there is one. It ends in `with_variant`."""
+        raise NotImplementedError
+
+    def with_variant(self, blocks: int, **variant: Any) -> Self:
+        """Each variant is compiled anew, so it follows from widths, dtypes and modes, never from a count of tokens."""
+        return replace(self, blocks=blocks, variant=tuple(variant.items()))
 
     def operands(self) -> Iterator[Operand]:
         """One for each pointer that the kernel receives."""

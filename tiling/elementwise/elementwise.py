@@ -1,9 +1,10 @@
 """Element-wise chains. The tiling carries a small program, which the kernel runs on one tile at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum, auto
 from typing import Annotated, Self
 
+from atb_py.tiling.accelerator import strided_tiles
 from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.strided import merge_axes
@@ -84,3 +85,9 @@ class ElementwiseTiling(RangeTiling):
             register_buffer=registers * size * (8 if self.integers else 4),
             gathered=8 * size,
         )
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        # The compiler reuses a dead register's buffer, so few but the inputs are live. Integers are twice as wide.
+        arrays = (12 + 3 * len(self.inputs)) * (2 if self.integers else 1)
+        (out, *inputs), blocks, variant = strided_tiles(platform, [self.out, *self.inputs], arrays)
+        return replace(self, out=out, inputs=tuple(inputs)).with_variant(blocks, **variant)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform
+from atb_py.tiling.accelerator import alignment, tile_shape
+from atb_py.tiling.base.platform import Platform, ceil_div
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import RangeTiling
 
@@ -15,3 +16,9 @@ class SwigluTiling(RangeTiling):
 
     def tile(self, platform: Platform) -> Self:
         return self.split(platform, self.out.numel, 3, multiple=32)
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        count, width = self.out.shape
+        rows, columns = tile_shape(platform, width, arrays=12)
+        blocks = ceil_div(count, rows) * ceil_div(width, columns)
+        return self.with_variant(blocks, ROWS=rows, COLUMNS=columns, ALIGN=alignment(platform, self.x, self.out))

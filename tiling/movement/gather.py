@@ -1,9 +1,11 @@
 """Gather: an item is one run of contiguous output."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform
+from atb_py.tiling.accelerator import alignment, tile_shape
+from atb_py.tiling.base.platform import Platform, ceil_div
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import Indices, RangeTiling
 
@@ -17,3 +19,9 @@ class GatherTiling(RangeTiling):
     def tile(self, platform: Platform) -> Self:
         batch, outer, count, inner = self.out.shape
         return self.split(platform, batch * outer * count, 8 + inner // 8)
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        *rows, width = self.out.shape
+        _, columns = tile_shape(platform, width, arrays=12, itemsize=1)
+        blocks = math.prod(rows) * ceil_div(width, columns)
+        return self.with_variant(blocks, COLUMNS=columns, ALIGN=alignment(platform, self.x))

@@ -21,3 +21,6 @@ class UnpadTiling(RangeTiling):
     def tile(self, platform: Platform) -> Self:
         batch, length = self.input_ids.shape
         return self.split(platform, batch, length)
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        return self.with_variant(self.input_ids.shape[0], COLUMNS=512)

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
+from atb_py.tiling.accelerator import alignment, tile_shape
 from atb_py.tiling.base.heads import NormKind
-from atb_py.tiling.base.platform import Platform
+from atb_py.tiling.base.platform import Platform, ceil_div
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import RangeTiling, Scratch
 
@@ -35,3 +36,10 @@ class NormTiling(RangeTiling):
         rows, width = self.x.shape
         buffers = ["row_buffer", "residual_buffer", "gamma_buffer", "beta_buffer", "bias_buffer"]
         return self.split(platform, rows, width, **dict.fromkeys(buffers, width))
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        count, width = self.x.shape
+        rows, columns = tile_shape(platform, width, arrays=16)
+        align = alignment(platform, self.x, self.residual)
+        centred = self.kind == NormKind.LAYER
+        return self.with_variant(ceil_div(count, rows), ROWS=rows, COLUMNS=columns, ALIGN=align, CENTRED=centred)

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform
+from atb_py.tiling.accelerator import alignment, tile_shape
+from atb_py.tiling.base.platform import Platform, ceil_div
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import RangeTiling, Scratch
 
@@ -17,3 +18,9 @@ class SoftmaxTiling(RangeTiling):
     def tile(self, platform: Platform) -> Self:
         rows, width = self.x.shape
         return self.split(platform, rows, 4 * width, buffer=width)
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        count, width = self.x.shape
+        rows, columns = tile_shape(platform, width, arrays=12)
+        align = alignment(platform, self.x, self.out)
+        return self.with_variant(ceil_div(count, rows), ROWS=rows, COLUMNS=columns, ALIGN=align)

@@ -1,6 +1,5 @@
-"""The split that most kernels share, on every kind of platform. tests/native audits the kernels themselves."""
+"""The split that most CPU kernels share, on any number of cores. tests/native audits the kernels themselves."""
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -12,12 +11,11 @@ from helpers import seeded
 counts = st.integers(0, 3000) | st.integers(0, 2**40)
 
 
-@pytest.mark.parametrize("kind", ["cpu", "cuda", "npu"])
 @settings(seeded, max_examples=30)
 @given(counts, counts, st.sampled_from([1, 8, 64]))
-def test_every_item_has_one_block_and_every_block_an_item(kind, items, item_work, multiple):
+def test_every_item_has_one_block_and_every_block_an_item(items, item_work, multiple):
     for cores in range(1, 193):
-        tiling = RangeTiling().split(Platform(kind, cores, 1 << 19), items, item_work, multiple)
+        tiling = RangeTiling().split(Platform("cpu", cores, 1 << 19), items, item_work, multiple)
         assert (tiling.blocks - 1) * tiling.per_block < items <= tiling.blocks * tiling.per_block
         assert tiling.per_block % multiple == 0
 

@@ -12,7 +12,7 @@ import atb_py as atb
 from atb_py.check.case import Case
 from atb_py.check.compare import worst_error
 from atb_py.kernels.devices import backend_for
-from atb_py.tiling import accelerator
+from atb_py.tiling.norms.softmax import SoftmaxTiling
 
 from helpers import as_new_graph, every_group, poisoned, randn, seeded, small_cases
 from simulated import CPU, PLATFORM
@@ -49,8 +49,8 @@ def test_on_any_number_of_cores(group, cores, place):
 
 
 def softmax_error(monkeypatch, spoil):
-    tile = accelerator.tile
-    monkeypatch.setattr(accelerator, "tile", lambda *arguments: spoil(tile(*arguments)))
+    tile = SoftmaxTiling.tile_accelerator
+    monkeypatch.setattr(SoftmaxTiling, "tile_accelerator", lambda *arguments: spoil(tile(*arguments)))
     return worst_error(as_new_graph(Case("", atb.softmax, randn(20, 500))))
 
 
