@@ -1,166 +1,102 @@
 """Fused inference graphs from ATB-style operations. The names here are public; the submodules are not."""
 
-from atb_py.compat import enums as _enums
-from atb_py.compat.builder import Builder, Node
-from atb_py.compat.enums import AclFormat
-from atb_py.compat.graph_builder import GraphBuilder
-from atb_py.compat.refused import LinearSparseParam, RazorFusionAttentionParam, RelayAttentionParam
-from atb_py.compat.runtime import Prof, set_buffer_size
-from atb_py.errors import AtbError
-from atb_py.functional.attention import attention, paged_attention, reshape_and_cache, rope, self_attention
-from atb_py.functional.experts import grouped_linear, route
-from atb_py.functional.headline import colwise_mul, norm_rope_concat, pad, rope_matrix, trig, unpad
-from atb_py.functional.layers import activation, elewise, layer_norm, linear, rms_norm, softmax, swiglu
-from atb_py.functional.shapes import concat, gather, slice, split, transpose
-from atb_py.graphs.function_graph import graph
-from atb_py.graphs.operation import Operation
-from atb_py.graphs.running.plan import Plan
-from atb_py.graphs.tracing.custom_op import custom_op
-from atb_py.integrations import capture  # noqa: F401 (registers torch.ops.atb_py)
-from atb_py.integrations.accelerate import accelerate, restore
-from atb_py.models.decoder import Batch, Decoder
-from atb_py.models.llm import LLM
-from atb_py.ops.attention.block_copy import BlockCopyParam
-from atb_py.ops.attention.dynamic_ntk import DynamicNTKParam
-from atb_py.ops.attention.fa_update import FaUpdateParam
-from atb_py.ops.attention.paged_attention_param import PagedAttentionParam
-from atb_py.ops.attention.reshape_and_cache import ReshapeAndCacheParam
-from atb_py.ops.attention.rope import RopeParam
-from atb_py.ops.attention.self_attention import SelfAttentionParam
-from atb_py.ops.base.enums import AclDataType, CommMode, DynamicQuantType, InputLayout, QuantType
-from atb_py.ops.collectives.all_gather import AllGatherParam
-from atb_py.ops.collectives.all_reduce import AllReduceParam
-from atb_py.ops.collectives.all_to_all import AllToAllParam
-from atb_py.ops.collectives.broadcast import BroadcastParam
-from atb_py.ops.collectives.linear_parallel import LinearParallelParam
-from atb_py.ops.collectives.reduce_scatter import ReduceScatterParam
-from atb_py.ops.collectives.reduce_scatter_v import ReduceScatterVParam
-from atb_py.ops.colwise_mul import ColwiseMulParam
-from atb_py.ops.elementwise.activation import ActivationParam, ActivationType
-from atb_py.ops.elementwise.cumsum import CumsumParam
-from atb_py.ops.elementwise.elewise import ElewiseParam
-from atb_py.ops.elementwise.fill import FillParam
-from atb_py.ops.elementwise.reduce import ReduceParam
-from atb_py.ops.elementwise.where import WhereParam
-from atb_py.ops.experts.gating import GatingParam
-from atb_py.ops.experts.group_topk import GroupTopkParam
-from atb_py.ops.linear.linear import LinearParam
-from atb_py.ops.movement.as_strided import AsStridedParam
-from atb_py.ops.movement.concat import ConcatParam
-from atb_py.ops.movement.gather import GatherParam
-from atb_py.ops.movement.slice import SliceParam
-from atb_py.ops.movement.split import SplitParam
-from atb_py.ops.movement.transpose import TransposeParam
-from atb_py.ops.movement.unpad import UnpadParam
-from atb_py.ops.norm_rope_concat import ConcatOrder, NormRopeConcatParam, NormType, RopeType
-from atb_py.ops.norms.layer_norm import LayerNormParam
-from atb_py.ops.norms.rms_norm import RmsNormParam
-from atb_py.ops.norms.softmax import SoftmaxParam
-from atb_py.ops.pad import PadParam
-from atb_py.ops.rope_matrix import RopeMatrixParam
-from atb_py.ops.sampling.multinomial import MultinomialParam
-from atb_py.ops.sampling.sort import SortParam
-from atb_py.ops.sampling.topk_topp_sampling import TopkToppSamplingParam
-from atb_py.ops.trig import TrigParam
-from atb_py.tiling.base.spec import TensorSpec
+# `x as x` is how type checkers are told of an export. Sorting would give each such name a line of its own.
+# ruff: noqa: I001
 
-__all__ = [
-    "LLM",
-    "AclDataType",
-    "AclFormat",
-    "ActivationParam",
-    "ActivationType",
-    "AllGatherParam",
-    "AllReduceParam",
-    "AllToAllParam",
-    "AsStridedParam",
-    "AtbError",
-    "Batch",
-    "BlockCopyParam",
-    "BroadcastParam",
-    "Builder",
-    "ColwiseMulParam",
-    "CommMode",
-    "ConcatOrder",
-    "ConcatParam",
-    "CumsumParam",
-    "Decoder",
-    "DynamicNTKParam",
-    "DynamicQuantType",
-    "ElewiseParam",
-    "FaUpdateParam",
-    "FillParam",
-    "GatherParam",
-    "GatingParam",
-    "GraphBuilder",
-    "GroupTopkParam",
-    "InputLayout",
-    "LayerNormParam",
-    "LinearParallelParam",
-    "LinearParam",
-    "LinearSparseParam",
-    "MultinomialParam",
-    "Node",
-    "NormRopeConcatParam",
-    "NormType",
-    "Operation",
-    "PadParam",
-    "PagedAttentionParam",
-    "Plan",
-    "Prof",
-    "QuantType",
-    "RazorFusionAttentionParam",
-    "ReduceParam",
-    "ReduceScatterParam",
-    "ReduceScatterVParam",
-    "RelayAttentionParam",
-    "ReshapeAndCacheParam",
-    "RmsNormParam",
-    "RopeMatrixParam",
-    "RopeParam",
-    "RopeType",
-    "SelfAttentionParam",
-    "SliceParam",
-    "SoftmaxParam",
-    "SortParam",
-    "SplitParam",
-    "TensorSpec",
-    "TopkToppSamplingParam",
-    "TransposeParam",
-    "TrigParam",
-    "UnpadParam",
-    "WhereParam",
-    "accelerate",
-    "activation",
-    "attention",
-    "colwise_mul",
-    "concat",
-    "custom_op",
-    "elewise",
-    "gather",
-    "graph",
-    "grouped_linear",
-    "layer_norm",
-    "linear",
-    "norm_rope_concat",
-    "pad",
-    "paged_attention",
-    "reshape_and_cache",
-    "restore",
-    "rms_norm",
-    "rope",
-    "rope_matrix",
-    "route",
-    "self_attention",
-    "set_buffer_size",
-    "slice",
-    "softmax",
-    "split",
-    "swiglu",
-    "transpose",
-    "trig",
-    "unpad",
-]
+from inspect import ismodule as _ismodule
+
+from atb_py.calls.publishing import publish_all as _publish_all
+from atb_py.compat import enums as _enums
+from atb_py.compat.builder import Builder as Builder, Node as Node
+from atb_py.compat.enums import AclFormat as AclFormat
+from atb_py.compat.graph_builder import GraphBuilder as GraphBuilder
+from atb_py.compat.refused import (
+    LinearSparseParam as LinearSparseParam,
+    RazorFusionAttentionParam as RazorFusionAttentionParam,
+    RelayAttentionParam as RelayAttentionParam,
+)
+from atb_py.compat.runtime import Prof as Prof, set_buffer_size as set_buffer_size
+from atb_py.errors import AtbError as AtbError
+from atb_py.graphs.function_graph import graph as graph
+from atb_py.graphs.operation import Operation as Operation
+from atb_py.graphs.running.plan import Plan as Plan
+from atb_py.graphs.tracing.custom_op import custom_op as custom_op
+from atb_py.integrations.accelerate import accelerate as accelerate, restore as restore
+from atb_py.models.decoder import Batch as Batch, Decoder as Decoder
+from atb_py.models.llm import LLM as LLM
+from atb_py.ops.attention.block_copy import BlockCopyParam as BlockCopyParam
+from atb_py.ops.attention.dense_attention import attention as attention
+from atb_py.ops.attention.dynamic_ntk import DynamicNTKParam as DynamicNTKParam
+from atb_py.ops.attention.fa_update import FaUpdateParam as FaUpdateParam
+from atb_py.ops.attention.paged_attention import paged_attention as paged_attention
+from atb_py.ops.attention.paged_attention_param import PagedAttentionParam as PagedAttentionParam
+from atb_py.ops.attention.ragged_attention import self_attention as self_attention
+from atb_py.ops.attention.reshape_and_cache import (
+    ReshapeAndCacheParam as ReshapeAndCacheParam,
+    reshape_and_cache as reshape_and_cache,
+)
+from atb_py.ops.attention.rope import RopeParam as RopeParam, rope as rope
+from atb_py.ops.attention.self_attention import SelfAttentionParam as SelfAttentionParam
+from atb_py.ops.base.enums import (
+    AclDataType as AclDataType,
+    CommMode as CommMode,
+    DynamicQuantType as DynamicQuantType,
+    InputLayout as InputLayout,
+    QuantType as QuantType,
+)
+from atb_py.ops.collectives.all_gather import AllGatherParam as AllGatherParam
+from atb_py.ops.collectives.all_reduce import AllReduceParam as AllReduceParam
+from atb_py.ops.collectives.all_to_all import AllToAllParam as AllToAllParam
+from atb_py.ops.collectives.broadcast import BroadcastParam as BroadcastParam
+from atb_py.ops.collectives.linear_parallel import LinearParallelParam as LinearParallelParam
+from atb_py.ops.collectives.reduce_scatter import ReduceScatterParam as ReduceScatterParam
+from atb_py.ops.collectives.reduce_scatter_v import ReduceScatterVParam as ReduceScatterVParam
+from atb_py.ops.colwise_mul import ColwiseMulParam as ColwiseMulParam, colwise_mul as colwise_mul
+from atb_py.ops.elementwise.activation import (
+    ActivationParam as ActivationParam,
+    ActivationType as ActivationType,
+    activation as activation,
+)
+from atb_py.ops.elementwise.cumsum import CumsumParam as CumsumParam
+from atb_py.ops.elementwise.elewise import ElewiseParam as ElewiseParam, elewise as elewise
+from atb_py.ops.elementwise.fill import FillParam as FillParam
+from atb_py.ops.elementwise.reduce import ReduceParam as ReduceParam
+from atb_py.ops.elementwise.swiglu import swiglu as swiglu
+from atb_py.ops.elementwise.where import WhereParam as WhereParam
+from atb_py.ops.experts.gating import GatingParam as GatingParam
+from atb_py.ops.experts.group_topk import GroupTopkParam as GroupTopkParam
+from atb_py.ops.experts.grouped_linear import grouped_linear as grouped_linear
+from atb_py.ops.experts.route import route as route
+from atb_py.ops.linear.linear import LinearParam as LinearParam, linear as linear
+from atb_py.ops.movement.as_strided import AsStridedParam as AsStridedParam
+from atb_py.ops.movement.concat import ConcatParam as ConcatParam, concat as concat
+from atb_py.ops.movement.gather import GatherParam as GatherParam, gather as gather
+from atb_py.ops.movement.slice import SliceParam as SliceParam, slice as slice
+from atb_py.ops.movement.split import SplitParam as SplitParam, split as split
+from atb_py.ops.movement.transpose import TransposeParam as TransposeParam, transpose as transpose
+from atb_py.ops.movement.unpad import UnpadParam as UnpadParam, unpad as unpad
+from atb_py.ops.norm_rope_concat import (
+    ConcatOrder as ConcatOrder,
+    NormRopeConcatParam as NormRopeConcatParam,
+    NormType as NormType,
+    RopeType as RopeType,
+    norm_rope_concat as norm_rope_concat,
+)
+from atb_py.ops.norms.layer_norm import LayerNormParam as LayerNormParam, layer_norm as layer_norm
+from atb_py.ops.norms.rms_norm import RmsNormParam as RmsNormParam, rms_norm as rms_norm
+from atb_py.ops.norms.softmax import SoftmaxParam as SoftmaxParam, softmax as softmax
+from atb_py.ops.pad import PadParam as PadParam, pad as pad
+from atb_py.ops.rope_matrix import RopeMatrixParam as RopeMatrixParam, rope_matrix as rope_matrix
+from atb_py.ops.sampling.multinomial import MultinomialParam as MultinomialParam
+from atb_py.ops.sampling.sort import SortParam as SortParam
+from atb_py.ops.sampling.topk_topp_sampling import TopkToppSamplingParam as TopkToppSamplingParam
+from atb_py.ops.trig import TrigParam as TrigParam, trig as trig
+from atb_py.tiling.base.spec import TensorSpec as TensorSpec
+
+_publish_all(globals())
+
+__all__ = [name for name, value in globals().items() if not name.startswith("_") and not _ismodule(value)]
+__all__.sort(key=lambda name: (not name.isupper(), name))
 
 # As in torch_atb, ACL_BF16 and its like need no class before them.
 globals().update(_enums.MEMBERS)

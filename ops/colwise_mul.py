@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
-import torch
+from torch import Tensor
 
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, unit_call
 from atb_py.ops.base.op import Op
 from atb_py.ops.base.param import Binding, Param
 from atb_py.tiling.base.spec import DType, TensorSpec
@@ -31,8 +32,14 @@ class ColwiseMul(Op):
         check.shape("vec", vec, mat.shape[0])
         return [mat]
 
-    def reference(self, mat: torch.Tensor, vec: torch.Tensor) -> list[torch.Tensor]:
+    def reference(self, mat: Tensor, vec: Tensor) -> list[Tensor]:
         return [vec[:, None] * mat]
 
     def lower(self, emit: Lowering, mat: View, vec: View, out: View) -> None:
         emit.launch(ColwiseMulTiling(mat=emit.rows(mat), vec=vec, out=out))
+
+
+@unit_call()
+def colwise_mul(mat: Tensor, vec: Tensor, *, out: Tensor | None = None) -> Call[Tensor]:
+    """vec[i] * mat[i, j], for complex64 mat [m, n] and vec [m]."""
+    return Call(ColwiseMul, mat, vec, out=out)

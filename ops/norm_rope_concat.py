@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from atb_py.errors import AtbError, expect
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, Operator, Outputs, unit_call
 from atb_py.ops.base.heads import rotate, statistics
 from atb_py.ops.base.op import Op, wide
 from atb_py.ops.base.param import Binding, Choice, Param
@@ -150,7 +152,7 @@ class NormRopeConcat(Op):
         wanted = [w and tensors[p] is not None for p in _NORMED.values() for w in _affine(self._type(p))]
         return [tensor if used else None for tensor, used in zip(tensors[6:14], wanted, strict=True)]
 
-    def reference(self, *tensors: Any) -> list[torch.Tensor]:
+    def reference(self, *tensors: Any) -> list[Tensor]:
         streams = [None if x is None else wide(x) for x in tensors[:6]]
         affine, (sin, cos), stats = self._used_affine(tensors), tensors[-2:], []
         for i, place in enumerate(_NORMED.values()):
@@ -201,3 +203,55 @@ class NormRopeConcat(Op):
 def _affine(kind: NormType) -> tuple[bool, bool]:
     """Whether the norm has a weight, and whether it has a bias."""
     return "AFFINE" in kind.name, kind.name.startswith("LAYER_NORM_AFFINE")
+
+
+@unit_call(
+    Operator("norm_rope_concat", returns="(Tensor, Tensor, Tensor)", fixed={"is_training": False}),
+    Operator("norm_rope_concat_training", fixed={"is_training": True}),
+)
+def norm_rope_concat(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    encoder_query: Tensor | None = None,
+    encoder_key: Tensor | None = None,
+    encoder_value: Tensor | None = None,
+    norm_query_weight: Tensor | None = None,
+    norm_query_bias: Tensor | None = None,
+    norm_key_weight: Tensor | None = None,
+    norm_key_bias: Tensor | None = None,
+    norm_added_query_weight: Tensor | None = None,
+    norm_added_query_bias: Tensor | None = None,
+    norm_added_key_weight: Tensor | None = None,
+    norm_added_key_bias: Tensor | None = None,
+    rope_sin: Tensor | None = None,
+    rope_cos: Tensor | None = None,
+    *,
+    norm_type: NormType | int | str = 0,
+    norm_added_type: NormType | int | str = 0,
+    rope_type: RopeType | int | str = 0,
+    concat_order: ConcatOrder | int | str = 0,
+    eps: float = 1e-5,
+    is_training: bool = False,
+    out: Outputs = None,
+) -> Call[tuple[Tensor, ...]]:
+    """Norms Q and K of both streams [B, S, N, D], joins the streams, rotates, and gives Q, K, V as [B, N, S+E, D].
+
+    Row p of the tables rotates position p of the joined sequence; later positions are not rotated.
+    With `is_training`, the mean and rstd of the query, key, added query and added key follow. Those of a stream
+    that has no layer norm are empty.
+    """
+    return Call(
+        NormRopeConcat,
+        *(query, key, value, encoder_query, encoder_key, encoder_value),
+        *(norm_query_weight, norm_query_bias, norm_key_weight, norm_key_bias),
+        *(norm_added_query_weight, norm_added_query_bias, norm_added_key_weight, norm_added_key_bias),
+        *(rope_sin, rope_cos),
+        out=out,
+        norm_type=norm_type,
+        norm_added_type=norm_added_type,
+        rope_type=rope_type,
+        concat_order=concat_order,
+        eps=eps,
+        is_training=is_training,
+    )

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, unit_call
 from atb_py.ops.base.op import Op
 from atb_py.ops.base.param import Binding, Param
 from atb_py.tiling.base.spec import TensorSpec
@@ -39,10 +41,16 @@ class Pad(Op):
         check.shape("input_ids", input_ids, batch, "length")
         return [TensorSpec((batch, x.shape[1]), x.dtype)]
 
-    def reference(self, x: torch.Tensor, seq_len: torch.Tensor, *_: object) -> list[torch.Tensor]:
+    def reference(self, x: Tensor, seq_len: Tensor, *_: object) -> list[Tensor]:
         lengths = seq_len.flatten().long()
         after_zeros = torch.cat([x.new_zeros(1, x.shape[1]), x])
         return [after_zeros[lengths.cumsum(0) * (lengths > 0)]]
 
     def lower(self, emit: Lowering, x: View, seq_len: View, _offset: object, _ids: object, out: View) -> None:
         emit.launch(PadTiling(x=emit.rows(x), seq_len=emit.reshape(seq_len, out.shape[0]), out=out))
+
+
+@unit_call()
+def pad(tmp_out: Tensor, seq_len: Tensor, *, out: Tensor | None = None) -> Call[Tensor]:
+    """Each sequence's last row of a ragged [T, H], given lengths [B] or [B, 1]. An empty sequence gives zeros."""
+    return Call(Pad, tmp_out, seq_len, out=out)

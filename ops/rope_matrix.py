@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-import torch
+from torch import Tensor
 
 from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, unit_call
 from atb_py.ops.base.op import Op, wide
 from atb_py.ops.base.param import Binding, Param
 from atb_py.tiling.base.spec import TensorSpec
@@ -37,10 +38,16 @@ class RopeMatrix(Op):
             check.broadcasts(name, table, (1,) * (4 - x.rank) + x.shape)
         return [x]
 
-    def reference(self, x: torch.Tensor, y: torch.Tensor, sin: torch.Tensor, cos: torch.Tensor) -> list[torch.Tensor]:
+    def reference(self, x: Tensor, y: Tensor, sin: Tensor, cos: Tensor) -> list[Tensor]:
         return [(wide(x) * cos + (wide(x) @ wide(y)) * sin).reshape(x.shape)]
 
     def lower(self, emit: Lowering, x: View, y: View, sin: View, cos: View, out: View) -> None:
         shape = (1,) * (4 - x.rank) + x.shape
         x, sin, cos, out = (emit.rows(view).expand(shape) for view in (x, sin, cos, out))
         emit.launch(RopeMatrixTiling(x=x, y=emit.rows(y), sin=sin, cos=cos, out=out))
+
+
+@unit_call()
+def rope_matrix(x: Tensor, y: Tensor, sin: Tensor, cos: Tensor, *, out: Tensor | None = None) -> Call[Tensor]:
+    """x * cos + (x @ y) * sin, for x [B, N, S, D], y [D, D] and tables that broadcast to x."""
+    return Call(RopeMatrix, x, y, sin, cos, out=out)

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, Operator, Outputs, unit_call
 from atb_py.ops.base.op import Op, wide
 from atb_py.ops.base.param import Binding, Param
 from atb_py.tiling.base.spec import TensorSpec
@@ -35,9 +37,15 @@ class Trig(Op):
         check.floats(x=x)
         return [x] * self.output_count
 
-    def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
+    def reference(self, x: Tensor) -> list[Tensor]:
         return [function(wide(x)) for function in (torch.sin, torch.cos, torch.tan)[: self.output_count]]
 
     def lower(self, emit: Lowering, x: View, sin: View, cos: View, tan: View | None = None) -> None:
         n = x.numel
         emit.launch(TrigTiling(x=emit.rows(x, n), sin=emit.rows(sin, n), cos=emit.rows(cos, n), tan=emit.rows(tan, n)))
+
+
+@unit_call(Operator("sin_cos_tan"), Operator("trig", into=("out_sin", "out_cos")))
+def trig(x: Tensor, *, out: Outputs = None) -> Call[tuple[Tensor, Tensor, Tensor]]:
+    """sin, cos and tan of x. In `out`, None stands for a new tensor."""
+    return Call(Trig, x, out=out)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
 
 import atb_py
+from atb_py.calls.publishing import PUBLISHED
 from atb_py.check.support import CAVEAT, DEVICES, WAYS, Entry
 from atb_py.ops.base.param import Fields
 
@@ -37,8 +38,7 @@ def markdown(entries: Sequence[Entry]) -> str:
 
 
 def _unit_calls() -> str:
-    exported = [getattr(atb_py, name) for name in sorted(atb_py.__all__)]
-    calls = [value for value in exported if inspect.isfunction(value) and ".functional." in value.__module__]
+    calls = [call for _, call in sorted(PUBLISHED.items()) if call.__module__ == "atb_py"]
     return "\n\n".join(f"{_signature(call)}\n{textwrap.indent(inspect.getdoc(call) or '', '    ')}" for call in calls)
 
 

@@ -8,7 +8,6 @@ import torch
 from torch.distributed import ProcessGroup
 
 from atb_py.errors import expect
-from atb_py.functional.headline import pad
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.passes import Options
 from atb_py.kernels.devices import backend_for, find_device
@@ -19,6 +18,7 @@ from atb_py.models.checkpoints.sharding import Shard
 from atb_py.models.checkpoints.weights import Progress, as_constants
 from atb_py.models.families.network import Batch, KVMemory, Network
 from atb_py.models.peers import join
+from atb_py.ops.pad import pad
 
 __all__ = ["VARYING", "Batch", "Decoder", "KVSpec"]
 

@@ -20,6 +20,7 @@ from atb_py.graphs.planning.lowering import target_for
 from atb_py.graphs.running import units
 from atb_py.kernels.backend import Backend
 from atb_py.kernels.schedule import TORCH_DTYPES
+from atb_py.ops.base.call import Call
 from atb_py.ops.base.op import Op, ViewOp
 
 
@@ -75,7 +76,7 @@ class _Run:
             inputs = [read(value) if value else None for value in node.inputs]
             with naming(node.label):
                 is_view = isinstance(node.op, ViewOp)
-                outputs = node.op.reference(*inputs) if is_view else units.call((_itself, node.op), inputs)
+                outputs = node.op.reference(*inputs) if is_view else units.run(Call(_itself, *inputs, op=node.op))
             for value, tensor in zip(node.outputs, outputs, strict=False):
                 live[value], self.results[value] = tensor, _Result(tensor.cpu().clone(), node)
             for value in node.written:

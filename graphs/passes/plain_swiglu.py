@@ -3,8 +3,8 @@
 from atb_py.graphs.ir.graph import Node
 from atb_py.graphs.passes.matching import either_way, made_by
 from atb_py.graphs.passes.rewriting import Rewrite, rule
-from atb_py.ops.elementwise.activation import Swiglu
 from atb_py.ops.elementwise.elementwise import Elementwise, plain
+from atb_py.ops.elementwise.swiglu import Swiglu
 from atb_py.ops.movement.slice import Narrow
 from atb_py.tiling.elementwise.elementwise import Opcode
 

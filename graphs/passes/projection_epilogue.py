@@ -4,8 +4,8 @@ from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.matching import either_way, made_by
 from atb_py.graphs.passes.rewriting import Rewrite, rule
 from atb_py.graphs.passes.stacking import is_plain_linear, stack_projections
-from atb_py.ops.elementwise.activation import Swiglu
 from atb_py.ops.elementwise.elementwise import Elementwise, plain
+from atb_py.ops.elementwise.swiglu import Swiglu
 from atb_py.ops.linear.linear import Linear
 from atb_py.tiling.base.spec import FLOATS
 from atb_py.tiling.base.view import is_unit

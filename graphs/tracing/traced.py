@@ -14,6 +14,7 @@ from atb_py.graphs.tracing.torch_functions import FUNCTIONS
 from atb_py.graphs.tracing.tracer import Tracer, current_tracer
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call
 from atb_py.ops.base.op import Op, ViewOp
 from atb_py.ops.elementwise.elementwise import cast, plain, with_scalar
 from atb_py.ops.linear.linear import Matmul
@@ -96,6 +97,12 @@ def _sizes(given: Sequence[Any]) -> Shape:
 class Traced:
     def __init__(self, tracer: Tracer, value: Value) -> None:
         self.tracer, self.value = tracer, value
+
+    @staticmethod
+    def record_call(call: Call[Any]) -> list["Traced"]:
+        """How a unit call, declared below the graphs, adds its node."""
+        expect(call.out is None, "out", "None while a graph is traced", "a tensor")
+        return record(call.op(), *call.tensors)
 
     def _apply(self, op: Op) -> "Traced":
         return record(op, self)[0]

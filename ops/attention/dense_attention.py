@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-import torch
+from torch import Tensor
 
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.attention.attending import Attending
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, unit_call
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.view import View
 
@@ -26,9 +27,7 @@ class Attention(Attending):
         check.broadcasts("mask", mask, (batch, heads, queries, k.shape[2]))
         return [TensorSpec((batch, heads, queries, v.shape[3]), q.dtype)]
 
-    def reference(
-        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None
-    ) -> list[torch.Tensor]:
+    def reference(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Tensor]:
         return [self.attend(q, k, v, mask)]
 
     def lower(self, emit: Lowering, q: View, k: View, v: View, mask: View | None, out: View) -> None:
@@ -37,3 +36,19 @@ class Attention(Attending):
             mask = emit.rows(mask.expand((*mask.shape[:-1], keys))).expand((*q.shape[:3], keys))
         q, k, v, out = (view.permute(0, 2, 1, 3) for view in (q, k, v, out))
         self.launch(emit, q, k, v, mask, out)
+
+
+@unit_call()
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    out: Tensor | None = None,
+) -> Call[Tensor]:
+    """Dense attention on [B, H, S, D]. A float mask is added; in a boolean one, False hides."""
+    return Call(Attention, q, k, v, mask, out=out, scale=scale, causal=causal, window=window)

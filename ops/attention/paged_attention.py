@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
+from torch import Tensor
 
 from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.attention.attending import Attending, check_ragged_mask, mask_of, ragged_mask
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, unit_call
 from atb_py.ops.base.op import wide
 from atb_py.ops.linear.int8_linear import unpacked
 from atb_py.ops.linear.quantize import Quantizing
@@ -56,7 +58,7 @@ class PagedAttention(Attending, Quantizing):
         expect(not self.mask_by_token or mask.shape[2] >= tokens, "mask", f"a row for each of {tokens} tokens", mask)
         return [self.first_output((tokens, heads, value_cache.shape[3]), q.dtype)]
 
-    def reference(self, *tensors: Any) -> list[torch.Tensor]:
+    def reference(self, *tensors: Any) -> list[Tensor]:
         q, key_cache, value_cache, block_table, seq_lens, query_lens, starts, mask, slopes, *vectors = tensors
         query_lens = query_lens if starts is None else starts.long().diff()
         counts = [1] * len(q) if query_lens is None else query_lens.tolist()
@@ -83,7 +85,7 @@ class PagedAttention(Attending, Quantizing):
         modes = {"slopes": slopes, "mask_by_token": self.mask_by_token, **self._decoding(emit, *vectors)}
         self.launch(emit, q, key_cache, value_cache, mask, out, block_table=block_table, **lengths, **modes)
 
-    def _decoded(self, k: torch.Tensor, v: torch.Tensor, *vectors: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    def _decoded(self, k: Tensor, v: Tensor, *vectors: Any) -> tuple[Tensor, Tensor]:
         """For the reference: what these rows of the caches stand for."""
         return k, v
 
@@ -113,7 +115,7 @@ class Int8PagedAttention(PagedAttention):
             check.shape(f"{side}_offset", offset, *descale.shape)
         return outputs
 
-    def _decoded(self, k: torch.Tensor, v: torch.Tensor, *vectors: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    def _decoded(self, k: Tensor, v: Tensor, *vectors: Any) -> tuple[Tensor, Tensor]:
         return _dequantized(k, *vectors[:2]), _dequantized(v, *vectors[2:])
 
     def _decoding(self, emit: Lowering, *vectors: Any) -> dict[str, View | None]:
@@ -123,7 +125,7 @@ class Int8PagedAttention(PagedAttention):
         return {"k_descale": k_descale, "v_descale": v_descale, "v_offset": emit.rows(v_offset)}
 
 
-def _dequantized(rows: torch.Tensor, descale: torch.Tensor, offset: torch.Tensor | None) -> torch.Tensor:
+def _dequantized(rows: Tensor, descale: Tensor, offset: Tensor | None) -> Tensor:
     shifted = rows.flatten(1).int() + (0 if offset is None else offset)
     return (shifted * unpacked(descale)).view(rows.shape)
 
@@ -133,3 +135,25 @@ def _low_halves(descale: View) -> View:
     if descale.dtype == DType.FLOAT32:
         return descale
     return View(TensorSpec(descale.shape, DType.FLOAT32, [2 * descale.strides[0]]), descale.buffer, 2 * descale.offset)
+
+
+@unit_call()
+def paged_attention(
+    q: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    block_table: Tensor,
+    seq_lens: Tensor,
+    *,
+    query_start_loc: Tensor | None = None,
+    scale: float | None = None,
+    causal: bool = True,
+    window: int | None = None,
+    out: Tensor | None = None,
+) -> Call[Tensor]:
+    """Attention of q [T, H, D] over a paged cache, which already holds the new tokens; seq_lens counts them too.
+
+    Each sequence has one query, unless query_start_loc [B + 1] says where each one's queries begin.
+    """
+    tensors = (q, key_cache, value_cache, block_table, seq_lens, None, query_start_loc)
+    return Call(PagedAttention, *tensors, out=out, scale=scale, causal=causal, window=window)

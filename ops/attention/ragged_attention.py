@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.attention.attending import Attending, check_ragged_mask, mask_of, ragged_mask
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, unit_call
 from atb_py.ops.base.op import wide
 from atb_py.tiling.base.spec import TensorSpec
 
@@ -36,7 +37,7 @@ class RaggedAttention(Attending):
         check_ragged_mask(mask, seq_len.shape[-1], heads)
         return [TensorSpec((tokens, heads, v.shape[2]), q.dtype)]
 
-    def reference(self, *tensors: Any) -> list[torch.Tensor]:
+    def reference(self, *tensors: Any) -> list[Tensor]:
         q, k, v, seq_len, mask, slopes = tensors
         out = wide(q).new_zeros(*q.shape[:2], v.shape[2])
         token = key = 0
@@ -55,3 +56,19 @@ class RaggedAttention(Attending):
         mask = ragged_mask(emit, mask, count, q.shape[1])
         q, k, v, out = (emit.rows(view, 1, *view.shape) for view in (q, k, v, out))
         self.launch(emit, q, k, v, mask, out, q_lens=q_lens, kv_lens=kv_lens, slopes=slopes)
+
+
+@unit_call()
+def self_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seq_len: Tensor,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    out: Tensor | None = None,
+) -> Call[Tensor]:
+    """Attention within each sequence of a ragged batch [T, H, D]. seq_len is [B], or [2, B] for queries and keys."""
+    return Call(RaggedAttention, q, k, v, seq_len, out=out, scale=scale, causal=causal, window=window)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, Written, unit_call
 from atb_py.ops.base.op import Op
 from atb_py.ops.base.param import Binding, Choice, Param, present
 from atb_py.tiling.attention.reshape_and_cache import ReshapeAndCacheTiling
@@ -66,7 +67,7 @@ class ReshapeAndCache(Op):
             check.dtypes(FLOATS if value.dtype in FLOATS else [value.dtype], value_cache=value_cache)
         return []
 
-    def reference(self, key: Any, value: Any, key_cache: Any, value_cache: Any, slots: Any) -> list[torch.Tensor]:
+    def reference(self, key: Any, value: Any, key_cache: Any, value_cache: Any, slots: Any) -> list[Tensor]:
         kept = slots.long() >= 0
         slots, size = slots.long()[kept], key_cache.shape[1]
         for rows, cache in ((key, key_cache), (value, value_cache)):
@@ -92,3 +93,11 @@ class ReshapeAndCache(Op):
                 slots=slots,
             )
         )
+
+
+@unit_call()
+def reshape_and_cache(
+    key: Tensor, value: Tensor, key_cache: Written, value_cache: Written, slots: Tensor
+) -> Call[tuple[Tensor, Tensor]]:
+    """Writes key and value [T, G, D] into caches [blocks, block size, G, D], and gives those. Slot -1 is skipped."""
+    return Call(ReshapeAndCache, key, value, key_cache, value_cache, slots)

@@ -3,12 +3,15 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import Tensor
 
 from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, Operator, unit_call
 from atb_py.ops.base.heads import rotate
 from atb_py.ops.base.op import Op, wide
 from atb_py.ops.base.param import Binding, Param
@@ -76,9 +79,7 @@ class Rope(Op):
             expect(width <= q.shape[-1], "cos", f"a width of at most {q.shape[-1]}", cos)
         return [q, k] if k else [q]
 
-    def reference(
-        self, q: torch.Tensor, k: torch.Tensor | None, cos: torch.Tensor, sin: torch.Tensor, _seqlen: object
-    ) -> list[torch.Tensor]:
+    def reference(self, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, _seqlen: object) -> list[Tensor]:
         width = cos.shape[-1]
         cos, sin = cos.reshape(-1, 1, width), sin.reshape(-1, 1, width)
         rows = torch.arange(math.prod(_token_axes(q.shape)), device=q.device) % max(len(cos), 1)
@@ -121,3 +122,17 @@ def by_heads(shape: Sequence[int], table_width: int) -> Shape:
 
 def table_rows(emit: Lowering, table: View) -> View:
     return emit.rows(table, math.prod(table.shape[:-1]), table.shape[-1])
+
+
+@unit_call(
+    Operator("rope_q", returns="Tensor", fixed={"k": None}),
+    Operator("rope", "Tensor q, Tensor k, Tensor cos, Tensor sin, bool interleave=False", "(Tensor, Tensor)"),
+)
+def rope(
+    q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, *, interleave: bool = False, out: Any = None
+) -> Call[Any]:
+    """Rotates q and k, [T, H*D], [T, H, D] or [B, S, H, D], by tables with a row for each token or position.
+
+    Tables narrower than the head rotate its first values. Gives q and k, or q alone if k is None.
+    """
+    return Call(Rope, q, k, cos, sin, out=out, rotary_coeff=None if interleave else 2, with_k=k is not None)

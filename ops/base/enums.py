@@ -35,6 +35,11 @@ def dtype_of(field: str, value: AclDataType) -> DType:
     return DType[name]
 
 
+def prefixed(prefix: str, member: int | str) -> int | str:
+    """ATB's name for a member, given with or without its prefix."""
+    return prefix + member.upper().removeprefix(prefix) if isinstance(member, str) else member
+
+
 class InputLayout(Choice):
     TYPE_BSND = 0
     TYPE_BNSD = 1

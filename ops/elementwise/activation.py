@@ -1,20 +1,14 @@
 """Activation: ATB's nonlinearities, SwiGLU among them."""
 
-import math
-from dataclasses import dataclass
+from torch import Tensor
 
-import torch
-
-from atb_py.errors import expect
-from atb_py.kernels.lowering import Lowering
-from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Op, wide
+from atb_py.ops.base.call import Call, unit_call
+from atb_py.ops.base.enums import prefixed
+from atb_py.ops.base.op import Op
 from atb_py.ops.base.param import Binding, Choice, Param, unsupported
 from atb_py.ops.elementwise.elementwise import Elementwise, constant, plain
-from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.view import View
+from atb_py.ops.elementwise.swiglu import Swiglu, SwigluBackward
 from atb_py.tiling.elementwise.elementwise import Instruction, Opcode
-from atb_py.tiling.elementwise.swiglu import SwigluTiling
 
 
 class ActivationType(Choice):
@@ -70,35 +64,11 @@ def _swish(scale: float) -> Elementwise:
     return Elementwise(1, (constant(scale), *steps))
 
 
-@dataclass(frozen=True)
-class Swiglu(Op):
-    inputs = ("x",)
-    kernel = SwigluTiling
-
-    def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        check.floats(x=x)
-        expect(x.rank and x.shape[-1] % 2 == 0, "x", "an even last axis: gate, then up", x)
-        return [TensorSpec((*x.shape[:-1], x.shape[-1] // 2), x.dtype)]
-
-    def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
-        gate, up = wide(x).tensor_split(2, -1)
-        return [torch.nn.functional.silu(gate) * up]
-
-    def lower(self, emit: Lowering, x: View, out: View) -> None:
-        rows, width = math.prod(out.shape[:-1]), out.shape[-1]
-        emit.launch(SwigluTiling(x=emit.rows(x, rows, 2 * width), out=emit.rows(out, rows, width)))
+@unit_call()
+def activation(x: Tensor, activation_type: str | ActivationType | int, *, out: Tensor | None = None) -> Call[Tensor]:
+    """One of ATB's ActivationType, with or without its prefix: "relu", "gelu" (exact), "swish", "sigmoid"..."""
+    return Call(_of_type, x, out=out, kind=activation_type)
 
 
-@dataclass(frozen=True)
-class SwigluBackward(Op):
-    inputs = ("dy", "x")
-
-    def infer(self, dy: TensorSpec, x: TensorSpec) -> list[TensorSpec]:
-        check.floats(dy=dy)
-        check.shape("dy", dy, *Swiglu().infer(x)[0].shape)
-        return [x]
-
-    def reference(self, dy: torch.Tensor, x: torch.Tensor) -> list[torch.Tensor]:
-        gate, up = wide(x).tensor_split(2, -1)
-        sigmoid = gate.sigmoid()
-        return [torch.cat([up * sigmoid * (1 + gate * (1 - sigmoid)) * dy, gate * sigmoid * dy], -1)]
+def _of_type(kind: int | str) -> Op:
+    return ActivationParam(prefixed("ACTIVATION_", kind), gelu_mode="NONE_MODE")._bind().op

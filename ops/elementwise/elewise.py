@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 
 from pydantic import Field
+from torch import Tensor
 
-from atb_py.ops.base.enums import AclDataType, dtype_of
+from atb_py.errors import expect
+from atb_py.ops.base.call import Call, unit_call
+from atb_py.ops.base.enums import AclDataType, dtype_of, prefixed
 from atb_py.ops.base.op import Composed, Emitter, Op, Value
 from atb_py.ops.base.param import Binding, Choice, Fields, Param, unsupported
 from atb_py.ops.elementwise.elementwise import cast, plain, with_scalar
@@ -90,3 +93,20 @@ class DefaultCast(Composed):
 
     def compose(self, emit: Emitter, x: Value) -> list[Value]:
         return emit(cast(DType.FLOAT16 if x.dtype == DType.FLOAT32 else DType.FLOAT32), x)
+
+
+@unit_call()
+def elewise(
+    x: Tensor, y: Tensor | None, elewise_type: str | ElewiseParam.ElewiseType | int, *, out: Tensor | None = None
+) -> Call[Tensor]:
+    """One of ATB's ElewiseType, with or without its prefix: "add", "less"... For "sin" and its like, y=None."""
+    tensors = (x,) if y is None else (x, y)
+    return Call(_of_type, *tensors, out=out, kind=elewise_type, count=len(tensors))
+
+
+def _of_type(kind: int | str, count: int) -> Op:
+    param = ElewiseParam(prefixed("ELEWISE_", kind))
+    name, (op, inputs, _) = param.elewise_type.name, param._bind()
+    expect(name != "ELEWISE_MULS", "Elewise: elewise_type", "one without a parameter (or an ElewiseParam)", name)
+    expect(len(inputs) == count, f"Elewise: {name}", f"{len(inputs)} tensors", count)
+    return op

@@ -4,10 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, unit_call
 from atb_py.ops.base.op import Composed, Emitter, Op, Value, wide
 from atb_py.ops.experts.weighted_sum import WeightedSum
 from atb_py.ops.linear.quantize import Quantizing
@@ -34,7 +36,7 @@ class GroupedLinear(Op):
         expect(not self.swiglu or rows % 2 == 0, "weight", "as many rows for up as for the gate", weight)
         return [TensorSpec((*experts.shape, rows // (1 + self.swiglu)), self.dtype or x.dtype)]
 
-    def reference(self, x: torch.Tensor, weight: torch.Tensor, experts: torch.Tensor) -> list[torch.Tensor]:
+    def reference(self, x: Tensor, weight: Tensor, experts: Tensor) -> list[Tensor]:
         x, experts = wide(x if x.dim() == 3 else x.unsqueeze(1)).expand(*experts.shape, -1), experts.long()
         y = x.new_zeros(*experts.shape, weight.shape[1])
         for expert in experts.unique().tolist():
@@ -113,3 +115,23 @@ def _for_each_choice(emit: Lowering, x: View, experts: View) -> View:
     """A token's one row serves all of its choices, by a stride of zero."""
     x = emit.rows(x)
     return x if x.rank == 3 else x.strided((*experts.shape, x.shape[1]), (x.strides[0], 0, 1))
+
+
+@unit_call()
+def grouped_linear(
+    x: Tensor,
+    weight: Tensor,
+    experts: Tensor,
+    weights: Tensor | None = None,
+    *,
+    swiglu: bool = False,
+    out: Tensor | None = None,
+) -> Call[Tensor]:
+    """y[t, c] = x[t] @ weight[experts[t, c]]^T, for weight [E, N, D] and experts [T, k]. Gives [T, k, N].
+
+    x is [T, D], or [T, k, D] with a row for each choice. With `swiglu` an expert's rows are its gate and then its
+    up, and N halves. Given `weights` [T, k], gives the weighted sum over the choices, [T, N].
+    """
+    if weights is None:
+        return Call(GroupedLinear, x, weight, experts, out=out, swiglu=swiglu)
+    return Call(MixedLinear, x, weight, experts, weights, out=out, swiglu=swiglu)

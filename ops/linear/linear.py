@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, unit_call
 from atb_py.ops.base.enums import AclDataType, dtype_of
 from atb_py.ops.base.op import Composed, Emitter, Op, Value, wide
 from atb_py.ops.base.param import Binding, Choice, Param, present, unsupported
@@ -121,9 +123,7 @@ class Linear(Op):
         check.shape("residual", residual, *shape)
         return [TensorSpec(shape, x.dtype)]
 
-    def reference(
-        self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, residual: torch.Tensor | None
-    ) -> list[torch.Tensor]:
+    def reference(self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None) -> list[Tensor]:
         y = wide(x) @ wide(weight).mT
         if bias is not None:
             y = y + (bias.flatten() if bias.numel() == y.shape[-1] else bias.unsqueeze(-2))
@@ -170,7 +170,7 @@ class AccumulateLinear(Op):
         check.shape("accum", accum, *Linear().infer(x, weight, None, None)[0].shape)
         return []
 
-    def reference(self, x: torch.Tensor, weight: torch.Tensor, accum: torch.Tensor) -> list[torch.Tensor]:
+    def reference(self, x: Tensor, weight: Tensor, accum: Tensor) -> list[Tensor]:
         accum.copy_(Linear().reference(x, weight, None, accum)[0])
         return []
 
@@ -179,3 +179,9 @@ class AccumulateLinear(Op):
         Linear().lower(emit, x, weight, None, accum, out)
         if out is not accum:
             emit.copy(out, accum)
+
+
+@unit_call()
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> Call[Tensor]:
+    """x @ weight^T + bias, in x's dtype. A weight that a graph captures is packed once, and runs faster."""
+    return Call(Linear, x, weight, bias, out=out)

@@ -1,12 +1,15 @@
 """Concat: joins tensors along one axis."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, unit_call
 from atb_py.ops.base.op import Op
 from atb_py.ops.base.param import Binding, Param
 from atb_py.tiling.base.spec import TensorSpec
@@ -45,7 +48,7 @@ class Concat(Op):
             check.shape(name, part, *before, "any", *after)
         return [TensorSpec((*before, sum(part.shape[axis] for part in parts), *after), first.dtype)]
 
-    def reference(self, *parts: torch.Tensor) -> list[torch.Tensor]:
+    def reference(self, *parts: Tensor) -> list[Tensor]:
         return [torch.cat(parts, self.axis)]
 
     def lower(self, emit: Lowering, *views: View) -> None:
@@ -54,3 +57,9 @@ class Concat(Op):
         for part in parts:
             emit.copy(part, out.narrow(self.axis, start, part.shape[self.axis]))
             start += part.shape[self.axis]
+
+
+@unit_call()
+def concat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Call[Tensor]:
+    """Joins tensors of one dtype."""
+    return Call(Concat, *tensors, out=out, axis=dim, count=len(tensors))

@@ -4,11 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
+from torch import Tensor
 
 from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, unit_call
 from atb_py.ops.base.op import Op
 from atb_py.ops.base.param import Binding, Param
 from atb_py.tiling.base.spec import TensorSpec
@@ -47,7 +48,7 @@ class Gather(Op):
         axis, shared = self.axis % len(x), self.batch_dims
         return [math.prod(part) for part in (x[:shared], x[shared:axis], [x[axis]], x[axis + 1 :], indices[shared:])]
 
-    def reference(self, x: torch.Tensor, indices: torch.Tensor) -> list[torch.Tensor]:
+    def reference(self, x: Tensor, indices: Tensor) -> list[Tensor]:
         batch, outer, extent, inner, count = self._sizes(x.shape, indices.shape)
         chosen = indices.long().reshape(batch, 1, count, 1).expand(batch, outer, count, inner)
         axis = self.axis % x.dim()
@@ -63,3 +64,11 @@ class Gather(Op):
                 out=emit.rows(out, batch, outer, count, inner),
             )
         )
+
+
+@unit_call()
+def gather(
+    x: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0, *, out: Tensor | None = None
+) -> Call[Tensor]:
+    """Takes entries along `axis`, as numpy.take does. The first `batch_dims` axes are shared with the indices."""
+    return Call(Gather, x, indices, out=out, axis=axis, batch_dims=batch_dims)

@@ -1,12 +1,14 @@
 """Slice: a box out of a tensor."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from pydantic import Field
+from torch import Tensor
 
 from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
+from atb_py.ops.base.call import Call, frozen, unit_call
 from atb_py.ops.base.op import Composed, Emitter, Value, ViewOp
 from atb_py.ops.base.param import Binding, Param
 from atb_py.tiling.base.spec import TensorSpec
@@ -60,9 +62,15 @@ class Narrow(ViewOp):
         expect(fits, f"axis {self.axis}", f"a slice within {extent}", f"{self.size} from {self.start}")
         return [TensorSpec(shape, x.dtype)]
 
-    def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
+    def reference(self, x: Tensor) -> list[Tensor]:
         start, stop = int(self.start), int(self.start + self.size * self.step)
         return [x.movedim(self.axis, 0)[start : stop : self.step].movedim(0, self.axis)]
 
     def view(self, emit: Lowering, x: View) -> View:
         return x.narrow(self.axis, self.start, self.size, self.step)
+
+
+@unit_call()
+def slice(x: Tensor, offsets: Sequence[int], size: Sequence[int], *, out: Tensor | None = None) -> Call[Tensor]:
+    """A box. A negative offset counts from the end, and a size of -1 runs to the end."""
+    return Call(Slice, x, out=out, offsets=frozen(offsets), size=frozen(size))

@@ -1,12 +1,15 @@
 """Split: consecutive slices along one axis."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 from pydantic import Field
+from torch import Tensor
 
 from atb_py.errors import expect
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, Operator, frozen, unit_call
 from atb_py.ops.base.op import Composed, Emitter, Value
 from atb_py.ops.base.param import Binding, Param
 from atb_py.ops.movement.slice import Narrow
@@ -46,3 +49,18 @@ class Split(Composed):
         expect(sum(sizes) == extent, "split_sizes", f"sizes that sum to {extent}", list(sizes))
         starts = accumulate(sizes, initial=0)
         return [emit(Narrow(axis, start, size), x)[0] for start, size in zip(starts, sizes, strict=False)]
+
+
+def _as_sizes(x: Tensor, parts: int | Sequence[int], dim: int, **_: object) -> dict[str, Sequence[int]]:
+    if isinstance(parts, Sequence):
+        return {}
+    expect(parts >= 1 and x.shape[dim] % parts == 0, "Split: split_num", "a divisor of the axis", parts)
+    return {"parts": [x.shape[dim] // parts] * parts}
+
+
+@unit_call(Operator("split", "Tensor x, SymInt[] parts, int dim=0", convert=_as_sizes))
+def split(
+    x: Tensor, parts: int | Sequence[int], dim: int = 0, *, out: Sequence[Tensor] | None = None
+) -> Call[tuple[Tensor, ...]]:
+    """Into a number of equal parts, or into parts of the given sizes."""
+    return Call(Split, x, out=out, parts=frozen(parts), axis=dim)

@@ -1,13 +1,15 @@
 """Transpose: any permutation of the axes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from pydantic import Field
+from torch import Tensor
 
 from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, Operator, frozen, unit_call
 from atb_py.ops.base.op import ViewOp
 from atb_py.ops.base.param import Binding, Param
 from atb_py.tiling.base.spec import TensorSpec
@@ -44,8 +46,14 @@ class Transpose(ViewOp):
         expect(axes == list(range(x.rank)), "perm", f"each of the {x.rank} axes once", list(self.perm))
         return [TensorSpec([x.shape[axis] for axis in self.perm], x.dtype)]
 
-    def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
+    def reference(self, x: Tensor) -> list[Tensor]:
         return [x.permute(self.perm)]
 
     def view(self, emit: Lowering, x: View) -> View:
         return x.permute(*self.perm)
+
+
+@unit_call(Operator("transpose", "Tensor x, int[] perm"))
+def transpose(x: Tensor, perm: Sequence[int], *, out: Tensor | None = None) -> Call[Tensor]:
+    """x.permute(perm), made contiguous."""
+    return Call(Transpose, x, out=out, perm=frozen(perm))

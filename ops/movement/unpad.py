@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, Outputs, unit_call
 from atb_py.ops.base.op import Op
 from atb_py.ops.base.param import Binding, Param
 from atb_py.tiling.base.spec import DType, TensorSpec
@@ -46,15 +48,13 @@ class Unpad(Op):
             TensorSpec(flat, DType.INT32),
         ]
 
-    def reference(
-        self, ids: torch.Tensor, _offsets: object, _tokens: object, seq_len: torch.Tensor
-    ) -> list[torch.Tensor]:
+    def reference(self, ids: Tensor, _offsets: object, _tokens: object, seq_len: Tensor) -> list[Tensor]:
         lengths = seq_len.reshape(-1, 1).long()
         padding = ids.shape[1] - lengths
         before = padding.cumsum(0) - padding
         valid = torch.arange(ids.shape[1], device=ids.device) < lengths
 
-        def join(values: torch.Tensor) -> torch.Tensor:
+        def join(values: Tensor) -> Tensor:
             return torch.cat([values[valid], torch.zeros_like(values[~valid])])[None]
 
         return [join(ids.long()), before, join(before.expand_as(ids))]
@@ -72,3 +72,14 @@ class Unpad(Op):
                 padding_offset=offsets,
             )
         )
+
+
+@unit_call()
+def unpad(
+    input_ids: Tensor, cum_offsets_now: Tensor, token_num: Tensor, seq_len: Tensor, *, out: Outputs = None
+) -> Call[tuple[Tensor, Tensor, Tensor]]:
+    """Joins right-padded ids [B, L].
+
+    Gives the ids [1, B*L], the padding before each sequence [B, 1], and the padding before each token [1, B*L].
+    """
+    return Call(Unpad, input_ids, cum_offsets_now, token_num, seq_len, out=out)

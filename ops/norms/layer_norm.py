@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
-import torch
 from pydantic import Field
+from torch import Tensor
 
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, Operator, unit_call
 from atb_py.ops.base.enums import DynamicQuantType, QuantType
 from atb_py.ops.base.heads import statistics
 from atb_py.ops.base.op import Op, wide
@@ -93,7 +95,7 @@ class LayerNorm(Op):
     def output_count(self) -> int:
         return 1 + self.keep_sum
 
-    def _first_axis(self, rank: int, gamma: TensorSpec | torch.Tensor | None) -> int:
+    def _first_axis(self, rank: int, gamma: TensorSpec | Tensor | None) -> int:
         if self.first_axis is None:
             return max(rank - normed_axes(gamma), 0)
         return check.axis("begin_norm_axis", self.first_axis, rank)
@@ -112,11 +114,11 @@ class LayerNorm(Op):
 
     def reference(
         self,
-        x: torch.Tensor,
-        gamma: torch.Tensor | None,
-        beta: torch.Tensor | None,
-        residual: torch.Tensor | None,
-    ) -> list[torch.Tensor]:
+        x: Tensor,
+        gamma: Tensor | None,
+        beta: Tensor | None,
+        residual: Tensor | None,
+    ) -> list[Tensor]:
         total = wide(x) if residual is None else wide(x) + self.zoom * wide(residual)
         rows = total.flatten(self._first_axis(x.dim(), gamma))
         mean, rstd = statistics(NormKind.LAYER, rows, self.eps)
@@ -149,3 +151,20 @@ class LayerNorm(Op):
                 zoom=self.zoom,
             )
         )
+
+
+@unit_call(
+    Operator("layer_norm", returns="Tensor", fixed={"residual": None}),
+    Operator("add_layer_norm", "Tensor x, Tensor residual, Tensor? gamma, Tensor? beta, float eps", "(Tensor, Tensor)"),
+)
+def layer_norm(
+    x: Tensor,
+    gamma: Tensor | None = None,
+    beta: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    out: Any = None,
+) -> Call[Any]:
+    """Norms over the axes that gamma covers. Given a residual, gives the norm of x + residual, and that sum."""
+    return Call(LayerNorm, x, gamma, beta, residual, out=out, eps=eps, keep_sum=residual is not None)

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
-import torch
 from pydantic import Field
+from torch import Tensor
 
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, Operator, unit_call
 from atb_py.ops.base.enums import DynamicQuantType, QuantType
 from atb_py.ops.base.heads import statistics
 from atb_py.ops.base.op import wide
@@ -18,6 +20,8 @@ from atb_py.tiling.base.heads import NormKind
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.view import View
 from atb_py.tiling.norms.norm import NormTiling
+
+_FLOAT32_EPSILON = 2.0**-23
 
 
 class RmsNormParam(Param):
@@ -118,11 +122,11 @@ class RmsNorm(Quantizing):
 
     def reference(
         self,
-        x: torch.Tensor,
-        gamma: torch.Tensor | None,
-        residual: torch.Tensor | None,
-        bias: torch.Tensor | None,
-    ) -> list[torch.Tensor]:
+        x: Tensor,
+        gamma: Tensor | None,
+        residual: Tensor | None,
+        bias: Tensor | None,
+    ) -> list[Tensor]:
         axes, total = normed_axes(gamma), wide(x)
         for addend in (bias, residual):
             total = total if addend is None else (total + addend).reshape(x.shape)
@@ -159,5 +163,21 @@ class RmsNorm(Quantizing):
         )
 
 
-def normed_axes(gamma: TensorSpec | torch.Tensor | None) -> int:
+def normed_axes(gamma: TensorSpec | Tensor | None) -> int:
     return 1 if gamma is None else max(len(check.squeezed(tuple(gamma.shape))), 1)
+
+
+@unit_call(
+    Operator("rms_norm", returns="Tensor", fixed={"residual": None}),
+    Operator("add_rms_norm", "Tensor x, Tensor residual, Tensor? gamma, float eps", "(Tensor, Tensor)"),
+)
+def rms_norm(
+    x: Tensor,
+    gamma: Tensor | None = None,
+    eps: float = _FLOAT32_EPSILON,
+    *,
+    residual: Tensor | None = None,
+    out: Any = None,
+) -> Call[Any]:
+    """Norms over the axes that gamma covers. Given a residual, gives the norm of x + residual, and that sum."""
+    return Call(RmsNorm, x, gamma, residual, out=out, eps=eps, keep_sum=residual is not None)

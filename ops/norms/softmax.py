@@ -4,12 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import torch
 from pydantic import Field
+from torch import Tensor
 
 from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Call, unit_call
 from atb_py.ops.base.op import Op, wide
 from atb_py.ops.base.param import Binding, Param
 from atb_py.tiling.base.spec import TensorSpec
@@ -46,7 +47,7 @@ class Softmax(Op):
         self._sizes(x.shape)
         return [x]
 
-    def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
+    def reference(self, x: Tensor) -> list[Tensor]:
         return [wide(x).reshape(self._sizes(x.shape)).softmax(1).reshape(x.shape)]
 
     def lower(self, emit: Lowering, x: View, out: View) -> None:
@@ -57,3 +58,9 @@ class Softmax(Op):
         emit.launch(SoftmaxTiling(x=emit.rows(x, rows, width), out=emit.rows(result, rows, width)))
         if result is not out:
             emit.copy(result, out)
+
+
+@unit_call()
+def softmax(x: Tensor, dim: int | Sequence[int] = -1, *, out: Tensor | None = None) -> Call[Tensor]:
+    """Over one axis, or jointly over consecutive ones."""
+    return Call(Softmax, x, out=out, axes=tuple(dim) if isinstance(dim, Sequence) else (dim,))

@@ -10,11 +10,11 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves, tree_map
 
+from atb_py.calls.operators import UNIT_CALLS, stand_in
 from atb_py.errors import AtbError
 from atb_py.graphs.ir.constants import Snapshots
 from atb_py.graphs.tracing.traced import Traced
 from atb_py.graphs.tracing.tracer import Tracer
-from atb_py.integrations.torch_ops import UNIT_CALLS, stand_in
 from atb_py.kernels.devices import find_device
 
 _OPERATORS = (

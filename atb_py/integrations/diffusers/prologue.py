@@ -7,7 +7,7 @@ import torch
 from diffusers.models.normalization import RMSNorm
 from torch import Tensor
 
-from atb_py.functional.headline import norm_rope_concat
+from atb_py import norm_rope_concat
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 

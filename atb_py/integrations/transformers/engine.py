@@ -9,7 +9,6 @@ import torch
 import transformers
 
 from atb_py.errors import AtbError, expect
-from atb_py.functional.shapes import gather
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.passes import Options
 from atb_py.integrations.stamps import stamp
@@ -17,6 +16,7 @@ from atb_py.integrations.transformers.cache import PADDING, Pages
 from atb_py.kernels.devices import backend_for
 from atb_py.models.checkpoints.config import ModelConfig
 from atb_py.models.decoder import VARYING, Batch, Decoder
+from atb_py.ops.movement.gather import gather
 from atb_py.tiling.base.platform import power_of_two
 
 _FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}

@@ -8,17 +8,21 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from atb_py.errors import expect
-from atb_py.functional.attention import paged_attention, reshape_and_cache, rope
-from atb_py.functional.experts import grouped_linear, route
-from atb_py.functional.layers import linear, rms_norm
-from atb_py.functional.shapes import gather
 from atb_py.graphs.tracing.traced import record
 from atb_py.models.checkpoints.sharding import Shard
 from atb_py.models.checkpoints.weights import EMBEDDING, HEAD
+from atb_py.ops.attention.paged_attention import paged_attention
+from atb_py.ops.attention.reshape_and_cache import reshape_and_cache
+from atb_py.ops.attention.rope import rope
 from atb_py.ops.base.op import Op
 from atb_py.ops.collectives.all_gather import AllGather
 from atb_py.ops.collectives.all_reduce import AllReduce
 from atb_py.ops.collectives.linear_parallel import LinearParallel
+from atb_py.ops.experts.grouped_linear import grouped_linear
+from atb_py.ops.experts.route import route
+from atb_py.ops.linear.linear import linear
+from atb_py.ops.movement.gather import gather
+from atb_py.ops.norms.rms_norm import rms_norm
 
 
 class Batch(NamedTuple):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import atb_py as atb
-from atb_py.integrations.torch_ops import UNIT_CALLS
+from atb_py.calls.operators import UNIT_CALLS
 
 ops = torch.ops.atb_py
 r = torch.randn

@@ -1,1 +1,0 @@
-"""The unit calls. Each gives new tensors, or writes `out=`; inside `@atb.graph`, it adds a node."""
