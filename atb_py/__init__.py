@@ -6,7 +6,7 @@
 from inspect import ismodule as _ismodule
 
 from atb_py.calls.publishing import publish_all as _publish_all
-from atb_py.compat import enums as _enums
+from atb_py.compat import enums as _enums, pickles as _pickles
 from atb_py.compat.builder import Builder as Builder, Node as Node
 from atb_py.compat.enums import AclFormat as AclFormat
 from atb_py.compat.graph_builder import GraphBuilder as GraphBuilder
@@ -101,3 +101,7 @@ __all__.sort(key=lambda name: (not name.isupper(), name))
 # As in torch_atb, ACL_BF16 and its like need no class before them.
 globals().update(_enums.MEMBERS)
 __all__ += _enums.MEMBERS
+
+_public = {name: globals()[name] for name in __all__}
+_pickles.use_public_paths(_public)
+_pickles.answer_former_paths(_public)

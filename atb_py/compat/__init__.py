@@ -1,1 +1,1 @@
-"""What only programs written for torch_atb need. `atb_py` exports it; nothing else depends on it."""
+"""What only programs written for torch_atb, and old pickles, need. `atb_py` exports it; nothing else depends on it."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, ValidationError, ValidationInfo, field_validator
 
 from atb_py.errors import AtbError
 from atb_py.ops.base.op import Op
@@ -44,6 +44,13 @@ class Choice(IntEnum):
     def __get_pydantic_core_schema__(cls, *_: object) -> Any:
         return {"type": "function-plain", "function": {"type": "no-info", "function": cls._validate}}
 
+    @classmethod
+    def __get_pydantic_json_schema__(cls, _core_schema: object, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        values = [{"const": member.value, "title": member.name} for member in cls]
+        if handler.mode == "serialization":
+            return {"title": cls.__name__, "type": "integer", "anyOf": values}
+        return {"title": cls.__name__, "anyOf": [*values, {"type": "string", "enum": list(cls.__members__)}]}
+
 
 if TYPE_CHECKING:
     # Type checkers would give each subclass of BaseModel a constructor of keywords with exact types.
@@ -52,6 +59,7 @@ if TYPE_CHECKING:
 
         def __init__(self, **fields: Any) -> None: ...
         def __iter__(self) -> Iterator[tuple[str, Any]]: ...
+        def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self: ...
 else:
     _Model = BaseModel
 
@@ -68,6 +76,7 @@ class Fields(_Model):
         defer_build=True,
         protected_namespaces=(),
         ignored_types=(type,),
+        ser_json_inf_nan="constants",  # as in the json module; pydantic's null would lose the value
     )
 
     def __init__(self, *values: Any, **named: Any) -> None:

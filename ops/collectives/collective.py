@@ -4,20 +4,36 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import torch
 import torch.distributed as dist
-from pydantic import InstanceOf, PlainSerializer
+from pydantic import BeforeValidator, InstanceOf, PlainSerializer, WithJsonSchema
 
 from atb_py.errors import AtbError, expect
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.op import Op, wide
-from atb_py.ops.base.param import Param
+from atb_py.ops.base.param import Param, ParamError
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 
-# ATB's communicator is, here, a process group. None stands for the default one.
-Communicator = Annotated[InstanceOf[dist.ProcessGroup], PlainSerializer(repr, when_used="json")] | None
+_LIVE = (
+    "a process group is a live connection between processes, so it cannot be saved or duplicated; "
+    "leave hccl_comm as None, and set it afterwards"
+)
+
+
+def _refuse_description(value: object) -> object:
+    if isinstance(value, str):
+        raise ValueError(_LIVE)
+    return value
+
+
+# ATB's communicator is, here, a process group. None stands for the default one. JSON only describes a group.
+Communicator = Annotated[
+    Annotated[InstanceOf[dist.ProcessGroup], PlainSerializer(repr, str, when_used="json")] | None,
+    BeforeValidator(_refuse_description),
+    WithJsonSchema({"type": "null", "description": _LIVE}, mode="validation"),
+]
 
 _REDUCTIONS: dict[str, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {
     "sum": torch.add,
@@ -92,6 +108,18 @@ def check_reduction(field: str, reduction: str) -> str:
 
 class CollectiveParam(Param):
     """Subclasses declare the fields themselves, as ATB orders them differently in each."""
+
+    def __getstate__(self) -> object:
+        self._refuse_group()
+        return super().__getstate__()
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Self:
+        self._refuse_group()
+        return super().__deepcopy__(memo)
+
+    def _refuse_group(self) -> None:
+        if dict(self)["hccl_comm"] is not None:
+            raise ParamError(f"{type(self).__name__}: hccl_comm: {_LIVE}")
 
     def _ranks(self) -> Ranks:
         fields = dict(self)

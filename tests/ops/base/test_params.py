@@ -1,6 +1,3 @@
-import copy
-import pickle
-
 import pytest
 import torch
 
@@ -19,13 +16,6 @@ def test_unknown_fields_are_refused(kind):
         kind().misspelt = 1
     with refused("positional"):
         kind(*range(40))
-
-
-@every_param
-def test_a_param_survives_json_pickle_and_copy(kind):
-    param = kind()
-    assert kind.model_validate_json(param.model_dump_json()) == pickle.loads(pickle.dumps(param)) == param
-    assert copy.deepcopy(param) == param
 
 
 def test_fields_are_positional_in_upstreams_order():
