@@ -10,7 +10,7 @@ from atb_py.errors import AtbError, expect, naming
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.operation import Operation
 from atb_py.graphs.passes import Options
-from atb_py.graphs.planning.compiler import Function
+from atb_py.graphs.planning.function import Function
 from atb_py.graphs.tracing.separation import Separation
 from atb_py.graphs.tracing.traced import record
 from atb_py.graphs.tracing.tracer import MAX_NODES, check_size

@@ -12,7 +12,7 @@ from atb_py.errors import AtbError, expect
 from atb_py.graphs.inspection.explain import Explanation
 from atb_py.graphs.operation import Operation
 from atb_py.graphs.passes import Options
-from atb_py.graphs.planning.compiler import Function
+from atb_py.graphs.planning.function import Function
 from atb_py.graphs.tracing import nesting
 from atb_py.graphs.tracing.tracer import MAX_NODES
 
@@ -47,7 +47,7 @@ class FunctionGraph(Operation):
     def explain(self, *inputs: Any, **kwargs: Any) -> Explanation:
         tensors: list[Any] = []
         static = nesting.flatten((inputs, kwargs), tensors)
-        return Explanation(*self._plan_for(static, tensors), tensors)
+        return Explanation(self._plan_for(static, tensors), tensors)
 
     def debug(self, *inputs: Any, **kwargs: Any) -> Any:
         tensors: list[Any] = []

@@ -9,13 +9,12 @@ import torch
 from atb_py.errors import AtbError, expect, naming
 from atb_py.graphs.inspection.debugging import debug
 from atb_py.graphs.inspection.explain import Explanation
-from atb_py.graphs.ir.signature import check_tensor, spec_of
+from atb_py.graphs.ir.signature import Tensors, check_tensor, spec_of
 from atb_py.graphs.passes import Options
-from atb_py.graphs.planning.compiler import Function
+from atb_py.graphs.planning.function import Function
 from atb_py.graphs.running import run_times
-from atb_py.graphs.running.cache import Entry, PlanCache
+from atb_py.graphs.running.cache import PlanCache
 from atb_py.graphs.running.plan import Plan
-from atb_py.graphs.running.runner import Runner, Tensors
 from atb_py.graphs.tracing.traced import Traced, record, tracer_of, value_of
 from atb_py.graphs.tracing.tracer import current_tracer
 from atb_py.kernels.devices import find_device
@@ -85,9 +84,7 @@ class Operation:
 
     def setup(self, inputs: Sequence[Any], *, device: Any = None) -> Plan:
         """Plans for tensors, or for their specs. Specs and meta tensors plan for `device`, by default the CPU."""
-        static, items = self._arguments(inputs)
-        runner, specs = self._plan_for(static, items, device)
-        return Plan(runner, specs, lambda tensors: self._entry(static, tensors))
+        return self._plan_for(*self._arguments(inputs), device)
 
     def explain(self, *inputs: Any) -> Explanation:
         """What fused, what did not and why, the launches and the arena. Takes tensors or specs.
@@ -95,15 +92,15 @@ class Operation:
         The result is a string. Its `save(path)` writes an HTML page, which is also how a notebook shows it.
         """
         static, items = self._arguments(_as_list(inputs))
-        return Explanation(*self._plan_for(static, items), items)
+        return Explanation(self._plan_for(static, items), items)
 
     def debug(self, *inputs: Any) -> Any:
         """Runs node by node against the references, and raises at the first node that diverges or gives a NaN."""
         return self._debug(*self._arguments(_as_list(inputs)))[1]
 
     def _debug(self, static: Hashable, tensors: Tensors) -> tuple[Any, list[torch.Tensor]]:
-        compiled = self._entry(static, tensors).runner.compiled
-        return compiled.structure, debug(compiled.function, tensors, compiled.program.backend)
+        program = self._plans.get(static, tensors)._program
+        return program.structure, debug(program.function, tensors, program.backend)
 
     def _arguments(self, inputs: Any) -> tuple[Hashable, list[Any]]:
         """What is static about a call in ATB's style, and its tensors."""
@@ -120,16 +117,14 @@ class Operation:
             if item is None:
                 raise AtbError(f"{self.name}: {name}: expected a tensor, got None")
 
-    def _entry(self, static: Hashable, tensors: Tensors) -> Entry:
-        return self._plans.lookup(static, tensors) or self._plans.plan(static, tensors)
-
     def _run(self, static: Hashable, tensors: Sequence[Any]) -> tuple[Any, list[Any]]:
         """The results, and how they are nested."""
-        entry = self._plans.lookup(static, tensors)
-        if entry is None and tracer_of(tensors):
-            return self._inline(static, tensors, self.name)
-        entry = entry or self._plans.plan(static, tensors)
-        return entry.runner.structure, entry.run(tensors)
+        plan = self._plans.lookup(static, tensors)
+        if plan is None:
+            if tracer_of(tensors):
+                return self._inline(static, tensors, self.name)
+            plan = self._plans.add(static, tensors)
+        return plan._program.structure, plan._run(tensors)
 
     def _inline(self, static: Hashable, tensors: Sequence[Any], name: str) -> tuple[Any, list[Any]]:
         """Adds this operation's nodes to the graph being traced, where they fuse with the rest."""
@@ -141,15 +136,13 @@ class Operation:
             structure, results = function.body(inputs)
         return structure, list(results)
 
-    def _plan_for(
-        self, static: Hashable, items: Sequence[Any], device: Any = None
-    ) -> tuple[Runner, list[TensorSpec | None]]:
+    def _plan_for(self, static: Hashable, items: Sequence[Any], device: Any = None) -> Plan:
         function = self._specialize(static)
         with naming(self.name):
             specs = [_spec(name, item) for name, item in zip(function.input_names, items, strict=True)]
         devices = [item.device for item in items if isinstance(item, torch.Tensor) and not item.is_meta]
         device = find_device(device or next(iter(devices), "cpu"))
-        return self._plans.runner(static, specs, device, function), specs
+        return self._plans.plan(static, function, specs, device)
 
 
 def _as_list(inputs: Sequence[Any]) -> Sequence[Any]:

@@ -15,7 +15,7 @@ from atb_py.graphs import passes
 from atb_py.graphs.inspection.precision import TOLERANCES, widened
 from atb_py.graphs.ir.graph import Graph, Node, Value
 from atb_py.graphs.ir.signature import spec_of
-from atb_py.graphs.planning.compiler import Function
+from atb_py.graphs.planning.function import Function
 from atb_py.graphs.planning.lowering import target_for
 from atb_py.graphs.running import units
 from atb_py.kernels.backend import Backend

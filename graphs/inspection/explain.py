@@ -7,16 +7,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from atb_py.graphs.inspection.text import describe_plan
-from atb_py.graphs.planning.compiler import Specs
-from atb_py.graphs.running.runner import Runner
+from atb_py.graphs.running.plan import Plan
 
 
 class Explanation(str):
-    _call: tuple[Runner, Specs, Sequence[Any]]
+    _call: tuple[Plan, Sequence[Any]]
 
-    def __new__(cls, runner: Runner, specs: Specs, inputs: Sequence[Any]) -> Self:
-        text = super().__new__(cls, describe_plan(runner))
-        text._call = runner, specs, inputs
+    def __new__(cls, plan: Plan, inputs: Sequence[Any]) -> Self:
+        text = super().__new__(cls, describe_plan(plan))
+        text._call = plan, inputs
         return text
 
     def html(self) -> str:

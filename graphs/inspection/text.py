@@ -5,35 +5,37 @@ from collections.abc import Iterable, Iterator
 from atb_py.errors import printable
 from atb_py.graphs.inspection.folding import fold
 from atb_py.graphs.passes.rewriting import Note
-from atb_py.graphs.running.runner import Runner
+from atb_py.graphs.running.plan import Plan
 from atb_py.kernels.schedule import HostTask, Schedule
 from atb_py.tiling.base.struct import Tiling
 
 _MAX_LISTED = 8  # notes of one rule; of more, the first stands for the rest
 
 
-def describe_plan(runner: Runner) -> str:
-    report = runner.compiled.report
-    lines = [headline(runner)]
+def describe_plan(plan: Plan) -> str:
+    report = plan._program.report
+    lines = [headline(plan)]
+    if plan._program.fixed_because:
+        lines.append(f"compiled for these sizes alone, as symbolic ones gave {plan._program.fixed_because}")
     lines += _section("fused", note_lines(report.fused))
     lines += _section("not fused", note_lines(report.declined))
-    lines += _section("launches", _launch_lines(runner.schedule))
-    return printable("\n".join([*lines, memory_line(runner)]))
+    lines += _section("launches", _launch_lines(plan._schedule))
+    return printable("\n".join([*lines, memory_line(plan)]))
 
 
-def headline(runner: Runner) -> str:
-    compiled, schedule = runner.compiled, runner.schedule
+def headline(plan: Plan) -> str:
+    program, schedule = plan._program, plan._schedule
     return (
-        f"{compiled.function.name} on {compiled.program.backend.description}: "
-        f"{compiled.report.nodes} nodes, {len(schedule.steps)} launches, {len(schedule.tasks)} distinct"
+        f"{program.function.name} on {program.backend.description}: "
+        f"{program.report.nodes} nodes, {len(schedule.steps)} launches, {len(schedule.tasks)} distinct"
     )
 
 
-def memory_line(runner: Runner) -> str:
-    constants = sum(constant.nbytes for constant in runner.schedule.constants)
+def memory_line(plan: Plan) -> str:
+    constants = sum(constant.nbytes for constant in plan._schedule.constants)
     return (
-        f"arena: {runner.schedule.arena_size:,} bytes for {len(runner.compiled.program.arena.slot_of)} values; "
-        f"workspace in all: {runner.workspace_size:,} bytes; constants: {constants:,} bytes"
+        f"arena: {plan._schedule.arena_size:,} bytes for {len(plan._program.arena.slot_of)} values; "
+        f"workspace in all: {plan.workspace_size:,} bytes; constants: {constants:,} bytes"
     )
 
 

@@ -10,7 +10,7 @@ import torch
 
 from atb_py.graphs.inspection.floors import Machine, Work, measure_machine, seconds, work_of
 from atb_py.graphs.ir.sizes import evaluate_spec
-from atb_py.graphs.running.runner import Runner
+from atb_py.graphs.running.plan import Plan
 from atb_py.kernels.schedule import ALIGNMENT, TORCH_DTYPES, Executable, Schedule, Step, tensor_at
 from atb_py.tiling.base.struct import Tiling
 
@@ -24,9 +24,9 @@ class Timing(NamedTuple):
     machine: Machine
 
 
-def measure(runner: Runner, inputs: Sequence[torch.Tensor]) -> Timing:
-    schedule, stepwise, backend = runner.schedule, runner.stepwise, runner.compiled.program.backend
-    tensors, workspace = _call_tensors(runner, inputs), stepwise.new_workspace()
+def measure(plan: Plan, inputs: Sequence[torch.Tensor]) -> Timing:
+    schedule, stepwise, backend = plan._schedule, plan._stepwise, plan._program.backend
+    tensors, workspace = _call_tensors(plan, inputs), stepwise.new_workspace()
     buffers = [*tensors, workspace[-workspace.data_ptr() % ALIGNMENT :], *schedule.constants]
     stepwise.checks.run(tensors, workspace)
     works = []
@@ -53,13 +53,13 @@ def measure(runner: Runner, inputs: Sequence[torch.Tensor]) -> Timing:
     return Timing(total, [max(t - overhead, 0) for t in launches], list(map(machine.floor, works)), machine)
 
 
-def _call_tensors(runner: Runner, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _call_tensors(plan: Plan, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """With copies in place of those that the graph writes."""
-    program = runner.compiled.program
-    tensors = [tensor.detach() for tensor in (*inputs, *runner.compiled.state)]
+    program = plan._program
+    tensors = [tensor.detach() for tensor in (*inputs, *plan._program.state)]
     for i in program.written:
         tensors[i] = tensors[i].new_empty_strided(tensors[i].shape, tensors[i].stride()).copy_(tensors[i])
-    outputs = [evaluate_spec(spec, runner.symbol_values) for spec in program.outputs]
+    outputs = [evaluate_spec(spec, plan._values) for spec in program.outputs]
     return tensors + [program.backend.empty(spec.shape, TORCH_DTYPES[spec.dtype]) for spec in outputs]
 
 

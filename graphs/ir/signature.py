@@ -8,6 +8,9 @@ import torch
 from atb_py.errors import AtbError, expect, naming
 from atb_py.tiling.base.spec import MAX_RANK, DType, TensorSpec
 
+Specs = Sequence[TensorSpec | None]
+Tensors = Sequence[torch.Tensor | None]
+
 
 def describe(tensors: Sequence[Any]) -> list[Any]:
     """All that a plan depends on, or that was checked for it. On the path of every call."""
@@ -30,13 +33,29 @@ def check_tensor(name: str, tensor: Any) -> None:
     expect(tensor.dim() <= MAX_RANK, name, f"at most {MAX_RANK} axes", list(tensor.shape))
     with naming(name):
         DType.of(tensor.dtype)
-    check_storage(name, tensor, extent_of(tensor))
+    check_storages([name], [tensor], [extent_of(tensor)])
 
 
-def check_storage(name: str, tensor: torch.Tensor, extent: int) -> None:
+def check_storages(names: Sequence[str], tensors: Sequence[torch.Tensor], extents: Sequence[int]) -> None:
     """Offloading and sharding shrink a storage, and leave its tensors their shapes. On the path of every call."""
-    if extent and tensor.storage_offset() * tensor.itemsize + extent > tensor.untyped_storage().nbytes():
-        raise AtbError(f"{name}: expected a tensor that holds its values, got one whose storage was freed or shrunk")
+    for i, tensor in enumerate(tensors):
+        if extents[i] and tensor.storage_offset() * tensor.itemsize + extents[i] > tensor.untyped_storage().nbytes():
+            got = "one whose storage was freed or shrunk"
+            raise AtbError(f"{names[i]}: expected a tensor that holds its values, got {got}")
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether torch has only marked it as conjugated or negated, so that its memory holds other values."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def is_flagged(tensor: torch.Tensor | None) -> bool:
+    """Whether a call must do more than launch on it."""
+    return tensor is not None and (tensor.requires_grad or is_lazy(tensor))
+
+
+def resolved(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.resolve_conj().resolve_neg()
 
 
 def spec_of(tensor: torch.Tensor) -> TensorSpec:

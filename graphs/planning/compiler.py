@@ -1,138 +1,67 @@
-"""Compiles a function for a signature, and learns from its calls which sizes should be symbolic."""
+"""Compiles a function with symbols for the sizes that vary, or with plain ints if it cannot take symbols."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Hashable, Sequence
+from traceback import walk_tb
 
 import torch
 
-from atb_py.errors import naming
-from atb_py.graphs import passes
-from atb_py.graphs.ir.constants import Snapshots, settle
-from atb_py.graphs.ir.graph import Graph
-from atb_py.graphs.ir.signature import spec_of
-from atb_py.graphs.ir.sizes import Symbols
-from atb_py.graphs.planning.lowering import Lowerer, target_for
+from atb_py.errors import AtbError, naming
+from atb_py.graphs.ir.signature import Specs
+from atb_py.graphs.planning.function import Function
 from atb_py.graphs.planning.program import Program
-from atb_py.graphs.tracing.traced import Traced, value_of
+from atb_py.graphs.planning.symbolic import History, SymbolicSpecs
+from atb_py.graphs.tracing import traced
 from atb_py.graphs.tracing.tracer import Tracer
 from atb_py.kernels.devices import backend_for
-from atb_py.tiling.base.spec import TensorSpec, dense_strides
-
-Specs = Sequence[TensorSpec | None]
-
-_MAX_PROGRAMS = 32  # for one signature
 
 
-@dataclass(frozen=True)
-class Function:
-    """What can be traced: given stand-ins for the inputs, `body` gives its results and how they are nested."""
-
-    name: str
-    input_names: Sequence[str]
-    body: Callable[[Sequence[Any]], tuple[Any, Sequence[Any]]]
-    snapshots: Snapshots = field(default_factory=Snapshots)
-    options: passes.Options = field(default_factory=passes.Options)
-    # Names, by input, for the axes known to vary. Others become symbolic once they are seen to.
-    varying: dict[str, dict[int, str]] = field(default_factory=dict)
-
-    def trace(self, specs: Specs, device: torch.device) -> tuple[Tracer, Any]:
-        tracer = Tracer(device, self.snapshots, self.options.max_nodes)
-        inputs = [Traced(tracer, value) if value else None for value in map(tracer.add_input, specs)]
-        with torch.no_grad(), tracer.as_current(), tracer.eager:
-            structure, results = self.body(inputs)
-        tracer.finish([value_of(tracer, result) for result in results])
-        return tracer, structure
+class _SymbolsRefused(Exception):
+    """The function, or an op that it calls, will not go on with these symbolic sizes."""
 
 
-class Compiled:
-    """A program, and the calls that it serves."""
-
-    def __init__(self, function: Function, specs: Specs, device: torch.device, groups: Sequence[Hashable]) -> None:
-        """Numbers of the specs that have the same group, other than None, share one symbol."""
-        self.function, self._symbols = function, Symbols()
-        numbers, self._first_places = flatten(specs), dict[Hashable, int]()
-        symbols: dict[Hashable, int] = {}
-        for place, (group, number) in enumerate(zip(groups, numbers, strict=True)):
-            if group is not None and group not in symbols:
-                symbols[group], self._first_places[group] = self._symbols.new(number), place
-        self._groups, self._numbers = groups, numbers
-        symbolic = _unflatten(specs, (symbols.get(group, n) for group, n in zip(groups, numbers, strict=True)))
-
-        with naming(function.name):
-            backend = backend_for(device)
-        tracer, self.structure = function.trace(symbolic, device)
-        self._symbols.tracing = False
-        self.graph: Graph = tracer.graph
-        self.state = tracer.state
-        with torch.inference_mode(False), torch.no_grad():
-            self.report = passes.optimize(self.graph, target_for(backend), function.options)
-            lowered = Lowerer(self.graph, [*symbolic, *map(spec_of, self.state)], backend)
-            self.program = Program(lowered, reuse_memory=function.options.reuse_memory)
-            settle(tracer.constants)
-        self._symbols.close()
-
-    def symbol_values(self, numbers: Sequence[int]) -> list[int] | None:
-        """None if this program does not serve those numbers."""
-        for number, first, group in zip(numbers, self._numbers, self._groups, strict=True):
-            if number != (first if group is None else numbers[self._first_places[group]]):
-                return None
-        values = [numbers[place] for place in self._first_places.values()]
-        return values if self._symbols.admit(values) else None
-
-
-class Family:
-    """The programs of one function for one device, dtypes and ranks."""
-
-    def __init__(self, function: Function, specs: Specs, device: torch.device) -> None:
-        self._function, self._device = function, device
-        self._programs: list[Compiled] = []
-        # For each number of the specs: what it has been in the calls compiled so far, and whether it varies.
-        self._histories: list[Hashable] = []
-        self._last: list[int] | None = None
-        for name, spec in zip(function.input_names, specs, strict=True):
-            axes = function.varying.get(name, {})
-            self._histories += [axes.get(axis) for axis in range(len(flatten([spec])))]
-        self._varies = [history is not None for history in self._histories]
-
-    def find(self, specs: Specs) -> tuple[Compiled, list[int]]:
-        numbers = flatten(specs)
-        for compiled in self._programs:
-            if (values := compiled.symbol_values(numbers)) is not None:
-                return compiled, values
-        self._programs = [self._compile(specs, numbers), *self._programs[: _MAX_PROGRAMS - 1]]
-        return self.find(specs)
-
-    def _compile(self, specs: Specs, numbers: list[int]) -> Compiled:
-        varies = [v or n != last for v, n, last in zip(self._varies, numbers, self._last or numbers, strict=True)]
-        # Numbers that have always been equal share a symbol. Zero never gets one.
-        ids: dict[Hashable, int] = {}
-        histories = [ids.setdefault(pair, len(ids)) for pair in zip(self._histories, numbers, strict=True)]
-        groups = [history if v and n else None for history, v, n in zip(histories, varies, numbers, strict=True)]
+def compile_program(function: Function, specs: Specs, device: torch.device, earlier: History | None) -> Program:
+    """`earlier` is the history of the function's last program for this device, these dtypes and these ranks."""
+    history = (earlier or History.declared(function, specs)).after(specs)
+    groups, reason = history.groups(), ""
+    if any(group is not None for group in groups):
         try:
-            compiled = Compiled(self._function, specs, self._device, groups)
-        except Exception:
-            if all(group is None for group in groups):
-                raise
-            compiled = None
-        # Plain ints suit any function, and give a real error its real sizes.
-        compiled = compiled or Compiled(self._function, specs, self._device, [None] * len(groups))
-        self._histories, self._varies, self._last = list(histories), varies, numbers
-        return compiled
+            return _compile_with_symbols(function, specs, device, history)
+        except _SymbolsRefused as refusal:
+            reason = str(refusal)
+    # Plain ints suit any function, and give a bad call's error its real sizes.
+    program = _compile(function, specs, device, history, [None] * len(groups))
+    program.fixed_because = reason
+    return program
 
 
-def is_dense(spec: TensorSpec) -> bool:
-    return spec.strides == dense_strides(spec.shape)
+def _compile_with_symbols(function: Function, specs: Specs, device: torch.device, history: History) -> Program:
+    """Ops, passes and the lowering must all take symbols. They may refuse a call, but any other failure is a bug.
+
+    The function's own code may fail in any way, as at `assert isinstance(n, int)` or at `n.bit_length()`.
+    """
+    try:
+        return _compile(function, specs, device, history, history.groups())
+    except Exception as error:
+        if isinstance(error, AtbError) or _is_the_functions_own(error):
+            raise _SymbolsRefused(f"{type(error).__name__}: {error}".splitlines()[0]) from error
+        raise
 
 
-def flatten(specs: Specs) -> list[int]:
-    """The sizes of each spec, and its strides unless it is contiguous."""
-    return [n for spec in specs if spec for n in (spec.shape if is_dense(spec) else spec.shape + spec.strides)]
+def _is_the_functions_own(error: Exception) -> bool:
+    """Whether it came while the function ran, and neither from an op nor from a method of a traced tensor."""
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    running = {frame.f_code for frame in frames}
+    in_tracer = Tracer.emit.__code__ in running or Tracer.finish.__code__ in running
+    in_method = frames[-1].f_globals is vars(traced)
+    return Function.trace.__code__ in running and not in_tracer and not in_method
 
 
-def _unflatten(specs: Specs, numbers: Iterator[int]) -> Specs:
-    def take(spec: TensorSpec) -> TensorSpec:
-        shape = [next(numbers) for _ in spec.shape]
-        return TensorSpec(shape, spec.dtype, None if is_dense(spec) else [next(numbers) for _ in spec.shape])
-
-    return [spec and take(spec) for spec in specs]
+def _compile(
+    function: Function, specs: Specs, device: torch.device, history: History, groups: Sequence[Hashable]
+) -> Program:
+    with naming(function.name):
+        backend = backend_for(device)
+    inputs = SymbolicSpecs(specs, groups)
+    tracer, structure = function.trace(inputs.specs, device)
+    with torch.inference_mode(False), torch.no_grad():
+        return Program(function, inputs, history, tracer, structure, backend)

@@ -1,12 +1,19 @@
-"""A graph compiled for one signature. What is left to do for each size is the tiling, and the offsets."""
+"""A graph compiled for a pattern of calls. What is left to do for each size is the tiling, and the offsets."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import Any
 
-from atb_py.graphs.ir.constants import hold_all
+from atb_py.graphs import passes
+from atb_py.graphs.ir.constants import hold_all, settle
+from atb_py.graphs.ir.signature import spec_of
 from atb_py.graphs.ir.sizes import evaluate, evaluate_spec, map_fields
-from atb_py.graphs.planning.lowering import Launch, Lowerer, buffer_of
+from atb_py.graphs.planning.function import Function
+from atb_py.graphs.planning.lowering import Launch, Lowerer, buffer_of, target_for
 from atb_py.graphs.planning.memory import Arena, Buffer
+from atb_py.graphs.planning.symbolic import History, SymbolicSpecs
+from atb_py.graphs.tracing.tracer import Tracer
+from atb_py.kernels.backend import Backend
 from atb_py.kernels.schedule import Address, HostTask, Schedule, Step
 from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.struct import Tiling
@@ -14,15 +21,36 @@ from atb_py.tiling.base.view import View
 
 
 class Program:
-    def __init__(self, lowered: Lowerer, *, reuse_memory: bool) -> None:
-        self.backend = lowered.backend
+    fixed_because = ""  # why sizes that vary have no symbols, if they have none
+
+    def __init__(
+        self,
+        function: Function,
+        inputs: SymbolicSpecs,
+        history: History,
+        traced: Tracer,
+        structure: Any,
+        backend: Backend,
+    ) -> None:
+        """Rewrites and lowers the graph that was traced from `inputs`. `structure` is how its results are nested."""
+        self.function, self.inputs, self.history, self.backend = function, inputs, history, backend
+        self.graph, self.state, self.structure = traced.graph, traced.state, structure
+        inputs.symbols.tracing = False
+        self.report = passes.optimize(self.graph, target_for(backend), function.options)
+        self._lay_out(Lowerer(self.graph, [*inputs.specs, *map(spec_of, self.state)], backend))
+        settle(traced.constants)
+        inputs.symbols.close()
+
+    def _lay_out(self, lowered: Lowerer) -> None:
+        """Gives every operand of every launch a place: in a tensor of the call, in the arena or in a constant."""
         self.outputs, self.results = lowered.outputs, lowered.results
         self.written = [i for i, buffer in enumerate(lowered.inputs) if buffer.written]
         self._tensor_count = len(lowered.inputs) + len(lowered.outputs)
 
         views = [view for launch in lowered.launches for view in launch.operands if view]
         buffers = list(dict.fromkeys(map(buffer_of, views)))
-        self.arena = Arena([buffer for buffer in buffers if buffer.temporary], reuse=reuse_memory)
+        temporaries = [buffer for buffer in buffers if buffer.temporary]
+        self.arena = Arena(temporaries, reuse=self.function.options.reuse_memory)
         constants = {buffer: buffer.constant for buffer in buffers if buffer.constant}
         hold_all(constants.values(), self.backend)
         self._constants = [constant.read() for constant in constants.values()]

@@ -1,20 +1,25 @@
-"""The bounded plan cache: from a call's tensors to what runs them."""
+"""The bounded cache of a function's plans, and of the programs that they are made from."""
 
-import gc
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeVar
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 
 from atb_py.errors import naming
-from atb_py.graphs.ir.signature import common_device, describe, spec_of
-from atb_py.graphs.planning.compiler import Family, Function, Specs, is_dense
-from atb_py.graphs.running.runner import Runner, resolved
+from atb_py.graphs.ir.signature import Specs, common_device, describe, is_flagged, resolved, spec_of
+from atb_py.graphs.planning.compiler import compile_program
+from atb_py.graphs.planning.function import Function
+from atb_py.graphs.planning.program import Program
+from atb_py.graphs.planning.symbolic import flatten, is_dense
+from atb_py.graphs.running.plan import Plan
 
 _T = TypeVar("_T")
+
+_MAX_PROGRAMS = 32  # for one device, dtypes and ranks
 
 # Planning changes shared constants, so one thread plans at a time. Running takes no lock.
 _planning = threading.RLock()
@@ -25,59 +30,56 @@ os.register_at_fork(
 )
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """Planning makes many objects and little garbage, so the collector would only walk them again and again."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-class Entry(NamedTuple):
-    run: Callable[..., list[torch.Tensor]]
-    runner: Runner
-
-
 class PlanCache:
     """`static` is whatever, besides the tensors, decides what a call computes."""
 
     def __init__(self, make_function: Callable[[Any], Function], capacity: int) -> None:
         self._make_function, self._capacity = make_function, capacity
-        self._entries: dict[Hashable, Entry] = {}
-        self._families: dict[Hashable, Family] = {}
+        self._plans: dict[Hashable, Plan] = {}
+        self._programs: dict[Hashable, list[Program]] = {}  # the newest first
 
-    def lookup(self, static: Hashable, tensors: Sequence[Any]) -> Entry | None:
+    def lookup(self, static: Hashable, tensors: Sequence[Any]) -> Plan | None:
         try:
-            return self._entries.get((static, torch.get_num_threads(), *describe(tensors)))
-        except (AttributeError, RuntimeError, TypeError):  # not plain tensors: `plan` says which and why
+            return self._plans.get((static, torch.get_num_threads(), *describe(tensors)))
+        except (AttributeError, RuntimeError, TypeError):  # not plain tensors: `add` says which and why
             return None
 
-    def plan(self, static: Hashable, tensors: Sequence[Any]) -> Entry:
+    def get(self, static: Hashable, tensors: Sequence[Any]) -> Plan:
+        return self.lookup(static, tensors) or self.add(static, tensors)
+
+    def add(self, static: Hashable, tensors: Sequence[Any]) -> Plan:
         function = self._make_function(static)
         with naming(function.name):
             device = common_device(function.input_names, tensors)
         specs = [None if tensor is None else spec_of(tensor) for tensor in map(resolved, tensors)]
-        flagged = any(t is not None and (t.requires_grad or t.is_conj() or t.is_neg()) for t in tensors)
+        flagged = any(map(is_flagged, tensors))
+        # Weakly, or the cache and its plans would keep each other, and the weights, until the next collection.
+        find = partial(PlanCache.get, weakref.proxy(self), static)
         with _planning:
-            runner = self.runner(static, specs, device, function)
-            entry = Entry(runner.with_torch_flags if flagged else runner.__call__, runner)
-            return self._keep(self._entries, (static, torch.get_num_threads(), *describe(tensors)), entry)
+            plan = Plan(*self._program(static, function, specs, device), specs, find, flagged=flagged)
+            self._keep(self._plans, (static, torch.get_num_threads(), *describe(tensors)), plan)
+        return plan
 
-    def runner(self, static: Hashable, specs: Specs, device: torch.device, function: Function) -> Runner:
+    def plan(self, static: Hashable, function: Function, specs: Specs, device: torch.device) -> Plan:
+        """A new plan, for the caller to keep. Its program is kept here."""
+        with _planning:
+            return Plan(*self._program(static, function, specs, device), specs, partial(self.get, static))
+
+    def _program(
+        self, static: Hashable, function: Function, specs: Specs, device: torch.device
+    ) -> tuple[Program, list[int]]:
+        """One that serves the specs, and the values of its symbols."""
         key = (static, device, *(spec and (spec.dtype, spec.rank, is_dense(spec)) for spec in specs))
-        with _planning, _without_collections():
-            family = self._families.get(key) or Family(function, specs, device)
-            compiled, values = family.find(specs)
-            self._keep(self._families, key, family)
-            return Runner(compiled, values, specs)
+        programs, numbers = self._programs.get(key, []), flatten(specs)
+        for program in programs:
+            if (values := program.inputs.values_for(numbers)) is not None:
+                return program, values
+        program = compile_program(function, specs, device, programs[0].history if programs else None)
+        self._keep(self._programs, key, [program, *programs[: _MAX_PROGRAMS - 1]])
+        return program, program.inputs.symbols.values
 
-    def _keep(self, cache: dict[Hashable, _T], key: Hashable, value: _T) -> _T:
+    def _keep(self, cache: dict[Hashable, _T], key: Hashable, value: _T) -> None:
         """Drops the oldest rather than the least used, which would cost every call some bookkeeping."""
         cache[key] = value
         if len(cache) > self._capacity:
             del cache[next(iter(cache))]
-        return value

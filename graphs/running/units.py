@@ -5,7 +5,7 @@ from typing import Any
 
 from atb_py.errors import expect
 from atb_py.graphs.passes import Options
-from atb_py.graphs.planning.compiler import Function
+from atb_py.graphs.planning.function import Function
 from atb_py.graphs.running.cache import PlanCache
 from atb_py.graphs.tracing.traced import Traced, record, tracer_of
 from atb_py.ops.base.call import Call
@@ -16,12 +16,12 @@ _CAPACITY = 2048
 def run(call: Call[Any]) -> Sequence[Any]:
     tensors = call.tensors
     static = (call.make, len(tensors), *call.attributes.items())
-    entry = _plans.lookup(static, tensors)
-    if entry is None:
+    plan = _plans.lookup(static, tensors)
+    if plan is None:
         if tracer_of(tensors):
             return Traced.record_call(call)
-        entry = _plans.plan(static, tensors)
-    return entry.run(tensors, call.out)
+        plan = _plans.add(static, tensors)
+    return plan._run(tensors, call.out)
 
 
 def _function(static: Any) -> Function:

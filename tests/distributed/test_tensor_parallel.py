@@ -70,7 +70,7 @@ def test_a_decoder_splits_stacked_experts_over_a_given_group_and_holds_only_its_
         kv = [layer.unbind() for layer in kv]
         with refused("expected.*301"):
             decoder.step(batch._replace(token_ids=batch.token_ids + 1), kv)
-        held = sum(constant.nbytes for constant in decoder.step.setup([batch, kv])._runner.schedule.constants)
+        held = sum(constant.nbytes for constant in decoder.step.setup([batch, kv])._schedule.constants)
         return decoder.step(batch, kv), held
 
     for logits, held in on_ranks(2, work):

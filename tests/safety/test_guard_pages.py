@@ -62,7 +62,7 @@ def run_guarded(case):
     """The bits of the results, having checked that no input changed but in the elements that it may write."""
     inputs = [tensor for tensor in case.tensors if tensor is not None]
     before = [with_gaps(tensor).clone() for tensor in inputs]
-    written = atb.graph(case.function).setup(case.tensors)._runner.compiled.program.written
+    written = atb.graph(case.function).setup(case.tensors)._program.written
     memory.thread.arenas.clear()
     results = tensors_in(case.function(*case.tensors))
     for i, (tensor, expected) in enumerate(zip(inputs, before, strict=True)):

@@ -122,7 +122,7 @@ def calls(function, inputs):
 
 
 def calls_of(plan):
-    schedule = plan._runner.schedule
+    schedule = plan._schedule
     assert {task.kernel for task in schedule.tasks if not isinstance(task, Tiling)} <= {"torch: matmul"}
     tilings = [task for task in schedule.tasks if isinstance(task, Tiling)]
     return [call for tiling in tilings for call in bind(tiling, kernel_named(tiling.kernel), schedule.platform)]

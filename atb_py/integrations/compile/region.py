@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from atb_py.graphs.inspection.text import describe_plan
 from atb_py.graphs.ir.constants import Constant
-from atb_py.graphs.planning.compiler import Function
+from atb_py.graphs.planning.function import Function
 from atb_py.graphs.running.cache import PlanCache
 from atb_py.graphs.tracing.traced import Traced, value_of
 from atb_py.integrations.compile.nodes import apply, example, tensors_of
@@ -84,12 +84,12 @@ class Region:
     def run(self, *arguments: Any) -> list[torch.Tensor]:
         weights, end = len(self._weights), len(self._weights) + len(self._tensors)
         plans, tensors, numbers = self._plans(arguments[:weights]), arguments[weights:end], arguments[end:]
-        if not (entry := plans.lookup(numbers, tensors)):
-            entry = plans.plan(numbers, tensors)
+        if not (plan := plans.lookup(numbers, tensors)):
+            plan = plans.add(numbers, tensors)
             if self._loud:
                 self._loud = False
-                print(describe_plan(entry.runner))
-        results = zip(entry.run(tensors), self._inverses, strict=True)
+                print(describe_plan(plan))
+        results = zip(plan._run(tensors), self._inverses, strict=True)
         return [result if inverse is None else result.permute(inverse) for result, inverse in results]
 
     def _plans(self, parameters: Sequence[torch.Tensor]) -> PlanCache:

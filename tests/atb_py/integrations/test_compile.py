@@ -46,7 +46,7 @@ def llama():
 def test_a_llama_block_is_one_region_and_a_new_length_is_a_plan(capsys):
     block = llama().model.layers[0]
     fast = compiled(block, dynamic=True)
-    with mock.patch.object(compiler, "Compiled", wraps=compiler.Compiled) as programs:
+    with mock.patch.object(compiler, "Program", wraps=compiler.Program) as programs:
         for length in (5, 9, 40):
             x, tables = r(1, length, 32), (r(1, length, 8), r(1, length, 8))
             with torch.compiler.set_stance("default" if length == 5 else "fail_on_recompile"):

@@ -5,8 +5,7 @@ import torch
 from transformers import AutoTokenizer
 
 import atb_py as atb
-from atb_py.graphs.planning.compiler import Compiled
-from atb_py.graphs.running.runner import Runner
+from atb_py.graphs.planning.program import Program
 from atb_py.kernels.cpu import _native
 
 PROMPTS = ["a", "Grüße, 世界", "long " * 120, "b" * 33]
@@ -45,12 +44,12 @@ def test_a_prompt_longer_than_a_step(tiny, llm):
 
 def count_calls(monkeypatch, owner, name):
     calls, original = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *args: calls.append(name) or original(*args))
+    monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(name) or original(*args, **kwargs))
     return calls
 
 
 def test_a_warm_step_is_one_native_call_and_no_new_plan(tiny, monkeypatch):
-    plans = count_calls(monkeypatch, Runner, "__init__")
+    plans = count_calls(monkeypatch, atb.Plan, "__init__")
     llm = atb.LLM(tiny[0])
     llm.generate(["abc"], max_new_tokens=1000)
     assert len(plans) == 5  # at loading, for the prompt, and for three widths of the block table
@@ -63,7 +62,7 @@ def test_a_warm_step_is_one_native_call_and_no_new_plan(tiny, monkeypatch):
 
 def test_the_program_made_at_loading_serves_every_batch(tiny, monkeypatch):
     llm = atb.LLM(tiny[0])
-    programs = count_calls(monkeypatch, Compiled, "__init__")
+    programs = count_calls(monkeypatch, Program, "__init__")
     llm.generate(PROMPTS, max_new_tokens=3)
     assert not programs
 

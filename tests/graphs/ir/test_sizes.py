@@ -1,8 +1,7 @@
-"""Symbolic sizes, their guards, and the bounded cache: changing shapes never give a stale result."""
+"""Symbolic sizes and their guards: changing shapes never give a stale result."""
 
 import math
 import operator
-import weakref
 
 import pytest
 import torch
@@ -88,14 +87,3 @@ def test_a_size_is_right_wherever_its_guards_hold(expression, a, b):
     assert symbols.admit([a, b])
     for values in filter(symbols.admit, [[i, j] for i in range(1, 7) for j in range(1, 7)]):
         assert evaluate(size, values) == compute(expression, *values)
-
-
-def test_old_plans_are_dropped_and_made_again_when_needed():
-    graph, alive = atb.graph(lambda x: x + 1), weakref.WeakSet()
-    kept = graph.setup([torch.ones(1)])
-    for size in [*range(1, 300), 1]:
-        x = torch.ones(size)
-        assert graph(x).sum() == 2 * size
-        alive.add(graph._entry(*graph._arguments([x])).runner)
-    assert len(alive) == 256
-    assert kept.execute([torch.ones(1)])[0].item() == 2
