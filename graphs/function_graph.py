@@ -75,8 +75,8 @@ def _specialize(base: Function, function: Callable[..., Any], structure: nesting
     """The function for arguments nested in this way."""
     (_, positional), (_, named) = structure[1]
     labels = [*base.input_names, *(f"argument {i}" for i in range(len(base.input_names), len(positional)))]
-    names = []
-    for label, argument in [*zip(labels, positional, strict=False), *named]:
+    arguments, names = [*zip(labels, positional, strict=False), *named], []
+    for label, argument in arguments:
         for path, leaf in nesting.leaves(argument, label):
             if not nesting.is_hashable(leaf):
                 raise AtbError(f"{base.name}: {path}: expected a tensor or a hashable value, got {leaf[0].__name__}")
@@ -86,6 +86,9 @@ def _specialize(base: Function, function: Callable[..., Any], structure: nesting
         args, kwargs = nesting.unflatten(structure, iter(inputs))
         results: list[Any] = []
         nested = nesting.flatten(function(*args, **kwargs), results)
+        given = iter(inputs)
+        for (label, argument), value in zip(arguments, [*args, *kwargs.values()], strict=True):
+            nesting.check_unchanged(value, argument, given, f"{base.name}: {label}")
         return nesting.fixed(nested, base.name), results
 
     return replace(base, input_names=names, body=body)

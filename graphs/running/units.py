@@ -3,6 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import torch
+
 from atb_py.errors import expect
 from atb_py.graphs.passes import Options
 from atb_py.graphs.planning.function import Function
@@ -20,8 +23,15 @@ def run(call: Call[Any]) -> Sequence[Any]:
     if plan is None:
         if tracer_of(tensors):
             return Traced.record_call(call)
-        plan = _plans.add(static, tensors)
+        plan = _plans.get(_by_value(static), tensors)
     return plan._run(tensors, call.out)
+
+
+def _by_value(static: Any) -> Any:
+    """With numbers for 0-dim tensors and arrays. As a key, a tensor would stand for the first value that it had."""
+    if type(static) is tuple:
+        return tuple(map(_by_value, static))
+    return static.item() if isinstance(static, torch.Tensor | np.ndarray) and static.ndim == 0 else static
 
 
 def _function(static: Any) -> Function:

@@ -1,8 +1,10 @@
 """Takes the tensors out of a function's nested arguments or results, and puts them back."""
 
+import math
 from collections.abc import Hashable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from atb_py.errors import expect
@@ -11,7 +13,10 @@ from atb_py.graphs.tracing.traced import Traced
 from atb_py.tiling.base.spec import TensorSpec
 
 # None for a tensor. Otherwise the type, then the items of a container or the value of anything else.
+# A float also has its sign: -0.0 equals 0.0, yet must not find that one's plan.
 Structure = Any
+
+_FLOATS = (float, np.floating)
 
 
 def flatten(value: Any, tensors: list[Any]) -> Structure:
@@ -23,13 +28,15 @@ def flatten(value: Any, tensors: list[Any]) -> Structure:
         return type(value), tuple([flatten(item, tensors) for item in value])
     if isinstance(value, dict):
         return dict, tuple([(key, flatten(item, tensors)) for key, item in value.items()])
+    if isinstance(value, _FLOATS):
+        return type(value), value, math.copysign(1, value)
     return (int, int(value)) if isinstance(value, Size) else (type(value), value)
 
 
 def unflatten(structure: Structure, tensors: Iterator[Any]) -> Any:
     if structure is None:
         return next(tensors)
-    kind, content = structure
+    kind, content = structure[0], structure[1]
     if issubclass(kind, tuple | list):
         return getattr(kind, "_make", kind)([unflatten(item, tensors) for item in content])
     return {key: unflatten(item, tensors) for key, item in content} if kind is dict else content
@@ -43,6 +50,14 @@ def leaves(structure: Structure, path: str) -> Iterator[tuple[str, Structure]]:
     kind, content = structure
     for key, item in content if kind is dict else enumerate(content):
         yield from leaves(item, f"{path}.{kind._fields[key]}" if hasattr(kind, "_fields") else f"{path}[{key!r}]")
+
+
+def check_unchanged(value: Any, structure: Structure, tensors: Iterator[Traced], path: str) -> None:
+    """For an argument that `unflatten` made, once the function has run. The caller's own would miss any change."""
+    now: list[Any] = []
+    same = flatten(value, now) == structure
+    same = same and all(isinstance(x, Traced) and x.value is next(tensors).value for x in now)
+    expect(same, path, "its lists and dicts left as they were given", "a change; return the new values instead")
 
 
 def is_hashable(structure: Structure) -> bool:

@@ -135,3 +135,37 @@ def test_explain_does_not_let_a_name_steer_the_terminal():
     builder = atb.Builder("\x1b[2J")
     builder.mark_output(builder.add_input("x"))
     assert builder.build().explain(randn(1)).startswith(r"\x1b[2J")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x, state: state.update(total=state["total"] + x),
+        lambda x, state: state.update(total=x),
+        lambda x, state: state.update(total=torch.ones(4)),
+        lambda x, state: state.update(steps=state["steps"] + 1),
+        lambda x, state: state.pop("total"),
+        lambda x, state: state["past"].append(x),
+        lambda x, state: state["past"].reverse(),
+    ],
+)
+def test_a_change_to_a_list_or_dict_argument_is_refused_and_not_dropped(change):
+    def step(x, state):
+        change(x, state)
+        return x * 2
+
+    state = {"total": randn(4), "steps": 0, "past": [randn(4), randn(4)]}
+    with refused("step: state: expected its lists and dicts left as they were"):
+        atb.graph(step)(randn(4), state)
+    with refused("step: state: expected its lists and dicts left as they were"):
+        atb.graph(step)(state=state, x=randn(4))
+
+
+def test_a_written_tensor_may_be_put_back_in_its_list():
+    def step(k, caches, slots):
+        caches[:] = atb.reshape_and_cache(k, k, *caches, slots)
+        return k * 2
+
+    k, caches = randn(1, 1, 3), [torch.zeros(2, 4, 1, 3), torch.zeros(2, 4, 1, 3)]
+    atb.graph(step)(k, caches, torch.tensor([5], dtype=torch.int32))
+    assert all(torch.equal(cache[1, 1], k[0]) for cache in caches)

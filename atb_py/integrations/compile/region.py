@@ -13,6 +13,7 @@ from atb_py.graphs.inspection.text import describe_plan
 from atb_py.graphs.ir.constants import Constant
 from atb_py.graphs.planning.function import Function
 from atb_py.graphs.running.cache import PlanCache
+from atb_py.graphs.tracing import nesting
 from atb_py.graphs.tracing.traced import Traced, value_of
 from atb_py.integrations.compile.nodes import apply, example, tensors_of
 from atb_py.integrations.compile.sizes import Formula, expression, is_size
@@ -83,7 +84,8 @@ class Region:
 
     def run(self, *arguments: Any) -> list[torch.Tensor]:
         weights, end = len(self._weights), len(self._weights) + len(self._tensors)
-        plans, tensors, numbers = self._plans(arguments[:weights]), arguments[weights:end], arguments[end:]
+        plans, tensors = self._plans(arguments[:weights]), arguments[weights:end]
+        numbers = nesting.flatten(arguments[end:], []) if self._numbers else None
         if not (plan := plans.lookup(numbers, tensors)):
             plan = plans.add(numbers, tensors)
             if self._loud:
@@ -103,7 +105,8 @@ class Region:
             weights.plans[self] = PlanCache(partial(self._function, weights.constants), _CAPACITY)
         return weights.plans[self]
 
-    def _function(self, constants: Sequence[Constant], numbers: Sequence[Any]) -> Function:
+    def _function(self, constants: Sequence[Constant], static: nesting.Structure) -> Function:
+        numbers = nesting.unflatten(static, iter(())) if self._numbers else ()
         varying = {name: {axis: str(size) for axis, size in axes.items()} for name, axes in self._axes.items()}
         return Function(self.name, list(self._axes), partial(self._trace, constants, numbers), varying=varying)
 
