@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CXX_SOURCES := $(shell find kernels tests -name '*.cpp' -o -name '*.h')
 
 .PHONY: setup demo bench test test-install test-triton test-ascend test-safety test-sanitize test-aarch64
-.PHONY: serve test-vllm bench-serve lint format
+.PHONY: serve test-vllm bench-peers bench-serve lint format
 
 setup: $(VENV)/.built
 
@@ -56,8 +56,12 @@ test-aarch64: setup
 	$(BIN)/pytest -q -p remote $(CASES) tests/ops/test_same_bits.py tests/ops/test_against_torch.py \
 		--harness "qemu-aarch64 -L /usr/aarch64-linux-gnu build/aarch64/harness build/aarch64/libkernels_neon.so"
 
-bench: setup
-	PYTHON=$(BIN)/python benchmarks/llama_cpp.sh $(MODEL)
+PEERS ?= llama_cpp openvino onnxruntime
+
+bench-peers: setup
+	for peer in read_loop $(PEERS); do PYTHON=$(BIN)/python benchmarks/peers/$$peer.sh $(MODEL) || exit; done
+
+bench: bench-peers
 	$(BIN)/atb bench ops $(FLAGS)
 	$(BIN)/atb bench model $(MODEL) $(FLAGS)
 	$(BIN)/atb bench host $(MODEL) $(FLAGS)
@@ -112,7 +116,7 @@ test-vllm: $(VLLM)/.built
 	$(VLLM)/bin/pytest -q tests/vllm_live
 
 bench-serve: $(VLLM)/.built
-	PYTHON=$(BIN)/python benchmarks/llama_cpp.sh $(MODEL)
+	PYTHON=$(BIN)/python benchmarks/peers/llama_cpp.sh $(MODEL)
 	$(VLLM)/bin/python benchmarks/serving.py $(MODEL) $(FLAGS)
 
 lint: setup

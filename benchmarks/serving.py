@@ -20,7 +20,8 @@ from vllm.benchmarks import serve as vllm_bench
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 import atb_py as atb
-from atb_py.bench.llama_cpp import LlamaCpp
+from atb_py.bench.engines import Worker
+from atb_py.bench.peers import llama_cpp
 from atb_py.bench.report import machine
 from atb_py.bench.timing import Figure, timed
 
@@ -71,11 +72,12 @@ def direct(llm, clients):
     return {"atb.LLM, tokens/s": len(waves) * clients * NEW_TOKENS / seconds}
 
 
-def peer(llama, formats, clients):
-    def rate(weights, flash):
-        return clients * NEW_TOKENS / llama.batched(weights, flash, clients, PROMPT_TOKENS, NEW_TOKENS)["t"]
-
-    return {f"llama.cpp {w}, flash {flash}, tokens/s": rate(w, flash) for w in formats for flash in ("on", "off")}
+def peer(setting, clients):
+    prompts = torch.randint(1000, (clients, PROMPT_TOKENS)).tolist()
+    with contextlib.closing(Worker(setting)) as worker:
+        worker.prefill([[0]], 1)  # reads the weights in
+        seconds = worker.prefill(prompts, NEW_TOKENS).seconds + worker.decode(NEW_TOKENS - 1).seconds
+    return {f"{setting.name}, tokens/s": clients * NEW_TOKENS / seconds}
 
 
 def ratios(figures):
@@ -86,7 +88,7 @@ def ratios(figures):
 
 
 def main(model: str, int8: bool = False, rounds: int = 5, peers: Path = Path(".peers")):
-    llama, samples = LlamaCpp(peers, model), defaultdict(list)
+    settings, samples = list(llama_cpp.settings(peers, model, int8)), defaultdict(list)
     with server(model, "--no-enable-prefix-caching", *["--quantize=int8"] * int8) as client:
         llm, prompt = atb.LLM(model, quantize="int8" if int8 else None), "Once upon a time"
         answer = client.completions.create(model=model, prompt=prompt, max_tokens=16, temperature=0).choices[0].text
@@ -97,8 +99,8 @@ def main(model: str, int8: bool = False, rounds: int = 5, peers: Path = Path(".p
         for seed in range(rounds):
             for clients in WAVES:
                 figures = served(client, model, clients, seed) | direct(llm, clients)
-                if clients > 1 and llama.available:
-                    figures |= peer(llama, ["q8_0"] if int8 else ["f16", "bf16"], clients)
+                for setting in settings if clients > 1 else ():
+                    figures |= peer(setting, clients)
                 for name, value in (figures | ratios(figures)).items():
                     samples[clients, name].append(value)
     print(machine(torch.device("cpu")))

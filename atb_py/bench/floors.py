@@ -1,39 +1,37 @@
-"""What the hardware allows, measured beside the work that it bounds."""
+"""What the hardware allows, measured beside the work that it bounds, and never by our own kernels."""
+
+from functools import partial
 
 import torch
 
-import atb_py as atb
-from atb_py.bench.timing import Trial, repeating
+from atb_py.bench.timing import Trial, best, interleave, repeating
 from atb_py.kernels.devices import backend_for
 
-_BEYOND_CACHES = 512 << 20
-_MATRIX = 1536
+_MATRIX, _SMALL_MATRIX = 2048, 512
+_PRODUCTS = {"fp32": (torch.float32, torch.mm), "bf16": (torch.bfloat16, torch.mm), "int8": (torch.int8, torch._int_mm)}
 
 
-def _filled(size: int) -> torch.Tensor:
+def filled(size: int) -> torch.Tensor:
     """In huge pages, as our own large tensors are."""
     return backend_for(torch.device("cpu")).empty((max(size // 4, 1),), torch.float32).fill_(1)
 
 
 def copying(traffic: int) -> Trial:
     """The time of a plain copy that reads and writes this many bytes in all, between buffers that exist."""
-    source, target = _filled(traffic // 2), _filled(traffic // 2)
+    source, target = filled(traffic // 2), filled(traffic // 2)
     return repeating(lambda: target.copy_(source))
 
 
-def reading() -> Trial:
-    """Seconds to read one byte from memory: by torch's reductions or by our product, whichever is fastest."""
-    data = _filled(_BEYOND_CACHES)
-    first, second = data.chunk(2)
-    weight, row = data.view(-1, 4096), torch.ones(4096)
-    ours = atb.graph(lambda x: atb.linear(x, weight))
-    trials = [repeating(reader) for reader in (data.sum, lambda: first.dot(second), lambda: ours(row))]
-    return lambda: min(trial() for trial in trials) / data.nbytes
+def multiplying(*, int8: bool) -> tuple[str, Trial]:
+    """Seconds for one operation in torch's large product, in the fastest type that such weights allow; and the type."""
+    names = ["fp32", "bf16", *["int8"] * int8]
+    # A type that the processor lacks can be very slow, so the choice is made on small matrices.
+    name = best(interleave({name: _product(name, _SMALL_MATRIX) for name in names}, 5))
+    return name, _product(name, _MATRIX)
 
 
-def multiplying() -> Trial:
-    """Seconds for one floating-point operation in a large fp32 product: torch's or ours, whichever is faster."""
-    x, weight = torch.randn(_MATRIX, _MATRIX), torch.randn(_MATRIX, _MATRIX).bfloat16()
-    wide, ours = weight.float(), atb.graph(lambda x: atb.linear(x, weight))
-    trials = [repeating(lambda: x @ wide), repeating(lambda: ours(x))]
-    return lambda: min(trial() for trial in trials) / (2 * _MATRIX**3)
+def _product(name: str, side: int) -> Trial:
+    dtype, multiply = _PRODUCTS[name]
+    x, weight = torch.randint(-9, 9, (2, side, side)).to(dtype)
+    trial = repeating(partial(multiply, x, weight.T))
+    return lambda: trial() / (2 * side**3)

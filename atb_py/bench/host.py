@@ -113,5 +113,5 @@ def _first_token(folder: str, rounds: int) -> Iterator[Row]:
 
 def _peak_memory(folder: str, _rounds: int) -> Iterator[Row]:
     peaks = [float(subprocess.check_output([sys.executable, "-c", _MEMORY_SCRIPT, folder, _PROMPT])) for _ in range(3)]
-    size = Figure(sum(path.stat().st_size for path in weight_files(find_folder(folder))), 0)
+    size = Figure.of([sum(path.stat().st_size for path in weight_files(find_folder(folder)))] * len(peaks))
     yield Row("peak memory: above import torch", Figure.of(peaks), "the checkpoint", size, unit="bytes")

@@ -1,128 +1,95 @@
-"""A language model on the CPU, against llama.cpp and transformers."""
+"""A language model on the CPU, against the fastest of the peers."""
 
-import math
 import re
-import time
-from collections.abc import Iterator
-from functools import cache, partial
-from importlib.util import find_spec
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import torch
-
-from atb_py.bench import floors
-from atb_py.bench.llama_cpp import LlamaCpp
+from atb_py.bench.agreement import Judge
+from atb_py.bench.engines import Engine, Worker, our_engine
+from atb_py.bench.lineup import Lineup
+from atb_py.bench.model_floor import ModelFloor
+from atb_py.bench.peers import ENGINES, transformers
+from atb_py.bench.peers.setting import Peer, Setting
+from atb_py.bench.qualifying import Entrants, best_settings
 from atb_py.bench.report import Row
-from atb_py.bench.timing import Trial, best, interleave, timed
-from atb_py.errors import AtbError
-from atb_py.models.checkpoints.files import find_folder
-from atb_py.models.checkpoints.weights import EMBEDDING, HEAD, weight_shapes
+from atb_py.bench.selection import Wanted
+from atb_py.bench.timing import best, interleave
+from atb_py.bench.turns import OURS, Player, Work, equal_turns
 from atb_py.models.llm import LLM
 
-_PROMPT, _CHECKED_TOKENS = "one, two, three, four, five,", 6
+_TURN_SECONDS = 0.8
+_ROUNDS = 5
+_LONG_TURN_SECONDS, _ROUNDS_OF_LONG_TURNS = 2.0, 3
 
 
 class _Run(NamedTuple):
     name: str
-    context: int
-    tokens: int  # to decode for each sequence; with none, the prefill is timed
-    sequences: int = 1
+    work: Work
     int8: bool = False
-    against_transformers: bool = False
+    against: tuple[Peer, ...] = ENGINES
+    on_request: bool = False  # runs only if a pattern finds it, and its peer is there
 
 
+_DECODE, _BATCH, _PREFILL = Work(16, room=64), Work(16, room=32, sequences=16), Work(512, room=0)
 _RUNS = (
-    _Run("decode", 16, 64),
-    _Run("decode at context 2048", 2048, 32),
-    _Run("decode, 16 sequences", 16, 32, sequences=16),
-    _Run("prefill 512", 512, 0),
-    _Run("int8 decode", 16, 64, int8=True),
-    _Run("int8 prefill 512", 512, 0, int8=True),
-    _Run("decode, against transformers", 16, 32, against_transformers=True),
+    _Run("decode", _DECODE),
+    _Run("decode, 16 sequences", _BATCH),
+    _Run("prefill 512", _PREFILL),
+    # Against the floor alone: with a large model, filling each peer's cache would take as long as all the other rows.
+    _Run("decode at context 2048", Work(2048, room=256), against=()),
+    _Run("decode, against transformers", _DECODE, against=(transformers.settings,), on_request=True),
+    _Run("int8 decode", _DECODE, int8=True),
+    _Run("int8 decode, 16 sequences", _BATCH, int8=True),
+    _Run("int8 prefill 512", _PREFILL, int8=True),
 )
 
 
-def model_rows(model: str, peers: Path, only: str, rounds: int) -> Iterator[Row]:
-    """Gives the floor alone where a peer is not installed."""
-    llama, reading, multiplying = LlamaCpp(peers, model), floors.reading(), floors.multiplying()
-
-    @cache
-    def load(int8: bool) -> LLM:
-        llm = LLM(model, quantize="int8" if int8 else None)
-        for weights in (["q8_0"] if int8 else ["f16", "bf16"]) if llama.available else ():
-            _check_text(llm, f"llama.cpp {weights}", llama.complete(weights, _PROMPT, _CHECKED_TOKENS))
-        return llm
-
-    for run in (run for run in _RUNS if re.search(only, run.name, re.IGNORECASE)):
-        llm, settings = load(run.int8), {}
-        if run.against_transformers:
-            if not find_spec("transformers"):
-                continue
-            settings = _transformers_trials(llm, model, run)
-        elif llama.available:
-            settings = llama.trials(int8=run.int8, sequences=run.sequences, context=run.context, tokens=run.tokens)
-        peer = best(interleave(settings, 1 + rounds // 6)) if settings else ""
-        ours = partial(_time_ours, llm, run)
-        ours()
-        floor, least = _floor(llm, run, reading, multiplying)
-        figures = interleave({"ours": ours, "floor": least, **({peer: settings[peer]} if peer else {})}, rounds)
-        yield Row(run.name, figures["ours"], peer, figures.get(peer), floor, figures["floor"], unit="token")
+def model_rows(model: str, peers: Path, only: str, rounds: int | None, wanted: Wanted) -> Iterator[Row]:
+    """Gives the floor alone where no peer is installed."""
+    entrants = {run.name: _entrants(run, model, peers, wanted) for run in _RUNS}
+    chosen = [run for run in _RUNS if _is_chosen(run, only, entrants)]
+    for int8 in (False, True):
+        if works := {run.name: run.work for run in chosen if run.int8 == int8}:
+            llm = LLM(model, quantize="int8" if int8 else None)
+            yield from _rows(llm, int8, peers, works, {name: entrants[name] for name in works}, rounds)
+            del llm  # before the next one loads
 
 
-def _prompts(llm: LLM, run: _Run) -> list[list[int]]:
-    random = torch.Generator().manual_seed(0)
-    return torch.randint(llm._config.vocab_size, (run.sequences, run.context), generator=random).tolist()
+def _is_chosen(run: _Run, only: str, entrants: Entrants) -> bool:
+    found = bool(re.search(only, run.name, re.IGNORECASE))
+    return found and (not run.on_request or bool(only and entrants[run.name]))
 
 
-def _time_ours(llm: LLM, run: _Run) -> float:
-    """Through the whole loop, with its batching and its choice of tokens."""
-    _, tokens = llm._start(_prompts(llm, run), {"max_new_tokens": run.tokens + 1, "ignore_eos": True})
-    times = [time.perf_counter(), *(time.perf_counter() for _ in tokens)]
-    if not run.tokens:
-        return (times[-1] - times[0]) / run.context
-    return (times[-1] - times[run.sequences]) / (run.tokens * run.sequences)
+def _entrants(run: _Run, model: str, peers: Path, wanted: Wanted) -> list[Setting]:
+    installed = (setting for peer in run.against for setting in peer(peers, model, run.int8))
+    return [setting for setting in installed if wanted(run.name, setting.name)]
 
 
-def _floor(llm: LLM, run: _Run, reading: Trial, multiplying: Trial) -> tuple[str, Trial]:
-    """Whichever takes longer for one token: reading the weights and the cache, or the arithmetic."""
-    config, kv = llm._config, llm.decoder.kv_spec
-    sizes = {name: math.prod(shape) for name, shape in weight_shapes(config).items() if name != EMBEDDING}
-    weights, length = sum(sizes.values()), run.context + run.tokens / 2 if run.tokens else run.context / 2
-    attention = 4 * kv.layers * config.num_attention_heads * kv.head_dim * length
-    # After the last layer's attention, a prompt's last token goes on alone.
-    last = (HEAD, *(f"model.layers.{kv.layers - 1}.{part}" for part in ("mlp", "self_attn.o_proj")))
-    spared = 0 if run.tokens else sum(size for name, size in sizes.items() if name.startswith(last))
-    operations = 2 * (weights - spared) + attention
-    weight_bytes = weights * (1 if run.int8 else kv.dtype.itemsize)
-    size = weight_bytes / run.sequences + kv.bytes_per_token * length if run.tokens else weight_bytes / run.context
-    if size * reading() > operations * multiplying():
-        return "read bandwidth", lambda: size * reading()
-    return "fp32 matrix rate", lambda: operations * multiplying()
+def _rows(
+    llm: LLM, int8: bool, peers: Path, works: Mapping[str, Work], entrants: Entrants, rounds: int | None
+) -> Iterator[Row]:
+    judge, floor = Judge(llm, int8), ModelFloor(llm, int8, peers)
+    with closing(our_engine(llm)) as ours:
+        judge.check("atb-py", ours)
+    with closing(Lineup(judge)) as lineup:
+        finalists = best_settings(llm, lineup, works, entrants)
+        for name, work in works.items():
+            row = _final(llm, name, work, lineup.only(finalists[name]), floor, rounds)
+            yield replace(row, left_out=tuple(why for one, why in lineup.left_out.items() if one in entrants[name]))
 
 
-def _check_text(llm: LLM, peer: str, theirs: str) -> None:
-    [ours] = llm.generate([_PROMPT], max_new_tokens=_CHECKED_TOKENS)
-    if theirs.strip() != (_PROMPT + ours.text).strip():
-        raise AtbError(f"{peer} wrote {theirs!r} where we wrote {_PROMPT + ours.text!r}, so the times do not compare")
-
-
-def _transformers_trials(llm: LLM, model: str, run: _Run) -> dict[str, Trial]:
-    from transformers import AutoModelForCausalLM
-
-    def trial(stock: Any) -> float:
-        prompt = torch.tensor(_prompts(llm, run))
-        short, long = (
-            timed(partial(stock.generate, prompt, min_new_tokens=count, max_new_tokens=count, do_sample=False))
-            for count in (1, run.tokens + 1)
-        )
-        return (long - short) / run.tokens
-
-    trials: dict[str, Trial] = {}
-    for dtype in ("float32", "bfloat16", "float16"):
-        stock: Any = AutoModelForCausalLM.from_pretrained(find_folder(model), dtype=dtype)
-        prompt = torch.tensor([llm._token_ids(_PROMPT)])
-        ids = stock.generate(prompt, max_new_tokens=_CHECKED_TOKENS, do_sample=False)
-        _check_text(llm, f"transformers {dtype}", llm._text.decode(ids[0].tolist()))
-        trials[f"transformers {dtype}"] = partial(trial, stock)
-    return trials
+def _final(
+    llm: LLM, name: str, work: Work, workers: Mapping[Setting, Worker], floor: ModelFloor, rounds: int | None
+) -> Row:
+    engines: dict[str, Engine] = {OURS: our_engine(llm), **{setting.name: one for setting, one in workers.items()}}
+    players = {name: Player(engine, work, llm._config.vocab_size) for name, engine in engines.items()}
+    turns = equal_turns(players, _TURN_SECONDS)
+    bound, least = floor.of(players[OURS])
+    rounds = rounds or (_ROUNDS if turns.seconds < _LONG_TURN_SECONDS else _ROUNDS_OF_LONG_TURNS)
+    figures = interleave({**turns.trials, bound: least}, rounds)
+    peers = {setting.name: figures[setting.name] for setting in workers}
+    peer = best(peers, figures[OURS]) if peers else ""
+    return Row(name, figures[OURS], peer, peers.get(peer), bound, figures[bound], unit="token", peers=peers)

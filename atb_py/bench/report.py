@@ -1,16 +1,16 @@
 """A benchmark's rows, as a table or as JSON."""
 
 import json
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from typing import Literal
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
 
 import torch
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from atb_py.bench.timing import Figure
+from atb_py.bench.timing import Figure, paired
 from atb_py.kernels.devices import backend_for
 
 
@@ -26,14 +26,16 @@ class Row:
     least: Figure | None = None  # what the work would cost at that bound
     with_out: Figure | None = None
     unit: Literal["call", "token", "bytes"] = "call"
+    peers: Mapping[str, Figure] = field(default_factory=dict)  # each engine's best, where there are several engines
+    left_out: tuple[str, ...] = ()  # why some settings were not timed
 
     @property
     def ratio(self) -> float | None:
-        return self.theirs.median / self.ours.median if self.theirs else None
+        return paired(self.theirs, self.ours).median if self.theirs else None
 
     @property
     def share_of_floor(self) -> float | None:
-        return self.least.median / self.ours.median if self.least else None
+        return paired(self.least, self.ours).median if self.least else None
 
     def show(self, figure: Figure | None) -> str:
         if figure is None:
@@ -54,23 +56,55 @@ def machine(device: torch.device) -> str:
 
 
 def report(rows: Iterable[Row], device: torch.device, *, as_json: bool) -> None:
-    with Console(stderr=True).status("Measuring", refresh_per_second=0.5):
-        rows = list(rows)
+    done, progress = list[Row](), Console(stderr=True)
+    with progress.status("Measuring", refresh_per_second=0.5):
+        for row in rows:
+            done.append(row)
+            if as_json:  # which goes to a file, minutes later
+                progress.print(Text("  ".join(filter(None, _cells(row)))), soft_wrap=True)
+    for reason in dict.fromkeys(reason for row in done for reason in row.left_out):
+        progress.print(Text(f"Left out: {reason}"))
     if as_json:
-        records = [{**asdict(row), "ratio": row.ratio, "share_of_floor": row.share_of_floor} for row in rows]
-        print(json.dumps({"machine": machine(device), "rows": records}, indent=1))
-        return
+        print(json.dumps({"machine": machine(device), "rows": list(map(_record, done))}, indent=1))
+    else:
+        console = Console()
+        (console if console.is_terminal else Console(width=200)).print(_table(done, device))
+
+
+def _record(row: Row) -> dict[str, Any]:
+    def ratio(theirs: Figure | None) -> dict[str, float | None]:
+        figure = theirs and paired(theirs, row.ours)
+        return {"ratio": figure.median if figure else None, "ratio_spread": figure.spread if figure else None}
+
+    peers = {name: asdict(figure) | ratio(figure) for name, figure in row.peers.items()}
+    return asdict(row) | ratio(row.theirs) | {"share_of_floor": row.share_of_floor, "peers": peers}
+
+
+def _table(rows: list[Row], device: torch.device) -> Table:
     headers = ("", "atb-py", "with out=", "peer", "peer's best", "ratio", "share of floor")
-    lines = [_cells(row) for row in rows]
-    used = [i for i in range(len(headers)) if any(line[i] for line in lines)]
-    table = Table(*(headers[i] for i in used), caption=Text(f"{machine(device)}. Medians, ± half the quartile range."))
-    for line in lines:
-        table.add_row(*(Text(line[i]) for i in used))
-    console = Console()
-    (console if console.is_terminal else Console(width=200)).print(table)
+    lines = [line for row in rows for line in _lines(row)]
+    used = [i for i in range(len(headers)) if any(line[i] for line, _ in lines)]
+    caption = f"{machine(device)}. Medians, ± half the quartile range. Ratios are taken within each round."
+    table = Table(*(headers[i] for i in used), caption=Text(caption))
+    for line, style in lines:
+        table.add_row(*(Text(line[i]) for i in used), style=style)
+    return table
+
+
+def _lines(row: Row) -> Iterator[tuple[tuple[str, ...], str]]:
+    """With their styles: the fastest peer's, and under it the other engines'."""
+    yield _cells(row), ""
+    for name, theirs in row.peers.items():
+        if name != row.peer:
+            yield ("", "", "", name, row.show(theirs), _ratio(row, theirs), ""), "dim"
 
 
 def _cells(row: Row) -> tuple[str, ...]:
-    ratio = f"{row.ratio:.2f}x" if row.ratio else ""
     floor = f"{row.share_of_floor:.0%} of {row.floor}" if row.share_of_floor else ""
-    return row.name, row.show(row.ours), row.show(row.with_out), row.peer, row.show(row.theirs), ratio, floor
+    peer = (row.peer, row.show(row.theirs), _ratio(row, row.theirs))
+    return row.name, row.show(row.ours), row.show(row.with_out), *peer, floor
+
+
+def _ratio(row: Row, theirs: Figure | None) -> str:
+    figure = theirs and paired(theirs, row.ours)
+    return f"{figure.median:.2f}x ±{figure.spread / 2:.0%}" if figure else ""

@@ -23,6 +23,7 @@ def _pattern(text: str) -> str:
 
 
 Only = Annotated[str, typer.Option(callback=_pattern, help="Run only the rows that this regular expression finds.")]
+Against = Annotated[str, typer.Option(callback=_pattern, help="Try only the peers' settings that this pattern finds.")]
 Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")]
 Device = Annotated[str, typer.Option(help="cpu or cuda.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
@@ -60,21 +61,24 @@ def model(
     model: Model = _MODEL,
     device: Device = "cpu",
     layers: Annotated[int, typer.Option(min=1, help="On cuda, the depth of the Llama-8B-shaped random model.")] = 32,
-    peers: Annotated[Path, typer.Option(help="Where `make bench` has put llama.cpp.")] = Path(".peers"),
+    peers: Annotated[Path, typer.Option(help="Where `make bench` has put the peers.")] = Path(".peers"),
     only: Only = "",
-    rounds: Rounds = 5,
+    against: Against = "",
+    settings: Annotated[Path | None, typer.Option(help="Use the best settings of this earlier run's JSON.")] = None,
+    rounds: Annotated[int | None, typer.Option(min=1, help="Turns that each gets: 5, or 3 of long ones.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Decode and prefill, against llama.cpp and transformers where they are installed."""
+    """Decode and prefill, against llama.cpp, OpenVINO and ONNX Runtime where they are installed."""
     from atb_py.bench.cuda_decode import LLAMA_8B, decode_rows
     from atb_py.bench.model import model_rows
     from atb_py.bench.report import report
+    from atb_py.bench.selection import wanted_settings
 
     if (found := _device(device)).type == "cpu":
-        rows = model_rows(model, peers, only, rounds)
+        rows = model_rows(model, peers, only, rounds, wanted_settings(against, settings))
     else:
         expect(model == _MODEL, "model", "none on cuda, where the weights are random", model)
-        rows = decode_rows(found, {**LLAMA_8B, "num_hidden_layers": layers}, only, rounds)
+        rows = decode_rows(found, {**LLAMA_8B, "num_hidden_layers": layers}, only, rounds or 5)
     report(rows, found, as_json=as_json)
 
 

@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 import atb_py as atb
 from atb_py.bench import operators
-from atb_py.bench.timing import Figure, interleave
+from atb_py.bench.timing import Figure, best, interleave, paired
 from atb_py.bench.workloads import workloads
 from atb_py.cli import app
 
@@ -24,7 +24,14 @@ def test_contenders_take_turns():
     assert figures == {"a": Figure(2.0, 2.0), "b": Figure(4.0, 0.0)}
 
 
-def test_json_gives_the_ratio_of_the_medians():
+def test_ratios_are_taken_within_a_round():
+    """The machine slows threefold between the second round's two turns, which would decide a ratio of medians."""
+    quick, slow = Figure.of([1, 3, 3]), Figure.of([2, 2, 6])
+    assert paired(slow, quick).median == 2
+    assert best({"slow": slow, "quick": quick}) == "quick"
+
+
+def test_json_gives_the_ratio():
     run = CliRunner().invoke(app, ["bench", "ops", "--only", "1 token$", "--rounds", "1", "--no-compile", "--json"])
     rows = json.loads(run.stdout)["rows"]
     assert [row["name"] for row in rows] == ["add + RmsNorm, 1 token", "Rope, 1 token", "SwiGLU, 1 token"]

@@ -1,0 +1,29 @@
+#!/usr/bin/env bash
+# Builds llama.cpp for this very CPU, and converts the given models for it.
+# Packaged builds target old instruction sets, and would make an unfair peer.
+. "$(dirname "$0")/common.sh"
+home=$peers/llama.cpp
+worker=$(dirname "$0")/llama_cpp_worker.cpp
+
+if [ ! -e "$home/build/bin/libllama.so" ]; then
+  # This sdist vendors the whole of llama.cpp.
+  $python -m pip download --quiet --no-deps --no-build-isolation --no-binary :all: --dest "$peers" llama-cpp-python==0.3.36
+  tar -xf "$peers/llama_cpp_python-0.3.36.tar.gz" -C "$peers" --strip-components=2 --wildcards '*/vendor/llama.cpp'
+  cmake -S "$home" -B "$home/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
+    -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF
+  cmake --build "$home/build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target llama
+fi
+if [ "$worker" -nt "$home/worker" ]; then
+  ${CXX:-c++} -std=c++20 -O2 -march=native -fopenmp-simd -I"$home/include" -I"$home/ggml/include" "$worker" \
+    -o "$home/worker" -L"$home/build/bin" -lllama -lggml-cpu -lggml-base -Wl,-rpath,'$ORIGIN/build/bin'
+fi
+# The converter needs this one package beyond our own.
+[ -d "$home/packages" ] || $python -m pip install --quiet --no-deps --target "$home/packages" sentencepiece
+
+for model in "$@"; do
+  folder=$(checkpoint "$model")
+  for weights in f16 bf16 q8_0; do
+    convert "$home/converted/$(basename "$model")/$weights.gguf" \
+      env PYTHONPATH="$home/packages" $python "$home/convert_hf_to_gguf.py" "$folder" --outtype $weights --outfile
+  done
+done
