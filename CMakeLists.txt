@@ -7,6 +7,7 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
 option(ATB_HARNESS "Build the tests' stand-alone backend in place of the Python module" OFF)
+set(ATB_PLAIN_TILE_ROWS 1 CACHE STRING "Of the tile in plain C++ that the harness runs: 12 is all of AVX-512's")
 set(ATB_OPTIMIZE -O2 CACHE STRING "How hard to optimize the kernels")
 
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
@@ -34,7 +35,8 @@ else()
   set(ATB_ISAS baseline avx2 avx512 CACHE STRING "Instruction sets to compile the kernels for")
 endif()
 set(FLAGS_avx2 -march=x86-64-v3)
-set(FLAGS_avx512 -march=x86-64-v4)
+# GCC 12's own intrinsics leave a value undefined on purpose, and it warns of that at every use.
+set(FLAGS_avx512 -march=x86-64-v4 -Wno-init-self)
 
 # One shared library per instruction set, so the linker cannot merge inline code across them.
 file(GLOB_RECURSE KERNELS CONFIGURE_DEPENDS ${CPU}/*.cpp)
@@ -49,6 +51,9 @@ foreach(ISA IN LISTS ATB_ISAS)
   # No implicit contraction: every path through a kernel must round in the same places.
   target_compile_options(kernels_${ISA} PRIVATE
     ${FLAGS_${ISA}} ${ATB_OPTIMIZE} -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra)
+  if(ATB_HARNESS)
+    target_compile_definitions(kernels_${ISA} PRIVATE ATB_PLAIN_TILE_ROWS=${ATB_PLAIN_TILE_ROWS})
+  endif()
   install(TARGETS kernels_${ISA} LIBRARY DESTINATION ${DESTINATION})
 endforeach()
 

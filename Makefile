@@ -40,11 +40,12 @@ test-safety: setup
 HARNESS = cmake -S . --log-level=WARNING -DATB_HARNESS=ON -DPython_EXECUTABLE=$(abspath $(BIN))/python \
 	-DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=20 -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all -g1 --param=asan-instrumentation-with-call-threshold=0
-ISA = $(shell $(BIN)/python -c "from atb_py.kernels.cpu import isa; print(isa.chosen())")
-CASES = tests/test_cases.py::test_case_list tests/graphs/test_random_graphs.py
+ISA = $(shell $(BIN)/python -c "from atb_py.kernels.cpu import isa; print(isa.candidates()[0].library)")
+CASES = tests/test_cases.py::test_case_list tests/kernels/cpu/test_products.py tests/graphs/test_random_graphs.py
 
 test-sanitize: setup
-	$(HARNESS) -B build/sanitize -DATB_ISAS=$(ISA) -DATB_OPTIMIZE=-Og -DCMAKE_CXX_FLAGS="$(SANITIZERS)"
+	$(HARNESS) -B build/sanitize -DATB_ISAS=$(ISA) -DATB_OPTIMIZE=-Og -DATB_PLAIN_TILE_ROWS=12 \
+		-DCMAKE_CXX_FLAGS="$(SANITIZERS)"
 	cmake --build build/sanitize --parallel $(shell nproc)
 	$(BIN)/pytest -q -p remote --harness "build/sanitize/harness build/sanitize/libkernels_$(ISA).so" \
 		$(CASES) tests/safety/test_bad_input.py tests/native/test_*.py

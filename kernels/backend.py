@@ -6,20 +6,24 @@ from collections.abc import Callable
 import torch
 
 from atb_py.kernels.lowering import Lowering
-from atb_py.kernels.schedule import Executable, Schedule
+from atb_py.kernels.packing import Packing, Wishes
+from atb_py.kernels.schedule import Address, Executable, Schedule, Step
 from atb_py.tiling.base.platform import Platform
-from atb_py.tiling.base.spec import Shape
+from atb_py.tiling.base.spec import DType, Shape, TensorSpec
 from atb_py.tiling.base.struct import Tiling
 
 
 class Backend(ABC):
     device: torch.device
-    description: str
-    packs_weights: bool  # its products are kernels of ours, with their own layouts; if not, they are a library's
+    own_products: bool  # they are kernels of ours, with an epilogue; if not, they are a library's
     knows_every_mode: bool  # a kernel that exists takes any launch, so that `supports` need not be asked ahead
     replays: bool  # `capture` makes device graphs, which repay keeping the shapes fixed
     collectives: str  # torch.distributed's name for the library that exchanges its tensors
     reduces_in_order: bool  # sums over ranks go in rank order, which keeps a row's bits apart from its batch
+
+    @property
+    def description(self) -> str:
+        return str(self.device)
 
     # What it can run.
 
@@ -33,6 +37,10 @@ class Backend(ABC):
     @abstractmethod
     def expand(self, tiling: Tiling, emit: Lowering) -> bool:
         """Emits other launches in place of this one, if that is how the device runs it."""
+
+    @abstractmethod
+    def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, *, swiglu: bool) -> Packing | None:
+        """How to hold a constant [rows, depth] or [experts, rows, depth]. None leaves it as it is."""
 
     @abstractmethod
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
@@ -52,6 +60,14 @@ class Backend(ABC):
     @abstractmethod
     def capture(self, schedule: Schedule, run: Callable[[], object]) -> Callable[[], object]:
         """The cheapest way to repeat `run`, a call of this schedule on fixed tensors that has been made once."""
+
+    def launch_once(self, tiling: Tiling, platform: Platform | None = None, /, **tensors: torch.Tensor) -> None:
+        """Runs one launch outside any plan, on tensors named as the tiling names them."""
+        platform, numbers = platform or self.platform(), {name: i + 1 for i, name in enumerate(tensors)}
+        step = Step(0, tuple(numbers.get(operand.name, 0) for operand in tiling.operands()), tiling.kernel, False)
+        addresses = [Address(buffer, 0) for buffer in range(-1, len(tensors))]
+        schedule = Schedule(platform, [self.tile(tiling, platform)], [step], [], addresses, len(tensors), 0, [])
+        self.prepare(schedule).run(list(tensors.values()), None)
 
     # The device itself.
 

@@ -14,7 +14,7 @@ from atb_py.tiling.base.struct import Tiling
 ALIGNMENT = 64  # of the arena, and of each value within it
 
 TORCH_DTYPES: dict[DType, torch.dtype] = {
-    dtype: getattr(torch, str(dtype), torch.uint8) for dtype in DType if dtype is not DType.NONE
+    dtype: getattr(torch, str(dtype)) for dtype in DType if dtype is not DType.NONE
 }
 
 

@@ -23,7 +23,12 @@ def test_case_list(group, dtype, layout):
     assert {name: share for name, share in errors.items() if share > 1} == {}
 
 
-@pytest.mark.parametrize("name", [name for name in isa.available() if name != isa.chosen()])
+def other_libraries():
+    """The best processor of each library but the best. The processors of one library differ only in their products."""
+    return list({processor.library: processor.name for processor in reversed(isa.available())}.values())[:-1]
+
+
+@pytest.mark.parametrize("name", other_libraries())
 def test_other_instruction_set(name):
     command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_case_list"]
     run = subprocess.run(command, env={**os.environ, "ATB_CPU_ISA": name}, capture_output=True, text=True)

@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from atb_py.tiling.accelerator import alignment
-from atb_py.tiling.base.panels import PANEL, TILE_ROWS
 from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, power_of_two, round_up
-from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.struct import RangeTiling, Scratch
+from atb_py.tiling.formats import PANEL, Format
+from atb_py.tiling.processors import Multiplier
 
 _WINDOW_BYTES = 192  # the kernel's Window, with the widest vectors
 
@@ -20,7 +21,8 @@ class RopeMatrixTiling(RangeTiling):
     cos: TensorSpec
     out: TensorSpec
     tile_rows: int = 0
-    x_buffer: Scratch.Float = 0  # TILE_ROWS rows of x
+    multiplier: Multiplier = Multiplier()  # noqa: RUF009 (it is frozen)
+    x_buffer: Scratch.Float = 0  # 6 rows of x
     turned_buffer: Scratch.Float = 0  # the same rows of x @ y
     sin_buffer: Scratch.Float = 0
     cos_buffer: Scratch.Float = 0
@@ -32,14 +34,15 @@ class RopeMatrixTiling(RangeTiling):
     def tile(self, platform: Platform) -> Self:
         batch, heads, positions, width = self.x.shape
         padded = round_up(width, PANEL)
-        rows = even_pieces(positions, platform.local_bytes // (64 * max(padded, 1)), multiple=TILE_ROWS)
+        rows = even_pieces(positions, platform.local_bytes // (64 * max(padded, 1)), multiple=6)
         return self.split(
             platform,
             batch * heads * ceil_div(positions, rows),
             rows * width,
             tile_rows=rows,
-            x_buffer=TILE_ROWS * padded,
-            turned_buffer=TILE_ROWS * padded,
+            multiplier=platform.processor.multiplier(DType.FLOAT32, Format.FLOAT32),
+            x_buffer=6 * padded,
+            turned_buffer=6 * padded,
             sin_buffer=rows * padded,
             cos_buffer=rows * padded,
             y_panels=width * padded,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from atb_py.cli.loading import Device, Dtype, Model, Quantize, load
+from atb_py.cli.loading import Device, Dtype, Model, Precision, Quantize, load
 from atb_py.errors import expect
 from atb_py.models.generation.kv_pool import blocks_for
 
@@ -21,11 +21,12 @@ def explain(
     device: Device = "cpu",
     dtype: Dtype = None,
     quantize: Quantize = None,
+    precision: Precision = "fast",
 ) -> None:
     """Show a model's step as it is planned: what fused, the launches and the memory."""
     alone = (tokens, cached, html, quantize) == (1, 0, None, None)
     expect(debug is None or alone, "--debug", "none of --tokens, --cached, --html and --quantize", "one")
-    llm = load(model, device=device, dtype=dtype, quantize=quantize)
+    llm = load(model, device=device, dtype=dtype, quantize=quantize, precision=precision)
     ids = None if debug is None else llm._token_ids(debug)
     length = len(ids) if ids else cached + tokens
     llm._check_room(length, 0)

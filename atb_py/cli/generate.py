@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from atb_py.cli.loading import Device, Dtype, Model, Quantize, load
+from atb_py.cli.loading import Device, Dtype, Model, Precision, Quantize, load
 from atb_py.errors import expect, printable
 from atb_py.models.llm import Options
 
@@ -26,12 +26,13 @@ def generate(
     device: Device = "cpu",
     dtype: Dtype = None,
     quantize: Quantize = None,
+    precision: Precision = "fast",
     kv_cache_bytes: int | None = None,
 ) -> None:
     """Stream a model's answer to a prompt. The speed goes to standard error."""
     expect(chat or system is None, "--system", "the chat template", "--no-chat")
     text = sys.stdin.read() if prompt == "-" else prompt
-    llm = load(model, device=device, dtype=dtype, quantize=quantize, kv_cache_bytes=kv_cache_bytes)
+    llm = load(model, device=device, dtype=dtype, quantize=quantize, precision=precision, kv_cache_bytes=kv_cache_bytes)
     roles = {"system": system, "user": text}
     messages = [{"role": role, "content": content} for role, content in roles.items() if content is not None]
     templated = system is not None or (chat and llm._text.chat_template)

@@ -13,6 +13,7 @@ Model = Annotated[str, typer.Argument(help="A hub name, or a folder of safetenso
 Device = Annotated[str, typer.Option(help="cpu, cuda or npu.")]
 Dtype = Annotated[str | None, typer.Option(help="Of the weights and the KV cache. By default the checkpoint's.")]
 Quantize = Annotated[str | None, typer.Option(help="int8 quantizes the weights as they load.")]
+Precision = Annotated[str, typer.Option(help="fast lets a product round its inputs, and exact never does.")]
 
 
 def load(model: str, **options: Any) -> LLM:

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from atb_py.cli.loading import Model, Quantize
+from atb_py.cli.loading import Model, Precision, Quantize
 from atb_py.errors import expect
 from atb_py.integrations import vllm
 
@@ -21,14 +21,17 @@ ENVIRONMENT = {
 _FLAGS = ("--host", "127.0.0.1", "--config-format", "hf")
 
 
-def serve(context: typer.Context, model: Model, quantize: Quantize = None) -> None:
+def serve(context: typer.Context, model: Model, quantize: Quantize = None, precision: Precision = "fast") -> None:
     """Serve a model over the OpenAI API, on 127.0.0.1. Flags after the model go to `vllm serve`."""
     expect(not model.startswith("-"), "model", "its name before vLLM's flags", model)
     expect(quantize in (None, "int8"), "--quantize", "int8", repr(quantize))
+    expect(precision in ("fast", "exact"), "--precision", "fast or exact", repr(precision))
     vllm.check_environment()
     flags = [*_FLAGS, *context.args]
     if quantize:
         flags += [f"--additional-config.{vllm.QUANTIZE}", quantize]
+    if precision != "fast":
+        flags += [f"--additional-config.{vllm.PRECISION}", precision]
     plugins = ",".join(filter(None, [vllm.NAME, os.environ.get("VLLM_PLUGINS")]))
     environment = {**ENVIRONMENT, **os.environ, "VLLM_PLUGINS": plugins}
     # With this set to cpu, vLLM would not look for a platform plug-in.

@@ -11,6 +11,7 @@ from atb_py.errors import expect
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.passes import Options
 from atb_py.kernels.devices import backend_for, find_device
+from atb_py.kernels.packing import Wishes
 from atb_py.models.checkpoints.checkpoint import Checkpoint
 from atb_py.models.checkpoints.config import ModelConfig
 from atb_py.models.checkpoints.files import find_folder, read_json
@@ -23,6 +24,7 @@ from atb_py.ops.pad import pad
 __all__ = ["VARYING", "Batch", "Decoder", "KVSpec"]
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
+_CACHED_BYTES = 64 << 20  # smaller models may stay in a cache, where unpacking would cost more than it saves
 
 # Declared, so that the first program serves every batch.
 VARYING = {
@@ -65,6 +67,7 @@ class Decoder:
         activation_dtype: str | torch.dtype | None = None,
         quantize: str | None = None,
         tensor_parallel: int | ProcessGroup = 1,
+        precision: str = "exact",
         _progress: Progress | None = None,
     ) -> None:
         """Takes a config and weights under transformers' names. The weights are copied when first planned for.
@@ -72,8 +75,10 @@ class Decoder:
         `dtype` is that of the weights and the KV memory, by default the checkpoint's. Activations are fp32 on CPU
         by default, and `dtype` elsewhere. `tensor_parallel` splits the model over that many processes, or over a
         process group: each then holds its own heads' KV memory, is given the same tokens, and gets all the results.
+        `precision` is as in `LLM`.
         """
         expect(quantize in (None, "int8"), "quantize", "'int8' or None", repr(quantize))
+        expect(precision in ("fast", "exact"), "precision", "'fast' or 'exact'", repr(precision))
         self._config = model = ModelConfig.parse(config)
         self._ranks = join(model, tensor_parallel, backend_for(find_device(device)))
         self.device = find_device(device)  # joining may have given this rank its own accelerator
@@ -81,9 +86,12 @@ class Decoder:
         dtype = _dtype("dtype", dtype) or _stored_dtype(weights)
         activations = _dtype("activation_dtype", activation_dtype) or backend_for(self.device).activation_dtype(dtype)
         self.kv_spec = KVSpec(model.num_hidden_layers, shard.kv_heads, model.head_size, dtype)
-        network = Network(shard, as_constants(shard, weights, dtype, _progress), activations, self.device)
+        constants = as_constants(shard, weights, dtype, _progress)
+        network = Network(shard, constants, activations, self.device)
+        fast = precision == "fast" and (dtype != torch.float32 or quantize is not None)
+        streamed = sum(constant.spec.nbytes for constant in set(constants.values())) > _CACHED_BYTES
 
-        options = Options(int8_weights=quantize == "int8")
+        options = Options(weights=Wishes(int8=quantize == "int8", fast=fast, compress=streamed))
         self.body = body = FunctionGraph(network.body, options, VARYING)
         self.head = head = FunctionGraph(network.head, options, VARYING)
 

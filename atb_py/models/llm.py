@@ -62,6 +62,7 @@ class LLM:
         quantize: str | None = None,
         kv_cache_bytes: int | None = None,
         tensor_parallel: int | ProcessGroup = 1,
+        precision: str = "fast",
         _progress: Progress | None = None,
     ) -> None:
         """Loads a llama, mistral, mixtral, qwen2, qwen3 or qwen3_moe model from a hub name or a safetensors folder.
@@ -69,10 +70,18 @@ class LLM:
         `dtype` is that of the weights and the KV cache, by default the checkpoint's. `quantize` may be "int8".
         The KV cache defaults to room for 64 full contexts, within a quarter of the device's memory.
         `tensor_parallel` splits the model over that many of torchrun's processes, which must all make the same calls.
+        With `precision="fast"`, a product may round its inputs to bf16, or to int8 for int8 weights, where the
+        processor gains by that. "exact" never does. An fp32 model that is not quantized is always exact.
         """
         folder = find_folder(model)
         self.decoder = Decoder.load(
-            folder, device=device, dtype=dtype, quantize=quantize, tensor_parallel=tensor_parallel, _progress=_progress
+            folder,
+            device=device,
+            dtype=dtype,
+            quantize=quantize,
+            tensor_parallel=tensor_parallel,
+            precision=precision,
+            _progress=_progress,
         )
         self._config, self._text, self._end_tokens = self.decoder._config, Text(folder), _end_tokens(folder)
         self._pool = KVPool(

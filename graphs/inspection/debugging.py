@@ -19,6 +19,7 @@ from atb_py.graphs.planning.function import Function
 from atb_py.graphs.planning.lowering import target_for
 from atb_py.graphs.running import units
 from atb_py.kernels.backend import Backend
+from atb_py.kernels.packing import Wishes
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.ops.base.call import Call
 from atb_py.ops.base.op import Op, ViewOp
@@ -48,8 +49,8 @@ def debug(function: Function, inputs: Sequence[torch.Tensor | None], backend: Ba
     given = {v: x.detach() for v, x in zip(graph.inputs, [*inputs, *tracer.state], strict=True) if v and x is not None}
     truths = {value: widened(value.dtype, x.cpu().clone()) for value, x in given.items()}
     with torch.no_grad(), naming(function.name):
-        # int8 weights differ from the reference's on purpose.
-        passes.optimize(graph, target_for(backend), replace(function.options, int8_weights=False))
+        # int8 weights and rounded inputs differ from the reference's on purpose.
+        passes.optimize(graph, target_for(backend), replace(function.options, weights=Wishes()))
         run = _Run(graph, given, backend.device)
         for original in originals:
             with naming(original.node.label):

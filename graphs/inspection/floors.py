@@ -52,7 +52,13 @@ def work_of(tiling: Tiling, operands: Mapping[str, torch.Tensor]) -> Work:
     if isinstance(tiling, AttentionTiling):
         return _attention_work(tiling, operands, sum(sizes.values()) - sizes["k"] - sizes["v"])
     if isinstance(tiling, LinearTiling):
-        products = tiling.x.shape[0] * tiling.x.shape[1] * tiling.columns * (1 + tiling.swiglu) * tiling.depth
+        products = tiling.x.shape[0] * tiling.x.shape[1] * tiling.out.shape[2] * (1 + tiling.swiglu) * tiling.depth
+        if tiling.format:  # its spec has room for more escapes than there are
+            sizes["weight"] = (
+                tiling.matrices * tiling.groups * (1 + tiling.swiglu) * tiling.format.panel_bytes(tiling.depth)
+            )
+        if tiling.experts:
+            sizes["weight"] = sizes["weight"] // max(tiling.matrices, 1) * len(operands["experts"].unique())
         return Work(sum(sizes.values()), 2 * products)
     if any(operand.indices and operand.spec for operand in tiling.operands()):
         # Indices pick a part of a table or a cache. All that surely moves is as much as comes out, or goes in.

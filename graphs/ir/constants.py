@@ -41,9 +41,12 @@ class Constant:
             if self._undo and source.held is None:
                 source._read_from(partial(_undone, self._undo, load, i))
 
-    def hold(self, place: torch.Tensor) -> None:
-        self.held = held = place.copy_(self.read())
+    def hold(self, place: torch.Tensor) -> int:
+        """Gives the bytes that it took. A vector may turn out shorter than its spec."""
+        values = self.read()
+        self.held = held = (place[: len(values)] if place.dim() == 1 else place).copy_(values)
         self._read_from(lambda: held)
+        return held.nbytes
 
 
 def _undone(undo: Undo, load: Callable[[], torch.Tensor], index: int) -> torch.Tensor:
@@ -69,10 +72,10 @@ def derive(
 def hold_all(constants: Iterable[Constant], backend: Backend) -> None:
     """Puts the constants on the device, one after another in one allocation, as a plan streams through them."""
     waiting = [constant for constant in constants if constant.held is None]
-    offsets = list(itertools.accumulate((round_up(c.spec.nbytes, ALIGNMENT) for c in waiting), initial=0))
-    memory = backend.empty((offsets[-1],), torch.uint8)
-    for constant, offset in zip(waiting, offsets, strict=False):
-        constant.hold(tensor_at(memory, offset, constant.spec))
+    # Room that is left over at the end is never touched, and so takes no memory.
+    memory, offset = backend.empty((sum(round_up(c.spec.nbytes, ALIGNMENT) for c in waiting),), torch.uint8), 0
+    for constant in waiting:
+        offset += round_up(constant.hold(tensor_at(memory, offset, constant.spec)), ALIGNMENT)
 
 
 def memory_key(tensor: torch.Tensor) -> Hashable:

@@ -5,32 +5,32 @@ from dataclasses import dataclass
 from atb_py.graphs.ir.graph import Graph
 from atb_py.graphs.passes import (
     elementwise_chain,
+    fast_attention,
+    narrow_bias,
     norm_rope_concat,
-    pack_experts,
     pack_weights,
     pad_first,
     plain_rms_norm,
     plain_rope,
     plain_swiglu,
     projection_epilogue,
-    quantize_in_producer,
     residual_norm,
     rope_and_cache,
     rope_matrix,
     sibling_projections,
     trig,
-    vendor_weights,
 )
 from atb_py.graphs.passes.cleanup import fold_constants, remove_dead, remove_repeated
 from atb_py.graphs.passes.rewriting import Report, Rule, Target, apply_rule
 from atb_py.graphs.tracing.tracer import MAX_NODES
+from atb_py.kernels.packing import Wishes
 
 
 @dataclass(frozen=True)
 class Options:
     fuse: bool = True
     reuse_memory: bool = True
-    int8_weights: bool = False
+    weights: Wishes = Wishes()  # noqa: RUF009 (it is a tuple)
     max_nodes: int = MAX_NODES
 
 
@@ -63,15 +63,13 @@ def optimize(graph: Graph, target: Target, options: Options) -> Report:
     if options.fuse:
         remove_repeated(graph)
         rules += _FUSIONS
-    if target.backend.packs_weights:
-        pack = pack_weights.int8_weight if options.int8_weights else pack_weights.packed_weight
-        experts = pack_experts.int8_experts if options.int8_weights else pack_experts.packed_experts
-        rules.insert(0, pack_weights.embedding)
-        rules += [pack, experts, quantize_in_producer.quantize_in_producer]
+    if target.backend.own_products:
+        rules.insert(0, pack_weights.embedding(target.backend, options.weights))
+        rules += [fast_attention.fast_attention] * options.weights.fast
     else:
         # After a library's product, the residual would cost a launch of its own, which the next norm spares.
-        rules = [rule for rule in rules if rule is not projection_epilogue.residual]
-        rules += [vendor_weights.narrow_bias, *[vendor_weights.int8_weight] * options.int8_weights]
+        rules = [rule for rule in rules if rule is not projection_epilogue.residual] + [narrow_bias.narrow_bias]
+    rules += pack_weights.projections(target.backend, options.weights)
     remove_dead(graph)
     for rule in rules:
         apply_rule(graph, rule, target, report)

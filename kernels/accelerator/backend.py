@@ -9,27 +9,28 @@ from functools import cache
 import torch
 
 from atb_py.kernels.accelerator.executable import DeviceExecutable
-from atb_py.kernels.accelerator.products import is_plain, lower_product
+from atb_py.kernels.accelerator.products import int8_rows, is_plain, lower_product
 from atb_py.kernels.accelerator.vendor import Vendor
 from atb_py.kernels.backend import Backend
 from atb_py.kernels.lowering import Lowering
+from atb_py.kernels.packing import Packing, Wishes
 from atb_py.kernels.schedule import HostTask, Schedule
 from atb_py.kernels.triton import MODULES, NAMES
 from atb_py.kernels.triton.common.kernel import Kernel
 from atb_py.tiling.base.platform import Platform
-from atb_py.tiling.base.spec import Shape
+from atb_py.tiling.base.spec import DType, Shape, TensorSpec
 from atb_py.tiling.base.struct import Tiling
 from atb_py.tiling.linear.linear import LinearTiling
 
 
 class AcceleratorBackend(Backend):
-    packs_weights = False
+    own_products = False
     knows_every_mode = False
     replays = True
     reduces_in_order = False
 
     def __init__(self, device: torch.device, vendor: Vendor) -> None:
-        self.device, self.description = device, str(device)
+        self.device = device
         self.vendor, self._platform = vendor, vendor.platform(device)
         self.collectives = vendor.collectives
         self._names = NAMES if importlib.util.find_spec("triton") else frozenset[str]()
@@ -51,6 +52,9 @@ class AcceleratorBackend(Backend):
             return False
         lower_product(emit, tiling, self.vendor)
         return True
+
+    def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, *, swiglu: bool) -> Packing | None:
+        return int8_rows(weight, x) if wishes.int8 and weight.rank == 2 else None
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights

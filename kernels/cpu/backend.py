@@ -2,18 +2,23 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
+from atb_py.errors import AtbError
 from atb_py.kernels.backend import Backend
 from atb_py.kernels.cpu import isa, memory
 from atb_py.kernels.cpu.executable import CpuExecutable
+from atb_py.kernels.cpu.packing import packing_as
+from atb_py.kernels.cpu.self_check import first_difference
 from atb_py.kernels.lowering import Lowering
+from atb_py.kernels.packing import Packing, Wishes
 from atb_py.kernels.schedule import Schedule
 from atb_py.tiling.base.platform import Platform
-from atb_py.tiling.base.spec import Shape
+from atb_py.tiling.base.spec import DType, Shape, TensorSpec
 from atb_py.tiling.base.struct import Tiling
 
 _SC_LEVEL2_CACHE_SIZE = 191  # glibc's; Python has no name for it
@@ -22,20 +27,29 @@ _USUAL_L2 = 512 << 10
 
 class CpuBackend(Backend):
     device = torch.device("cpu")
-    packs_weights = True
+    own_products = True
     knows_every_mode = True
     replays = False
     collectives = "gloo"
     reduces_in_order = True
 
     def __init__(self) -> None:
-        name = isa.chosen()
-        self.description = f"cpu ({name})"
-        self._kernels = isa.load_kernels(name)
         self._l2 = max(os.sysconf(_SC_LEVEL2_CACHE_SIZE), 0) or _USUAL_L2
+        for self.processor in isa.candidates():
+            self._kernels = isa.load_kernels(self.processor.library)
+            if not (product := first_difference(self, self.processor)):
+                break
+            message = f"atb-py: the {self.processor.name} kernels get {product} wrong here, and are not used"
+            warnings.warn(f"{message}; please report this", stacklevel=2)
+        else:
+            raise AtbError("no kernels that were tried give right results on this CPU")
+
+    @property
+    def description(self) -> str:
+        return f"cpu ({self.processor.name})"
 
     def platform(self) -> Platform:
-        return Platform("cpu", torch.get_num_threads(), self._l2)
+        return Platform("cpu", torch.get_num_threads(), self._l2, processor=self.processor)
 
     def has_kernel(self, name: str) -> bool:
         return name in self._kernels
@@ -45,6 +59,9 @@ class CpuBackend(Backend):
 
     def expand(self, tiling: Tiling, emit: Lowering) -> bool:
         return False
+
+    def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, *, swiglu: bool) -> Packing:
+        return packing_as(self, weight, self.processor.weight_format(weight.dtype, **wishes._asdict()), 1 + swiglu)
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32

@@ -6,6 +6,8 @@
 namespace atb {
 namespace {
 
+constexpr int64_t kRows = 6;
+
 // x @ y for a signed permutation y. Each vector of the result is picked from windows of x, usually from one.
 class Shuffle {
  public:
@@ -33,12 +35,12 @@ class Shuffle {
     return true;
   }
 
-  // On kTileRows rows, padded to whole vectors.
+  // On kRows rows, padded to whole vectors.
   void apply(float* out, const float* x, int64_t stride) const {
     for (const Window* w = windows_; w < windows_ + count_; ++w) {
       const Window window = *w;
       const auto own = window.signs != 0.f;
-      ATB_UNROLL for (int r = 0; r < kTileRows; ++r) {
+      ATB_UNROLL for (int r = 0; r < kRows; ++r) {
         const Vec picked = pick_lanes(load(x + r * stride + window.source), window.lanes) * window.signs;
         float* const place = out + r * stride + window.target;
         store(place, window.first ? picked : select(own, picked, load(place)));
@@ -101,22 +103,22 @@ struct RopeMatrix : RopeMatrixArguments {
       refresh(sines, sin, b, h, first, rows);
       refresh(cosines, cos, b, h, first, rows);
       // A few rows at a time stay in L1 through all three steps, while the next are fetched.
-      for (int64_t r = 0; r < rows; r += kTileRows) {
-        const int64_t count = std::min(kTileRows, rows - r);
+      for (int64_t r = 0; r < rows; r += kRows) {
+        const int64_t count = std::min(kRows, rows - r);
         for (int64_t i = 0; i < count; ++i) {
-          const int64_t later = r + i + 2 * kTileRows;
+          const int64_t later = r + i + 2 * kRows;
           prefetch(later < rows ? x.row(b, h, first + later) : x.row(b, h + 1, first + later - rows), width);
           widen_into(x_buffer + i * padded, x.row(b, h, first + r + i), width);
         }
         if (is_shuffle) shuffle.apply(turned_buffer, x_buffer, padded);
         for (int64_t column = 0; column < width && !is_shuffle; column += kPanel) {
-          multiply(Operand::floats(x_buffer, padded, count, width), Panel::packed(as_row(panels + column * width)),
-                   {turned_buffer + column, padded, false});
+          multiply({multiplier, x_buffer, 4 * padded, count, width},
+                   rows_as_panel(as_row(panels + column * width), kPanel), {turned_buffer + column, padded, false});
         }
         for (int64_t i = 0; i < count; ++i) {
           const float *const straight = x_buffer + i * padded, *const across = turned_buffer + i * padded;
           const float *const s = sines.values + (r + i) * padded, *const c = cosines.values + (r + i) * padded;
-          prefetch(out.row(b, h, first + r + i + kTileRows), width);
+          prefetch(out.row(b, h, first + r + i + kRows), width);
           write(out.row(b, h, first + r + i), width,
                 [=](auto at) ATB_FORMULA { return fma(at(across), at(s), at(straight) * at(c)); });
         }

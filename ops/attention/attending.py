@@ -1,7 +1,7 @@
 """What dense, ragged and paged attention share: their attributes, checks, reference and launch."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ class Attending(Op):
     window: int | None  # a query sees only this many keys, up to its own; implies causal
     mask_kind: MaskKind = MaskKind.ADDED  # of a float mask; in a boolean one, False hides
     sqrt_distance: bool = False  # ALiBi's slopes multiply the root of a key's distance
+    fast: bool = field(default=False, kw_only=True)  # only the planner sets it
 
     def check_heads(self, heads: int, kv_heads: int, mask: TensorSpec | None, slopes: TensorSpec | None = None) -> None:
         expect(
@@ -80,6 +81,7 @@ class Attending(Op):
                 window=self.window or 0,
                 mask_kind=MaskKind.ZERO_HIDES if mask and mask.dtype == DType.BOOL else self.mask_kind,
                 sqrt_distance=self.sqrt_distance,
+                fast=self.fast,
                 **others,
             )
         )

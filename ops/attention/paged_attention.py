@@ -13,13 +13,12 @@ from atb_py.ops.base import checks as check
 from atb_py.ops.base.call import Call, unit_call
 from atb_py.ops.base.op import wide
 from atb_py.ops.linear.int8_linear import unpacked
-from atb_py.ops.linear.quantize import Quantizing
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.view import View
 
 
 @dataclass(frozen=True)
-class PagedAttention(Attending, Quantizing):
+class PagedAttention(Attending):
     """Each sequence has one query, unless query_lens or query_start_loc says otherwise."""
 
     inputs: ClassVar[tuple[str, ...]] = (
@@ -56,7 +55,7 @@ class PagedAttention(Attending, Quantizing):
         check.shape("query_start_loc", starts, sequences + 1)
         check_ragged_mask(mask, sequences, heads)
         expect(not self.mask_by_token or mask.shape[2] >= tokens, "mask", f"a row for each of {tokens} tokens", mask)
-        return [self.first_output((tokens, heads, value_cache.shape[3]), q.dtype)]
+        return [TensorSpec((tokens, heads, value_cache.shape[3]), q.dtype)]
 
     def reference(self, *tensors: Any) -> list[Tensor]:
         q, key_cache, value_cache, block_table, seq_lens, query_lens, starts, mask, slopes, *vectors = tensors

@@ -29,7 +29,7 @@ _FORMULAS: dict[Opcode, Callable[..., torch.Tensor]] = {
 _TESTS = (Opcode.NOT, Opcode.LESS, Opcode.GREATER, Opcode.EQUAL, Opcode.AND, Opcode.OR)
 _EXACT = (Opcode.CONSTANT, Opcode.COPY, Opcode.NEG, Opcode.ABS, Opcode.RELU, Opcode.ADD, Opcode.SUB, Opcode.MUL)
 _ROUNDINGS = {DType.FLOAT16: Opcode.ROUND_FLOAT16, DType.BFLOAT16: Opcode.ROUND_BFLOAT16}
-_REAL = [dtype for dtype in DType if dtype not in (DType.NONE, DType.COMPLEX64, DType.Q16, DType.UINT64)]
+_REAL = [dtype for dtype in DType if dtype not in (DType.NONE, DType.COMPLEX64, DType.UINT64)]
 
 
 @dataclass(frozen=True)

@@ -12,16 +12,15 @@ from atb_py.ops.base import checks as check
 from atb_py.ops.base.call import Call, unit_call
 from atb_py.ops.base.op import Composed, Emitter, Op, Value, wide
 from atb_py.ops.experts.weighted_sum import WeightedSum
-from atb_py.ops.linear.quantize import Quantizing
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.view import View
-from atb_py.tiling.experts.grouped_linear import GroupedLinearTiling
+from atb_py.tiling.linear.linear import LinearTiling
 
 
 @dataclass(frozen=True)
 class GroupedLinear(Op):
     inputs = ("x", "weight", "experts")
-    kernel = GroupedLinearTiling
+    kernel = LinearTiling
 
     swiglu: bool = False
     dtype: DType | None = None  # by default x's
@@ -48,51 +47,13 @@ class GroupedLinear(Op):
 
     def lower(self, emit: Lowering, x: View, weight: View, experts: View, out: View) -> None:
         emit.launch(
-            GroupedLinearTiling(
-                x=_for_each_choice(emit, x, experts),
+            LinearTiling(
+                x=for_each_choice(emit, x, experts),
                 weight=emit.rows(weight),
-                scales=None,
                 experts=experts,
                 out=out,
-                columns=out.shape[2],
                 depth=weight.shape[2],
-                packed=False,
-                swiglu=self.swiglu,
-            )
-        )
-
-
-@dataclass(frozen=True)
-class PackedGroupedLinear(Quantizing):
-    """The same over weights packed ahead of time. Only the planner makes it."""
-
-    inputs = ("x", "panels", "scales", "experts")
-    optional = ("scales",)
-    kernel = GroupedLinearTiling
-
-    columns: int
-    depth: int
-    dtype: DType
-    swiglu: bool
-
-    @property
-    def name(self) -> str:
-        return "GroupedLinear"
-
-    def infer(self, _x: object, _panels: object, _scales: object, experts: TensorSpec) -> list[TensorSpec]:
-        return [self.first_output((*experts.shape, self.columns), self.dtype)]
-
-    def lower(self, emit: Lowering, x: View, panels: View, scales: View | None, experts: View, out: View) -> None:
-        emit.launch(
-            GroupedLinearTiling(
-                x=_for_each_choice(emit, x, experts),
-                weight=panels,
-                scales=scales,
-                experts=experts,
-                out=out,
-                columns=self.columns,
-                depth=self.depth,
-                packed=True,
+                matrices=weight.shape[0],
                 swiglu=self.swiglu,
             )
         )
@@ -111,7 +72,7 @@ class MixedLinear(Composed):
         return emit(WeightedSum(x.dtype), parts, weights)
 
 
-def _for_each_choice(emit: Lowering, x: View, experts: View) -> View:
+def for_each_choice(emit: Lowering, x: View, experts: View) -> View:
     """A token's one row serves all of its choices, by a stride of zero."""
     x = emit.rows(x)
     return x if x.rank == 3 else x.strided((*experts.shape, x.shape[1]), (x.strides[0], 0, 1))

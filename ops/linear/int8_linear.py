@@ -11,7 +11,7 @@ from atb_py.ops.base import checks as check
 from atb_py.ops.base.op import Op
 from atb_py.tiling.base.spec import DType, Shape, TensorSpec
 from atb_py.tiling.base.view import View
-from atb_py.tiling.linear.int8_linear import MAX_DEPTH, Int8LinearTiling
+from atb_py.tiling.linear.linear import MAX_INT8_DEPTH, LinearTiling
 
 _EXACT_IN_FLOAT32 = 1024  # this many products of int8 values sum to at most 2^24
 
@@ -22,7 +22,7 @@ class Int8Linear(Op):
 
     inputs = ("x", "weight", "bias", "deq_scale", "token_scale")
     optional = ("bias", "token_scale")
-    kernel = Int8LinearTiling
+    kernel = LinearTiling
 
     dtype: DType
 
@@ -45,7 +45,7 @@ class Int8Linear(Op):
         check.min_rank("x", x, 2)
         batch = x.shape[:-2] if weight.rank > 2 else ()
         check.shape("weight", weight, *batch, "outputs", x.shape[-1])
-        expect(x.shape[-1] <= MAX_DEPTH, "x", f"at most {MAX_DEPTH} columns, as the sums are int32", x)
+        expect(x.shape[-1] <= MAX_INT8_DEPTH, "x", f"at most {MAX_INT8_DEPTH} columns, as the sums are int32", x)
         outputs = weight.shape[-2]
         _check_vector("bias", bias, batch, outputs)
         _check_vector("deq_scale", scale, batch, outputs)
@@ -80,13 +80,15 @@ class Int8Linear(Op):
         if token_scale:
             token_scale = emit.reshape(token_scale, *check.squeezed(token_scale.shape)).expand(x.shape[:-1])
         emit.launch(
-            Int8LinearTiling(
+            LinearTiling(
                 x=emit.rows(x, batch, rows, depth),
                 weight=emit.rows(weight, batch, columns, depth),
                 bias=bias and by_column(bias),
-                scale=by_column(scale),
-                token_scale=token_scale and emit.reshape(token_scale, batch, rows),
+                scales=by_column(scale),
+                row_scales=token_scale and emit.reshape(token_scale, batch, rows),
                 out=emit.rows(out, batch, rows, columns),
+                depth=depth,
+                matrices=batch,
             )
         )
 

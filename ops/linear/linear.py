@@ -145,9 +145,8 @@ class Linear(Op):
                 bias=bias,
                 residual=emit.rows(residual, batch, rows, columns),
                 out=emit.rows(out, batch, rows, columns),
-                columns=columns,
                 depth=depth,
-                packed=False,
+                matrices=batch,
                 swiglu=self.swiglu,
             )
         )

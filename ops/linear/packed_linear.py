@@ -1,58 +1,60 @@
-"""Linear and embedding over a weight packed ahead of time. Only the planner makes them."""
+"""Projections and embedding over a weight packed ahead of time. Only the planner makes them."""
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base.op import Op
-from atb_py.ops.linear.quantize import Quantizing
-from atb_py.tiling.base.spec import DType, TensorSpec
+from atb_py.ops.experts.grouped_linear import for_each_choice
+from atb_py.tiling.base.spec import DType, Shape, TensorSpec
 from atb_py.tiling.base.view import View
+from atb_py.tiling.formats import Format
 from atb_py.tiling.linear.embedding import EmbeddingTiling
 from atb_py.tiling.linear.linear import LinearTiling
 
 
 @dataclass(frozen=True)
-class PackedLinear(Quantizing):
-    inputs = ("x", "panels", "scales", "bias", "residual")
+class PackedLinear(Op):
+    """Linear or, given experts, GroupedLinear. Without a format the weight is plain rows, as a library takes them."""
+
+    inputs = ("x", "weight", "scales", "bias", "residual", "experts")
     optional = inputs[2:]
     kernel = LinearTiling
 
-    columns: int
-    depth: int
+    stands_for: str
+    shape: Shape  # of the weight before it was packed
+    format: Format
     dtype: DType
     swiglu: bool
+    fast: bool
 
     @property
     def name(self) -> str:
-        return "Linear"
+        return self.stands_for
 
-    def infer(self, x: TensorSpec, *_: object) -> list[TensorSpec]:
-        return [self.first_output((*x.shape[:-1], self.columns), self.dtype)]
+    def infer(self, x: TensorSpec, *others: TensorSpec | None) -> list[TensorSpec]:
+        rows = experts.shape if (experts := others[-1]) else x.shape[:-1]
+        return [TensorSpec((*rows, self.shape[-2] // (1 + self.swiglu)), self.dtype)]
 
-    def lower(
-        self,
-        emit: Lowering,
-        x: View,
-        panels: View,
-        scales: View | None,
-        bias: View | None,
-        residual: View | None,
-        out: View,
-    ) -> None:
-        rows = math.prod(x.shape[:-1])
+    def lower(self, emit: Lowering, *views: Any) -> None:
+        x, weight, scales, bias, residual, experts, out = views
+        matrices, (outputs, depth) = math.prod(self.shape[:-2]), self.shape[-2:]
+        rows = experts.shape if experts else (1, math.prod(x.shape[:-1]))
         emit.launch(
             LinearTiling(
-                x=emit.rows(x, 1, rows, x.shape[-1]),
-                weight=panels,
-                scales=scales,
-                bias=bias and emit.rows(bias, 1, bias.numel),
-                residual=emit.rows(residual, 1, rows, self.columns),
-                out=emit.rows(out, 1, rows, out.shape[-1]),
-                columns=self.columns,
-                depth=self.depth,
-                packed=True,
+                x=for_each_choice(emit, x, experts) if experts else emit.rows(x, *rows, depth),
+                weight=weight if self.format else emit.rows(weight, matrices, outputs, depth),
+                scales=emit.rows(scales, matrices, outputs),
+                bias=emit.rows(bias, 1, outputs),
+                residual=emit.rows(residual, *rows, out.shape[-1]),
+                experts=experts,
+                out=emit.rows(out, *rows, out.shape[-1]),
+                depth=depth,
+                matrices=matrices,
+                format=self.format,
                 swiglu=self.swiglu,
+                fast=self.fast,
             )
         )
 
@@ -66,6 +68,7 @@ class Embedding(Op):
 
     rows: int
     width: int
+    format: Format
 
     def infer(self, _panels: TensorSpec, indices: TensorSpec) -> list[TensorSpec]:
         return [TensorSpec((*indices.shape, self.width), DType.FLOAT32)]
@@ -73,4 +76,4 @@ class Embedding(Op):
     def lower(self, emit: Lowering, panels: View, indices: View, out: View) -> None:
         count = indices.numel
         indices, out = emit.reshape(indices, count), emit.rows(out, count, self.width)
-        emit.launch(EmbeddingTiling(panels=panels, indices=indices, out=out, rows=self.rows))
+        emit.launch(EmbeddingTiling(panels=panels, indices=indices, out=out, rows=self.rows, format=self.format))

@@ -12,9 +12,8 @@ from atb_py.ops.base import checks as check
 from atb_py.ops.base.call import Call, Operator, unit_call
 from atb_py.ops.base.enums import DynamicQuantType, QuantType
 from atb_py.ops.base.heads import statistics
-from atb_py.ops.base.op import wide
+from atb_py.ops.base.op import Op, wide
 from atb_py.ops.base.param import Binding, Choice, Fields, Param, present, unsupported
-from atb_py.ops.linear.quantize import Quantizing
 from atb_py.ops.norms.int8_norm import Int8Norm, bind_int8_norm, wants_int8
 from atb_py.tiling.base.heads import NormKind
 from atb_py.tiling.base.spec import DType, TensorSpec
@@ -91,7 +90,7 @@ class RmsNormParam(Param):
 
 
 @dataclass(frozen=True)
-class RmsNorm(Quantizing):
+class RmsNorm(Op):
     """Over the axes that gamma covers, or the last if there is no gamma."""
 
     inputs = ("x", "gamma", "residual", "bias")
@@ -118,7 +117,7 @@ class RmsNorm(Quantizing):
         check.parameter("gamma", gamma, *x.shape[-axes:])
         check.parameter("bias", bias, *x.shape[-axes:])
         rstd = TensorSpec(x.shape[:-axes] + (1,) * axes, DType.FLOAT32)
-        return [self.first_output(x.shape, x.dtype), *[x] * self.keep_sum, *[rstd] * self.keep_rstd]
+        return [x, *[x] * self.keep_sum, *[rstd] * self.keep_rstd]
 
     def reference(
         self,
@@ -153,7 +152,7 @@ class RmsNorm(Quantizing):
                 bias=emit.rows(bias, width),
                 residual=emit.rows(residual, rows, width),
                 gamma=emit.rows(gamma, width),
-                out=emit.rows(out, rows, math.prod(out.shape[-axes:])),
+                out=emit.rows(out, rows, width),
                 summed=emit.rows(outputs[1], rows, width) if self.keep_sum else None,
                 rstd=emit.rows(outputs[-1], rows) if self.keep_rstd else None,
                 kind=NormKind.RMS,

@@ -1,5 +1,7 @@
 """What many tests share."""
 
+import os
+import struct
 import subprocess
 import sys
 import textwrap
@@ -15,6 +17,8 @@ import atb_py as atb
 from atb_py.check.case import Tensors, groups
 from atb_py.check.compare import error
 from atb_py.graphs.tracing import nesting
+from atb_py.kernels.cpu.backend import CpuBackend
+from atb_py.kernels.devices import backend_for
 
 # The same examples on every run.
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
@@ -57,6 +61,11 @@ def kernels(operation, *inputs):
     return [launch.kernel for launch in operation.setup(inputs).launches]
 
 
+def block_counts(launch):
+    """The blocks and the finish blocks, with which a tiling's bytes begin."""
+    return struct.unpack_from("<2q", launch.tiling)
+
+
 def refused(pattern):
     return pytest.raises(atb.AtbError, match=pattern)
 
@@ -69,6 +78,15 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+@contextmanager
+def on_processor(name):
+    """For new graphs only, as a plan keeps the kernels that it was made with."""
+    with mock.patch.dict(os.environ, ATB_CPU_ISA=name):
+        chosen = CpuBackend()
+    with mock.patch.dict(vars(backend_for(torch.device("cpu"))), vars(chosen)):
+        yield chosen
 
 
 def run_python(source):

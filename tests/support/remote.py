@@ -4,6 +4,7 @@ Planning, tiling and the comparison with the references stay in this process, so
 """
 
 import ctypes
+import re
 import shlex
 import struct
 import subprocess
@@ -13,9 +14,11 @@ import pytest
 import torch
 
 from atb_py.errors import AtbError
+from atb_py.kernels.cpu import isa
 from atb_py.kernels.cpu.backend import CpuBackend
 from atb_py.kernels.cpu.executable import in_order
 from atb_py.kernels.schedule import ALIGNMENT, HostTask, run_on_host
+from atb_py.tiling.processors import PROCESSORS
 
 
 class Mode(IntEnum):
@@ -108,6 +111,14 @@ class _Executable:
 
 def pytest_addoption(parser):
     parser.addoption("--harness", help="the command that starts the harness")
+
+
+def pytest_configure(config):
+    """The processors on offer become those of the harness's library. An emulator has every feature."""
+    library, ours = re.search(r"libkernels_(\w+)", config.getoption("harness"))[1], isa.available()
+    rows = [p for p in ours if p.library == library] or [p for p in PROCESSORS[::-1] if p.library == library]
+    names = isa.load_kernels(ours[0].library)
+    isa.available, isa.load_kernels = lambda: rows, lambda _: names
 
 
 @pytest.fixture(scope="session", autouse=True)

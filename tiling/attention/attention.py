@@ -9,10 +9,11 @@ from enum import IntEnum
 from typing import Self
 
 from atb_py.tiling.accelerator import alignment
-from atb_py.tiling.base.panels import PANEL
 from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, power_of_two, round_up
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.struct import OptionalIndices, Scratch, Tiling
+from atb_py.tiling.formats import PANEL, Format
+from atb_py.tiling.processors import Multiplier
 
 _CHUNK = 128
 _MAX_ROWS = 96  # tokens times query heads in one block: enough to repay the transposing of a chunk's keys
@@ -59,16 +60,22 @@ class AttentionTiling(Tiling):
     k_descale: TensorSpec | None = None  # fp32 [KV heads * width], for int8 caches: (cache + offset) * descale
     v_descale: TensorSpec | None = None
     v_offset: TensorSpec | None = None  # int32; K's would cancel in the softmax
+    fast: bool = False  # queries and weights may be rounded to bf16
+    key_multiplier: Multiplier = Multiplier()  # noqa: RUF009 (it is frozen)
+    value_multiplier: Multiplier = Multiplier()  # noqa: RUF009
+    query_bytes: int = 0
     chunk: int = 0
     block_tokens: int = 0
     splits: int = 0  # blocks that share one run of tokens by chunk; above 1, finish blocks merge their work
     max_chunks: int = 0
-    query_buffer: Scratch.Float = 0
+    query_buffer: Scratch.Byte = 0
     score_buffer: Scratch.Float = 0
     merged_state: Scratch.Float = 0  # of the chunks so far
     chunk_state: Scratch.Float = 0
     key_panel: Scratch.Float = 0
     value_buffer: Scratch.Float = 0
+    weight_buffer: Scratch.Byte = 0  # this and the addresses of the values, for weights in bf16
+    value_rows: Scratch.Int64 = 0
     widened_keys: Scratch.Float = 0  # of an int8 cache
     mask_buffer: Scratch.Float = 0
 
@@ -87,6 +94,8 @@ class AttentionTiling(Tiling):
 
         rows, padded = block_tokens * group, round_up(value_width, PANEL)
         state = rows * (padded + 16)  # a row's weighted values, then its maximum and its total
+        key_multiplier = self._multiplier(platform, self.q.dtype, self.k)
+        query_bytes = key_multiplier.row_bytes(width)
         return replace(
             self,
             blocks=runs * splits,
@@ -95,7 +104,12 @@ class AttentionTiling(Tiling):
             block_tokens=block_tokens,
             splits=splits,
             max_chunks=chunks,
-            query_buffer=rows * round_up(width, 2),
+            key_multiplier=key_multiplier,
+            value_multiplier=self._multiplier(platform, DType.FLOAT32, self.v),
+            query_bytes=query_bytes,
+            query_buffer=rows * query_bytes,
+            weight_buffer=2 * rows * _CHUNK * self.fast,
+            value_rows=_CHUNK * self.fast,
             score_buffer=rows * _CHUNK,
             merged_state=state,
             chunk_state=state,
@@ -105,6 +119,10 @@ class AttentionTiling(Tiling):
             mask_buffer=_CHUNK,
             workspace=4 * runs * chunks * state if splits > 1 else 0,
         )
+
+    def _multiplier(self, platform: Platform, x: DType, cache: TensorSpec) -> Multiplier:
+        format = Format.BFLOAT16 if cache.dtype == DType.BFLOAT16 else Format.FLOAT32
+        return platform.processor.multiplier(x, format, fast=self.fast)
 
     def tile_accelerator(self, platform: Platform) -> Self:
         """A block takes a tile of one sequence's queries, and of the heads that share a KV head.

@@ -8,7 +8,8 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
-from atb_py.tiling.base import panels, spec
+from atb_py.tiling import formats, processors
+from atb_py.tiling.base import spec
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.struct import WORD, Field, RangeTiling, Tiling, layout, words
 
@@ -62,13 +63,19 @@ def _arguments(tiling: type[Tiling]) -> str:
     return f"struct {tiling.__name__.removesuffix('Tiling')}Arguments {{\n{body}}};"
 
 
-def _constants(module: Any) -> list[str]:
-    """A module's public integer constants: MAX_RANK becomes kMaxRank."""
-    return [
-        f"inline constexpr int64_t k{name.title().replace('_', '')} = {value};"
-        for name, value in vars(module).items()
-        if name.isupper() and not name.startswith("_") and type(value) is int
-    ]
+def _constants(*modules: Any) -> list[str]:
+    """The modules' public integers, and their tables of them: MAX_RANK becomes kMaxRank."""
+    public = {
+        name: value for module in modules for name, value in vars(module).items() if name.isupper() and name[0] != "_"
+    }
+    lines = []
+    for name, value in public.items():
+        declared = f"inline constexpr int64_t k{name.title().replace('_', '')}"
+        if type(value) is int:
+            lines.append(f"{declared} = {value};")
+        elif type(value) is tuple and all(type(item) is int for item in value):
+            lines.append(f"{declared}[] = {{{', '.join(map(str, value))}}};")
+    return lines
 
 
 def _header(includes: list[str], parts: list[str]) -> str:
@@ -90,8 +97,7 @@ def _struct_headers(kind: Any) -> dict[str, str]:
 
 
 def main(folder: Path) -> None:
-    itemsizes = f"inline constexpr int64_t kItemsizes[] = {{{', '.join(str(d.itemsize) for d in DType)}}};"
-    headers = {"spec": _header([], [_definition(DType), itemsizes, *_constants(spec), *_constants(panels)])}
+    headers = {"spec": _header([], [_definition(DType), *_constants(spec, formats, processors)])}
     for tiling in tilings():
         headers |= _struct_headers(tiling)
     folder.mkdir(parents=True, exist_ok=True)

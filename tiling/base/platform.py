@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from atb_py.tiling.processors import PROCESSORS, Processor
+
 # Waking a core costs about as much as this many element operations.
 _MIN_BLOCK_WORK = 16384
 # Blocks are claimed as cores come free, so a few per core even out their speeds.
@@ -15,13 +17,17 @@ class Platform:
     cores: int
     local_bytes: int  # the fast memory that one core has to itself: L2, shared memory or unified buffer
     cube_cores: int = 0  # Ascend's, for matrix products; `cores` counts its vector cores
+    processor: Processor = PROCESSORS[0]  # on a CPU
 
-    def share(self, items: int, item_work: int, *, multiple: int = 1) -> int:
-        """How many of `items` one block takes, when each costs `item_work` element operations."""
+    def blocks(self, items: int, item_work: int) -> int:
+        """How many blocks `items` are worth, when each costs `item_work` element operations."""
         affordable = items * item_work // _MIN_BLOCK_WORK
         rounds = min(affordable // (16 * self.cores), _BLOCKS_PER_CORE)
-        blocks = rounds * self.cores or min(affordable, self.cores) or 1
-        return round_up(max(ceil_div(items, blocks), 1), multiple)
+        return rounds * self.cores or min(affordable, self.cores) or 1
+
+    def share(self, items: int, item_work: int, *, multiple: int = 1) -> int:
+        """How many of them one block takes."""
+        return round_up(max(ceil_div(items, self.blocks(items, item_work)), 1), multiple)
 
 
 def ceil_div(value: int, divisor: int) -> int:

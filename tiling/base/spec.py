@@ -27,21 +27,20 @@ class DType(IntEnum):
     INT64 = 9
     BOOL = 10
     COMPLEX64 = 11
-    Q16 = 12  # bytes that hold groups of one fp32 scale and Q16_GROUP int16 values; only inside a plan
     UINT64 = 13  # only carries ATB's packed scales: no kernel computes with it
 
     @classmethod
     def of(cls, dtype: object) -> "DType":
         """The member for a torch dtype or for its name."""
         name = str(dtype).removeprefix("torch.").upper()
-        if name in ("NONE", "Q16") or name not in cls.__members__:
-            known = ", ".join(str(known) for known in cls if known not in (cls.NONE, cls.Q16))
+        if name == "NONE" or name not in cls.__members__:
+            known = ", ".join(str(known) for known in cls if known is not cls.NONE)
             raise AtbError(f"dtype: expected one of {known}, got {dtype}")
         return cls[name]
 
     @property
     def itemsize(self) -> int:
-        return _ITEMSIZES[self]
+        return ITEMSIZES[self]
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -49,13 +48,10 @@ class DType(IntEnum):
     __repr__ = __str__
 
 
-_ITEMSIZES = (0, 4, 2, 2, 1, 1, 2, 4, 4, 8, 1, 8, 1, 8)
+ITEMSIZES = (0, 4, 2, 2, 1, 1, 2, 4, 4, 8, 1, 8, 0, 8)  # 12 is no dtype, and pickles hold the numbers
 
 FLOATS = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
 INDICES = (DType.INT32, DType.INT64, DType.UINT32)
-
-Q16_GROUP = 32
-Q16_GROUP_BYTES = 4 + 2 * Q16_GROUP
 
 
 def dense_strides(shape: Sequence[int]) -> Shape:

@@ -4,8 +4,10 @@ from dataclasses import dataclass
 from typing import Self
 
 from atb_py.tiling.base.platform import Platform
-from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.struct import Indices, RangeTiling
+from atb_py.tiling.formats import Format
+from atb_py.tiling.processors import Multiplier
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +16,10 @@ class EmbeddingTiling(RangeTiling):
     indices: Indices  # [tokens]
     out: TensorSpec  # fp32 [tokens, width]
     rows: int
+    format: Format
+    multiplier: Multiplier = Multiplier()  # noqa: RUF009 (it is frozen)
 
     def tile(self, platform: Platform) -> Self:
         tokens, width = self.out.shape
-        return self.split(platform, tokens, 8 * width)
+        multiplier = platform.processor.multiplier(DType.FLOAT32, self.format)
+        return self.split(platform, tokens, 8 * width, multiplier=multiplier)

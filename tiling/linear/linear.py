@@ -1,71 +1,144 @@
-"""Linear: a block takes a run of rows and a run of column groups, and walks the reduction in slabs.
+"""The one projection: dense, grouped and integer. A block takes some rows and a run of column groups.
 
-A group is the PANEL output columns that end together: one panel of the weight, or two with SwiGLU.
+A group is the PANEL output columns that end together: one panel of the weight, or two with SwiGLU. The reduction goes
+in slabs fixed by position. Each is summed on its own and they are added in order, so no split changes a result's bits.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-from atb_py.tiling.base.panels import PANEL, TILE_ROWS
-from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces
-from atb_py.tiling.base.spec import Q16_GROUP, DType, TensorSpec
-from atb_py.tiling.base.struct import Scratch, Tiling
+from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, round_up
+from atb_py.tiling.base.spec import DType, TensorSpec
+from atb_py.tiling.base.struct import OptionalIndices, Scratch, Tiling
+from atb_py.tiling.formats import GROUP, PANEL, Format
+from atb_py.tiling.processors import Multiplier
 
-_MAX_SLAB = 768  # keeps half of a 16-bit panel, the part that a register tile reads, within L1
-_MAX_GROUPS = 16  # bounds the partial sums that wait for the next slab
+MAX_INT8_DEPTH = 2**17 - 1  # one more product of -128 and -128 would overflow int32
+
+_SLAB = 1024
+_STREAMS = 3  # one row reads the panels of up to this many groups at once
+_MAX_ROWS = 256
+_MAX_GROUPS = 16  # of a block whose sums wait for the next slab, or that takes an expert which most tokens may choose
 
 
 @dataclass(frozen=True, kw_only=True)
 class LinearTiling(Tiling):
-    """out = activation(x @ weight^T * scales + bias) + residual."""
+    """out = gate(x @ weight^T * scales + bias) + residual.
+
+    For an int8 x: out = (x @ weight^T + bias) * scales * row_scales, with the sum in exact integers.
+    With `experts`, a batch entry is a token, a row is one of its choices, and each has the matrix that it chose.
+    """
 
     x: TensorSpec  # [batch, rows, depth]
-    weight: TensorSpec  # [batch, weight rows, depth] with a unit stride on either side, or packed panels
-    scales: TensorSpec | None = None  # [weight rows], for an int8 weight
-    bias: TensorSpec | None  # [batch, weight rows]
-    residual: TensorSpec | None  # like out
+    weight: TensorSpec  # [matrices, weight rows, depth] with a unit stride on either side, or the bytes of panels
+    scales: TensorSpec | None = None  # [matrices, weight rows]: fp32, or its bits in the low half of 64
+    bias: TensorSpec | None = None  # [matrices, weight rows]
+    row_scales: TensorSpec | None = None  # fp32 [batch, rows]
+    residual: TensorSpec | None = None  # like out
+    experts: OptionalIndices = None  # [batch, rows]
     out: TensorSpec  # [batch, rows, columns]
-    columns: int
     depth: int
-    packed: bool
-    swiglu: bool
-    block_rows: int = 0
-    block_groups: int = 0
+    matrices: int = 1
+    format: Format = Format.NONE
+    swiglu: bool = False
+    fast: bool = False  # x may be rounded to bf16
+
+    multiplier: Multiplier = Multiplier()  # noqa: RUF009 (it is frozen)
     slab: int = 0
-    x_buffer: Scratch.Float = 0
-    all_sums: Scratch.Float = 0
-    panel_buffer: Scratch.Float = 0
+    block_rows: int = 0
+    column_blocks: int = 0
+    grain: int = 0  # a block's groups come in multiples of this
+    whole_rows: int = 0  # so many rows of x fit the scratch in all their depth; more go slab by slab
+    whole_row_bytes: int = 0
+    slab_row_bytes: int = 0
+    chosen: Scratch.Int64 = 0  # the rows at hand
+    activations: Scratch.Byte = 0
+    totals: Scratch.Float = 0
+    slab_sums: Scratch.Float = 0
+    panel_buffer: Scratch.Float = 0  # one slab of a weight that is not packed
+
+    @property
+    def groups(self) -> int:
+        return ceil_div(self.out.shape[2], PANEL)
+
+    @property
+    def group_width(self) -> int:
+        return PANEL * (1 + self.swiglu)
 
     def tile(self, platform: Platform) -> Self:
-        batch, rows, _ = self.x.shape
-        groups, panels = ceil_div(self.columns, PANEL), 1 + self.swiglu
-        slab = self._slab(rows)
-        in_slabs = slab < self.depth
+        multiplier = platform.processor.multiplier(self.x.dtype, self._panel_format(), fast=self.fast)
+        whole_row, slab_row = multiplier.row_bytes(self.depth), multiplier.row_bytes(min(self.depth, _SLAB))
         # The rows of x take up to half of L2, and stay there while the weight streams past.
-        row_bytes = slab * (2 if self.x.dtype == DType.Q16 else 4)
-        block_rows = even_pieces(rows, min(platform.local_bytes // 2 // row_bytes, 256), multiple=TILE_ROWS)
-        row_blocks = batch * ceil_div(rows, block_rows)
+        room = platform.local_bytes // 2
+        rows = self.experts.numel if self.experts else self.x.shape[1]
+        block_rows = min(even_pieces(rows, min(room // slab_row, _MAX_ROWS)), max(rows, 1))
+        whole_rows = min(max(room // whole_row, 1), block_rows)
+        tiled = replace(self, multiplier=multiplier, slab=_SLAB, block_rows=block_rows, whole_rows=whole_rows)
+        tiled = tiled._by_experts(platform) if self.experts else tiled._by_rows(platform)
 
-        group_work = max(min(rows, block_rows), 4) * self.depth * panels * PANEL // 16
-        block_groups = min(platform.share(row_blocks * groups, group_work), max(groups, 1))
-        one_row = self.packed and rows == 1  # its panels are read as several streams, three at a time
-        limit = min(block_groups, _MAX_GROUPS) if in_slabs else block_groups
-        block_groups = even_pieces(groups, limit, multiple=3 if one_row and limit > 12 else 1)
-
-        sums = PANEL * panels * (block_groups if one_row else block_rows * (block_groups if in_slabs else 1))
+        waiting = ceil_div(self.groups, tiled.column_blocks) if whole_rows < block_rows else 1
         return replace(
-            self,
-            blocks=row_blocks * ceil_div(groups, block_groups),
-            block_rows=block_rows,
-            block_groups=block_groups,
-            slab=slab,
-            x_buffer=block_rows * (slab + 16),
-            all_sums=sums,
-            panel_buffer=0 if self.packed else slab * PANEL,
+            tiled,
+            whole_row_bytes=whole_row,
+            slab_row_bytes=slab_row,
+            chosen=block_rows,
+            activations=max(whole_rows * whole_row, block_rows * slab_row),
+            totals=max(waiting * block_rows, _STREAMS) * self.group_width,
+            slab_sums=max(block_rows, _STREAMS) * self.group_width,
+            panel_buffer=0 if self.format else round_up(min(self.depth, _SLAB), GROUP) * PANEL,
         )
 
-    def _slab(self, rows: int) -> int:
-        # A weight that is read once gains nothing from staying in cache, and streams best in one piece.
-        whole = self.packed and rows <= TILE_ROWS
-        limit = 2 * _MAX_SLAB if self.x.dtype == DType.Q16 else _MAX_SLAB
-        return even_pieces(self.depth, self.depth if whole else limit, multiple=Q16_GROUP)
+    def _panel_format(self) -> Format:
+        """The kernel makes panels of a weight that is not packed, and widens fp16 on the way."""
+        dtype = self.weight.dtype
+        return self.format or Format.holding(DType.FLOAT32 if dtype == DType.FLOAT16 else dtype)
+
+    def _work(self, rows: int) -> int:
+        """Of one group. Reading the weight costs as much as a few rows."""
+        return max(rows, 4) * self.depth * self.group_width // 16
+
+    def _by_experts(self, platform: Platform) -> Self:
+        """Which experts are chosen is data, so this counts on the most that can be: one for each choice."""
+        choices = math.prod(self.x.shape[:2])
+        busy = min(choices, self.matrices)
+        share = platform.share(busy * self.groups, self._work(ceil_div(choices, busy or 1)))
+        column_blocks = ceil_div(self.groups, min(share, _MAX_GROUPS))
+        return replace(self, blocks=busy * column_blocks, column_blocks=column_blocks or 1, grain=1)
+
+    def _by_rows(self, platform: Platform) -> Self:
+        batch, rows, _ = self.x.shape
+        row_blocks = batch * ceil_div(rows, self.block_rows)
+        if not row_blocks * self.groups:
+            return replace(self, column_blocks=1)
+        wanted = platform.blocks(row_blocks * self.groups, self._work(self.block_rows))
+        if row_blocks == 1 and wanted >= platform.cores and self._slabs_balance_better(platform.cores):
+            return self._by_slabs(platform.cores)
+
+        column_blocks = ceil_div(wanted, row_blocks)
+        if self.whole_rows < self.block_rows:
+            column_blocks = max(column_blocks, ceil_div(self.groups, _MAX_GROUPS))
+        if wanted >= platform.cores and row_blocks < 4 * platform.cores:  # as many blocks for each core
+            column_blocks = round_up(column_blocks, platform.cores // math.gcd(platform.cores, row_blocks))
+        column_blocks = min(column_blocks, self.groups)
+        streams = rows == 1 and self.groups >= 8 * _STREAMS * platform.cores and self.groups >= _STREAMS * column_blocks
+        return replace(
+            self, blocks=row_blocks * column_blocks, column_blocks=column_blocks, grain=_STREAMS if streams else 1
+        )
+
+    def _slabs_balance_better(self, cores: int) -> bool:
+        """Adding the slabs up afterwards is counted as one slab more, and must gain a twentieth."""
+        slabs = ceil_div(self.depth, _SLAB)
+        return 1.05 * (ceil_div(self.groups * slabs, cores) + 1) < ceil_div(self.groups, cores) * slabs
+
+    def _by_slabs(self, cores: int) -> Self:
+        """For many cores and few groups: a block takes a run of the groups' slabs, and finish blocks add them up."""
+        pieces, finish_blocks = self.groups * ceil_div(self.depth, _SLAB), min(cores, self.groups)
+        return replace(
+            self,
+            blocks=min(cores, pieces),
+            finish_blocks=finish_blocks,
+            column_blocks=finish_blocks,
+            grain=1,
+            workspace=4 * pieces * self.block_rows * self.group_width,
+        )

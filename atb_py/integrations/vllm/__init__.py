@@ -13,7 +13,7 @@ from atb_py.errors import AtbError, expect
 
 NAME = "atb"
 VERSION = "0.35.0"
-QUANTIZE = "atb_quantize"  # a key of vLLM's additional config
+QUANTIZE, PRECISION = "atb_quantize", "atb_precision"  # keys of vLLM's additional config
 ARCHITECTURES = tuple(
     f"{family}ForCausalLM" for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
 )

@@ -9,7 +9,7 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 
 from atb_py.errors import AtbError
-from atb_py.integrations.vllm import QUANTIZE
+from atb_py.integrations.vllm import PRECISION, QUANTIZE
 from atb_py.integrations.vllm.cache import Cache
 from atb_py.models.checkpoints.config import ModelConfig
 from atb_py.models.checkpoints.sharding import check_split
@@ -40,6 +40,7 @@ class AtbForCausalLM(torch.nn.Module):
             dict(weights),
             dtype=model.dtype,
             quantize=self._config.additional_config.get(QUANTIZE),
+            precision=self._config.additional_config.get(PRECISION, "fast"),
             tensor_parallel=get_tp_group().cpu_group,
         )
         self.cache = self._config.compilation_config.static_forward_context[_LAYER] = Cache(self.decoder.kv_spec)

@@ -31,7 +31,8 @@ struct Partial {
 };
 
 struct Attention : Sequences {
-  const int64_t width = q.size(3), even_width = round_up(width, 2);
+  static constexpr int64_t kRowsInPlace = 6;
+  const int64_t width = q.size(3);
   const int64_t value_width = v.size(3), padded = round_up(value_width, kPanel);
   const int64_t kv_heads = k.size(2), group = q.size(2) / kv_heads;
   const int64_t state_size = block_tokens * group * Partial::stride(padded);
@@ -47,7 +48,7 @@ struct Attention : Sequences {
   void run(Block block) const {
     const int64_t run_index = block.index / splits, split = block.index % splits;
     for_work(run_index, [&](const Work& work) {
-      load_queries(work, query_buffer);
+      load_queries(work);
       if (splits == 1) {
         return merge_and_store(work, merged_state, [&](int64_t c) {
           attend(work, c, chunk_state);
@@ -91,13 +92,13 @@ struct Attention : Sequences {
     }
   }
 
-  void load_queries(const Work& work, float* buffer) const {
+  void load_queries(const Work& work) const {
     for_rows(work, [&](int64_t row, int64_t query, int64_t head) {
-      float* const values = buffer + row * even_width;
-      widen_into(values, q.row(work.sequence.batch, work.sequence.first_token + query, head), width);
-      std::fill(values + width, values + even_width, 0.f);
+      std::byte* const place = query_buffer + row * query_bytes;
+      prepare(key_multiplier.dot, place, q.row(work.sequence.batch, work.sequence.first_token + query, head), width);
       // Scaling the query once spares scaling every int8 key.
       if (const float* const descale = k_descale.row(work.head * width).as<float>()) {
+        float* const values = reinterpret_cast<float*>(place);
         write(values, width, [=](auto at) ATB_FORMULA { return at(values) * at(descale); });
       }
     });
@@ -141,7 +142,7 @@ struct Attention : Sequences {
                                 : mask.row(work.sequence.index, head, mask_row, seen.begin);
       soften(scores + row * chunk, keys, seen, hiding, {partial, row, padded});
     });
-    weigh(work, keys, scores, work.rows, value_buffer, partial);
+    weigh(work, keys, scores, work.rows, partial);
 
     // A zero weight does not cancel a NaN or an infinity, so a row that met one is redone on its own keys.
     if (work.queries.size() == 1) return;
@@ -150,7 +151,7 @@ struct Attention : Sequences {
       float* const values = Partial(partial, row, padded).values;
       if (seen.empty() || seen.size() == keys.size()) return;
       if (!std::isnan(sum(padded, [=](auto at) ATB_FORMULA { return at(values); }))) return;
-      weigh(work, seen, scores + row * chunk, 1, value_buffer, values);
+      weigh(work, seen, scores + row * chunk, 1, values);
     });
   }
 
@@ -166,7 +167,7 @@ struct Attention : Sequences {
   }
 
   void score(const Work& work, Span keys, float* scores) const {
-    const Operand queries = Operand::floats(query_buffer, even_width, work.rows, width);
+    const Operand queries = Operand{key_multiplier, query_buffer, query_bytes, work.rows, width};
     for (int64_t first = keys.begin / kPanel * kPanel; first < keys.end; first += kPanel) {
       const Span columns = keys.within({first, first + kPanel});
       const std::byte* rows[kPanel] = {};
@@ -229,24 +230,50 @@ struct Attention : Sequences {
   }
 
   // partial = weights @ v. A few rows read the cache where it lies; many share a widened copy.
-  void weigh(const Work& work, Span keys, const float* weights, int64_t rows, float* buffer, float* partial) const {
+  void weigh(const Work& work, Span keys, const float* weights, int64_t rows, float* partial) const {
+    if (value_multiplier.dot == Dot::BFLOAT16) return weigh_in_pairs(work, keys, weights, rows, partial);
     const auto add = [&](Span run, Row first, int64_t stride) {
+      const Operand a{value_multiplier, weights + run.begin, 4 * chunk, rows, run.size()};
       for (int64_t column = 0; column < padded; column += kPanel) {
-        multiply(Operand::floats(weights + run.begin, chunk, rows, run.size()), Panel::plain(first + column, stride),
+        multiply(a, rows_as_panel(first + column, stride),
                  {partial + column, Partial::stride(padded), run.begin > keys.begin});
       }
     };
-    if (rows <= kTileRows && padded == value_width && !v_descale) {
+    if (rows <= kRowsInPlace && padded == value_width && !v_descale) {
       return for_pages(v, work.sequence, work.head, keys, [&](Span run, Row row) { add(run, row, v.stride(1)); });
     }
     for_pages(v, work.sequence, work.head, keys, [&](Span run, Row row) {
       for (int64_t i = 0; i < run.size(); ++i) {
-        float* const values = buffer + (run.begin - keys.begin + i) * padded;
+        float* const values = value_buffer + (run.begin - keys.begin + i) * padded;
         widen_into(values, row + i * v.stride(1), value_width);
         std::fill(values + value_width, values + padded, 0.f);
       }
     });
-    add(keys, as_row(buffer), padded);
+    add(keys, as_row(value_buffer), padded);
+  }
+
+  // The same with the weights in bf16. A pair begins at an even position, wherever the keys do.
+  void weigh_in_pairs(const Work& work, Span keys, const float* weights, int64_t rows, float* partial) const {
+    const int64_t first = keys.begin / 2 * 2, count = keys.end - first;
+    for (int64_t r = 0; r < rows; ++r) {
+      std::byte* const place = weight_buffer + 2 * r * chunk;
+      prepare(Dot::BFLOAT16, place, as_row(const_cast<float*>(weights + r * chunk + first)), count);
+      write_zeros({place, DType::BFLOAT16}, keys.begin - first);
+    }
+    value_rows[0] = 0;
+    for_pages(v, work.sequence, work.head, keys, [&](Span run, Row row) {
+      for (int64_t i = 0; i < run.size(); ++i)
+        value_rows[run.begin - first + i] = intptr_t((row + i * v.stride(1)).data);
+    });
+    for (int64_t column = 0; column < padded; column += kPanel) {
+      const auto row = [&](int64_t i) {
+        return value_rows[i] ? Row{reinterpret_cast<std::byte*>(value_rows[i]), DType::BFLOAT16} + column : Row{};
+      };
+      const Panel values =
+          stack_into_panel(row, count, v.dtype(), std::min(kPanel, value_width - column), value_buffer);
+      multiply({value_multiplier, weight_buffer, 2 * chunk, rows, count}, values,
+               {partial + column, Partial::stride(padded)});
+    }
   }
 };
 

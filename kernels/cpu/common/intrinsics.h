@@ -1,4 +1,4 @@
-// Vector types, and the few operations that xsimd lacks. No other file names an instruction set.
+// Vector types, and the few operations that xsimd lacks. Outside matmul/, no other file names an instruction set.
 #pragma once
 
 #include <bit>
@@ -6,8 +6,7 @@
 #include <cstring>
 #include <xsimd/xsimd.hpp>
 
-#define ATB_INLINE inline __attribute__((always_inline))
-#define ATB_UNROLL _Pragma("GCC unroll 16")
+#include "common/inlining.h"
 
 // On NEON, xsimd estimates quotients and roots, which goes wrong at infinity and below the normal range, and it
 // rounds fnma twice, which spoils the reduction of an angle.
@@ -51,13 +50,10 @@ ATB_INLINE Vec as_floats(Bits b) { return xsimd::bitwise_cast<float>(b); }
 // Each instruction set defines:
 //   load_halves, store_halves   16-bit values to and from the low halves of the lanes
 //   store_shorts, store_bytes   lanes, already within range, as int16 or int8
-//   load_byte_pairs             two int8 values to a lane, widened to two int16
-//   dot_pairs                   a.low * b.low + a.high * b.high, in each lane
 //   load and store for f16
 #if defined(__AVX512F__)
 
 inline constexpr bool kHasFma = true;
-inline constexpr int kRegisters = 32;
 
 ATB_INLINE __m256i load_256(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
 ATB_INLINE void store_256(void* p, __m256i v) { _mm256_storeu_si256(static_cast<__m256i*>(p), v); }
@@ -66,15 +62,12 @@ ATB_INLINE Bits load_halves(const void* p) { return _mm512_cvtepu16_epi32(load_2
 ATB_INLINE void store_halves(void* p, Bits b) { store_256(p, _mm512_cvtepi32_epi16(b)); }
 ATB_INLINE void store_shorts(void* p, Ints v) { store_256(p, _mm512_cvtepi32_epi16(v)); }
 ATB_INLINE void store_bytes(void* p, Ints v) { _mm_storeu_si128(static_cast<__m128i*>(p), _mm512_cvtepi32_epi8(v)); }
-ATB_INLINE Ints load_byte_pairs(const void* p) { return _mm512_cvtepi8_epi16(load_256(p)); }
-ATB_INLINE Ints dot_pairs(Ints a, Ints b) { return _mm512_madd_epi16(a, b); }
 ATB_INLINE Vec load(const f16* p) { return _mm512_cvtph_ps(load_256(p)); }
 ATB_INLINE void store(f16* p, Vec v) { store_256(p, _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
 #elif defined(__AVX2__)
 
 inline constexpr bool kHasFma = true;
-inline constexpr int kRegisters = 16;
 
 ATB_INLINE __m128i load_128(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
 ATB_INLINE void store_128(void* p, __m128i v) { _mm_storeu_si128(static_cast<__m128i*>(p), v); }
@@ -90,15 +83,12 @@ ATB_INLINE void store_bytes(void* p, Ints v) {
   const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(v), _mm256_extracti128_si256(v, 1));
   _mm_storel_epi64(static_cast<__m128i*>(p), _mm_packs_epi16(shorts, shorts));
 }
-ATB_INLINE Ints load_byte_pairs(const void* p) { return _mm256_cvtepi8_epi16(load_128(p)); }
-ATB_INLINE Ints dot_pairs(Ints a, Ints b) { return _mm256_madd_epi16(a, b); }
 ATB_INLINE Vec load(const f16* p) { return _mm256_cvtph_ps(load_128(p)); }
 ATB_INLINE void store(f16* p, Vec v) { store_128(p, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
 
 #elif defined(__aarch64__)
 
 inline constexpr bool kHasFma = true;
-inline constexpr int kRegisters = 32;
 
 ATB_INLINE Bits load_halves(const void* p) { return vmovl_u16(vld1_u16(static_cast<const uint16_t*>(p))); }
 ATB_INLINE void store_halves(void* p, Bits b) { vst1_u16(static_cast<uint16_t*>(p), vmovn_u32(b)); }
@@ -107,20 +97,12 @@ ATB_INLINE void store_bytes(void* p, Ints v) {
   const int8x8_t bytes = vmovn_s16(vcombine_s16(vmovn_s32(v), vmovn_s32(v)));
   std::memcpy(p, &bytes, 4);
 }
-ATB_INLINE Ints load_byte_pairs(const void* p) {
-  return vreinterpretq_s32_s16(vmovl_s8(vld1_s8(static_cast<const int8_t*>(p))));
-}
-ATB_INLINE Ints dot_pairs(Ints a, Ints b) {
-  const int16x8_t x = vreinterpretq_s16_s32(a), y = vreinterpretq_s16_s32(b);
-  return vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y));
-}
 ATB_INLINE Vec load(const f16* p) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(&p->bits))); }
 ATB_INLINE void store(f16* p, Vec v) { vst1_u16(&p->bits, vreinterpret_u16_f16(vcvt_f16_f32(v))); }
 
 #else  // SSE2
 
 inline constexpr bool kHasFma = false;
-inline constexpr int kRegisters = 16;
 
 ATB_INLINE __m128i load_64(const void* p) { return _mm_loadl_epi64(static_cast<const __m128i*>(p)); }
 
@@ -131,10 +113,6 @@ ATB_INLINE void store_bytes(void* p, Ints v) {
   const __m128i shorts = _mm_packs_epi32(v, v), bytes = _mm_packs_epi16(shorts, shorts);
   std::memcpy(p, &bytes, 4);
 }
-ATB_INLINE Ints load_byte_pairs(const void* p) {
-  return _mm_srai_epi16(_mm_unpacklo_epi8(_mm_setzero_si128(), load_64(p)), 8);
-}
-ATB_INLINE Ints dot_pairs(Ints a, Ints b) { return _mm_madd_epi16(a, b); }
 
 // Without conversion instructions, fp32 arithmetic moves the exponent and rounds the subnormals.
 ATB_INLINE Vec load(const f16* p) {
@@ -155,31 +133,6 @@ ATB_INLINE void store(f16* p, Vec v) {
 
 #endif
 
-// The updates of a register tile. With only 16 registers they are spelled out: left free, GCC moves the sums
-// from register to register, and spills some.
-#if defined(__AVX2__) && !defined(__AVX512F__)
-ATB_INLINE void add_product(Vec& sum, Vec a, Vec b) {
-  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum.data) : "x"(a.data), "x"(b.data));
-}
-ATB_INLINE void add_product(Ints& sum, Ints a, Ints b) {
-  asm volatile("vpaddd %1, %0, %0" : "+x"(sum.data) : "x"(dot_pairs(a, b).data));
-}
-// Holds neither its mask nor the pairs in a register, as none is left for them.
-ATB_INLINE Bits load_high_halves(const void* p) {
-  constexpr long long kTwoLanes = 0xffff0000ffff0000;
-  static constexpr __m256i kMask = {kTwoLanes, kTwoLanes, kTwoLanes, kTwoLanes};
-  __m256i halves;
-  asm volatile("vmovdqu %1, %0; vpand %2, %0, %0" : "=x"(halves) : "m"(*static_cast<const __m256i_u*>(p)), "m"(kMask));
-  return halves;
-}
-#else
-ATB_INLINE Bits load_high_halves(const void* p) {
-  return Bits::load_unaligned(static_cast<const uint32_t*>(p)) & 0xffff0000u;
-}
-ATB_INLINE void add_product(Vec& sum, Vec a, Vec b) { sum = fma(a, b, sum); }
-ATB_INLINE void add_product(Ints& sum, Ints a, Ints b) { sum += dot_pairs(a, b); }
-#endif
-
 ATB_INLINE Vec load(const float* p) { return Vec::load_unaligned(p); }
 ATB_INLINE void store(float* p, Vec v) { v.store_unaligned(p); }
 
@@ -192,6 +145,13 @@ ATB_INLINE Bits round_to_bf16(Vec v) {
 }
 
 ATB_INLINE void store(bf16* p, Vec v) { store_halves(p, round_to_bf16(v)); }
+
+ATB_INLINE Vec load(const int8_t* p) {
+  typedef int8_t Narrow __attribute__((vector_size(kLanes), aligned(1)));
+  typedef int32_t Wide __attribute__((vector_size(4 * kLanes)));
+  const Wide values = __builtin_convertvector(*reinterpret_cast<const Narrow*>(p), Wide);
+  return to_float(Ints(Ints::register_type(values)));
+}
 
 // Rounds to nearest even, and saturates. NaN becomes zero.
 ATB_INLINE void store(int8_t* p, Vec v) {
@@ -210,6 +170,32 @@ ATB_INLINE void store_two(bf16* p, Vec first, Vec second) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm256_permute4x64_epi64(packed, 0xd8));
 }
 #endif
+
+// xsimd's own goes through memory on AVX-512.
+ATB_INLINE void transpose(Vec (&rows)[kLanes]) {
+#if defined(__AVX512F__)
+  Vec other[kLanes];
+  ATB_UNROLL for (int i = 0; i < 16; i += 2) {
+    other[i] = _mm512_unpacklo_ps(rows[i], rows[i + 1]), other[i + 1] = _mm512_unpackhi_ps(rows[i], rows[i + 1]);
+  }
+  ATB_UNROLL for (int i = 0; i < 8; ++i) {
+    const int from = i / 2 * 4 + i % 2;
+    rows[2 * i] = _mm512_shuffle_ps(other[from], other[from + 2], 0x44);
+    rows[2 * i + 1] = _mm512_shuffle_ps(other[from], other[from + 2], 0xee);
+  }
+  ATB_UNROLL for (int i = 0; i < 8; ++i) {
+    const int from = i / 4 * 8 + i % 4;
+    other[from] = _mm512_shuffle_f32x4(rows[from], rows[from + 4], 0x88);
+    other[from + 4] = _mm512_shuffle_f32x4(rows[from], rows[from + 4], 0xdd);
+  }
+  ATB_UNROLL for (int i = 0; i < 8; ++i) {
+    rows[i] = _mm512_shuffle_f32x4(other[i], other[i + 8], 0x88);
+    rows[i + 8] = _mm512_shuffle_f32x4(other[i], other[i + 8], 0xdd);
+  }
+#else
+  xsimd::transpose(rows, rows + kLanes);
+#endif
+}
 
 // xsimd's own takes four instructions on AVX2.
 ATB_INLINE Vec pick_lanes(Vec v, Bits lanes) {

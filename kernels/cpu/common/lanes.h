@@ -6,9 +6,6 @@
 
 #include "common/intrinsics.h"
 
-// Marks a formula, so that it is compiled into its loop.
-#define ATB_FORMULA __attribute__((always_inline))
-
 namespace atb {
 
 inline constexpr float kInfinity = std::numeric_limits<float>::infinity();

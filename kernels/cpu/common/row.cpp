@@ -13,12 +13,13 @@ T saturate(float value) {
 }  // namespace
 
 void widen_into(float* buffer, Row row, int64_t n) {
+  if (row.dtype == DType::INT8) return write(buffer, n, [=](auto at) ATB_FORMULA { return at(row.as<int8_t>()); });
   if (!is_float(row.dtype)) return visit_integers(row, [&](auto* in) { std::copy_n(in, n, buffer); });
   visit(row, [&](auto* in) { write(buffer, n, [=](auto at) ATB_FORMULA { return at(in); }); });
 }
 
 void narrow(Row out, const float* values, int64_t n) {
-  if (is_float(out.dtype) || out.dtype == DType::Q16) {
+  if (is_float(out.dtype)) {
     write(out, n, [=](auto at) ATB_FORMULA { return at(values); });
   } else if (out.dtype == DType::BOOL) {
     std::copy_n(values, n, out.as<bool>());
@@ -32,18 +33,6 @@ void convert(Row out, Row in, int64_t n, float* buffer) {
     std::copy_n(in.data, in.bytes(n), out.data);
   } else {
     narrow(out, widen(in, n, buffer), n);
-  }
-}
-
-void quantize(QuantizedGroup& group, const float* values) {
-  constexpr float kLargest = 32767;
-  const float peak = maximum(kQ16Group, [=](auto at) ATB_FORMULA { return abs(at(values)); });
-  // Zero, unless a value is NaN or infinite: then the scale carries that on.
-  const float poison = sum(kQ16Group, [=](auto at) ATB_FORMULA { return at(values) * 0.f; });
-  const float inverse = peak > 1e-30f ? kLargest / peak : 0.f;
-  group.scale = peak / kLargest + poison;
-  for (int64_t i = 0; i < kQ16Group; i += kLanes) {
-    store_shorts(group.values + i, nearbyint_as_int(load(values + i) * inverse));
   }
 }
 

@@ -13,19 +13,13 @@ constexpr bool is_float(DType dtype) {
   return dtype == DType::FLOAT32 || dtype == DType::FLOAT16 || dtype == DType::BFLOAT16;
 }
 
-struct QuantizedGroup {
-  float scale;
-  int16_t values[kQ16Group];
-};
-static_assert(sizeof(QuantizedGroup) == kQ16GroupBytes);
-
 struct Row {
   std::byte* data = nullptr;
   DType dtype = DType::NONE;
 
   explicit operator bool() const { return dtype != DType::NONE; }
 
-  int64_t bytes(int64_t n) const { return dtype == DType::Q16 ? n / kQ16Group * kQ16GroupBytes : n * itemsize(dtype); }
+  int64_t bytes(int64_t n) const { return n * itemsize(dtype); }
   Row operator+(int64_t n) const { return {data + bytes(n), dtype}; }
 
   template <class T>
@@ -84,17 +78,10 @@ void narrow(Row out, const float* values, int64_t n);
 // Copies n values; through `buffer` if the types differ.
 void convert(Row out, Row in, int64_t n, float* buffer);
 
-void quantize(QuantizedGroup& group, const float* values);
-
-// Writes a formula's values to a row of floats, or to whole Q16 groups.
+// Writes a formula's values to a row of floats.
 template <class Formula>
 ATB_INLINE void write(Row out, int64_t n, Formula formula) {
-  if (out.dtype != DType::Q16) return visit(out, [&](auto* typed) ATB_FORMULA { write(typed, n, formula); });
-  for (int64_t first = 0; first < n; first += kQ16Group) {
-    float values[kQ16Group];
-    for (int64_t i = 0; i < kQ16Group; i += kLanes) store(values + i, formula(Whole{first + i}));
-    quantize(*(out + first).as<QuantizedGroup>(), values);
-  }
+  visit(out, [&](auto* typed) ATB_FORMULA { write(typed, n, formula); });
 }
 
 inline void write_zeros(Row out, int64_t n) {

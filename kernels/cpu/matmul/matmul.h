@@ -1,57 +1,54 @@
 // The matrix product under Linear, attention and RopeMatrix.
 //
-// Every sum is one chain of multiply-adds in the order of the reduction, whatever the tile, the panel's
-// format or the number of rows. That is why a token's bits do not depend on its batch.
+// Every sum is one chain of dot products in the order of the reduction, whatever the tile or the number of rows.
+// That is why a token's bits do not depend on its batch.
 #pragma once
 
 #include "common/row.h"
+#include "matmul/operands.h"
 
 namespace atb {
-
-// kPanel columns of the right-hand matrix. One step holds them all for one k, or for two if `paired`:
-// then the two values of a column lie side by side, and widen with a shift and a mask.
-struct Panel {
-  const std::byte* data;
-  DType dtype;
-  bool paired;
-  int64_t step_bytes;
-
-  static Panel plain(Row first, int64_t stride) { return {first.data, first.dtype, false, first.bytes(stride)}; }
-
-  // As weights are packed ahead of time.
-  static Panel packed(Row first) {
-    const bool paired = first.dtype == DType::BFLOAT16 || first.dtype == DType::INT8;
-    return {first.data, first.dtype, paired, first.bytes(paired ? 2 * kPanel : kPanel)};
-  }
-
-  int64_t steps(int64_t depth) const { return paired ? ceil_div(depth, 2) : depth; }
-  Panel from(int64_t k) const { return {data + steps(k) * step_bytes, dtype, paired, step_bytes}; }
-};
-
-// The left-hand matrix: fp32, or Q16 for an int8 panel. An odd depth needs a zero after each row.
-struct Operand {
-  const void* data;
-  int64_t row_bytes, rows, depth;
-
-  static Operand floats(const float* data, int64_t stride, int64_t rows, int64_t depth) {
-    return {data, stride * 4, rows, depth};
-  }
-};
-
-struct Sums {
-  float* data;  // kPanel for each row
-  int64_t stride;
-  bool resume;  // carry on from the values there
-};
 
 // `upcoming` is the next panel in a stream from memory, which is fetched meanwhile. It may be null.
 void multiply(const Operand& a, const Panel& panel, const Sums& sums, const std::byte* upcoming = nullptr);
 
-// One row by `count` panels, `panel_bytes` apart, into count * kPanel sums. Bound by memory, not arithmetic.
-void multiply_row(const Operand& a, Panel panel, int64_t panel_bytes, int64_t count, float* sums);
+// One core reads several streams faster than one: on Zen 3, two cores get 37 GB/s with three each, 28 with one.
+inline constexpr int kMaxStreams = 3;
+int64_t streams_for(const Multiplier& multiplier, Format format);
 
-// A panel whose columns are `depth` values from each of kPanel rows. Null rows count as zeros.
-// `buffer` holds kPanel * depth floats, with the depth rounded up to even.
+// One row by that many panels, into a row of sums for each. Bound by memory, not arithmetic.
+void multiply_streams(const Operand& a, const Panel* panels, const Sums& sums);
+
+// Writes n activations in the form that a dot product takes, and zeros up to a whole group. int8 stays as it is.
+void prepare(Dot dot, std::byte* out, Row in, int64_t n);
+
+// The next two make a panel in `buffer`, which has room for kPanel floats for each value of its whole steps.
+// bf16 and int8 keep their type, and the rest become fp32.
+
+// Its columns are `depth` values from each of kPanel rows. Null rows count as zeros.
 Panel transpose_into_panel(const std::byte* const* rows, DType dtype, int64_t depth, float* buffer);
+
+// One line of a panel, from `width` floats of one row or, in bf16, of two. An absent row is zeros.
+void write_line(float* line, Row first, Row second, int64_t width);
+
+// Its steps are the first `width` floats of row(0), row(1) and so on.
+template <class RowAt>
+Panel stack_into_panel(RowAt row, int64_t depth, DType dtype, int64_t width, float* buffer) {
+  const Format format = dtype == DType::BFLOAT16 ? Format::BFLOAT16 : Format::FLOAT32;
+  float* line = buffer;
+  for (int64_t k = 0, step = step_of(format); k < depth; k += step, line += kPanel) {
+    write_line(line, row(k), step > 1 && k + 1 < depth ? row(k + 1) : Row{}, width);
+  }
+  return {as_row(buffer).data, format};
+}
+
+// A panel where it lies: kPanel floats from `first` on, and again at each `stride`.
+inline Panel rows_as_panel(Row first, int64_t stride) {
+  const Format narrow = first.dtype == DType::FLOAT16 ? Format::FLOAT16 : Format::BFLOAT16_ROWS;
+  return {first.data, first.dtype == DType::FLOAT32 ? Format::FLOAT32 : narrow, first.bytes(stride)};
+}
+
+// The values of one column of a panel of floats.
+void read_column(const Multiplier& multiplier, Panel panel, int64_t column, int64_t depth, float* out);
 
 }  // namespace atb

@@ -36,12 +36,14 @@ struct Failure {
   Fault fault;
 };
 
+class Gate;
+
 class Executable {
  public:
   Executable(std::vector<Task> tasks, std::vector<Launch> launches, std::vector<Address> addresses, int threads);
 
-  // Bytes, aligned to a cache line, that a run needs for counters, scratch and the kernels' workspace.
-  int64_t memory_size() const { return counters_size_ + workspace_size_ + threads_ * scratch_size_; }
+  // Bytes, aligned to a cache line, that a run needs for the threads' counters, scratch and the kernels' workspace.
+  int64_t memory_size() const { return team_size_ + workspace_size_ + threads_ * scratch_size_; }
 
   // Stops at the first failed check, or soon after `interrupted`, polled on the calling thread, says so.
   std::optional<Failure> run(std::span<const uintptr_t> buffers, std::byte* memory, bool (*interrupted)()) const;
@@ -53,13 +55,15 @@ class Executable {
   struct Stage {
     size_t launch;
     Phase phase;
-    int64_t blocks;
+    int64_t first, blocks;  // `first` counts the blocks of the stages before
   };
 
-  struct Progress;
   struct Call;
 
-  void work(Call& call, int thread) const;
+  void add_stage(size_t launch, Phase phase, int64_t blocks);
+  void work_alone(Call& call) const;
+  void work(Call& call, int thread, int threads) const;
+  bool take_part(Call& call, const Stage& stage, const Gate& ended, int thread, int64_t shares) const;
   void run_block(Call& call, const Stage& stage, int64_t block, int64_t previous, int thread) const;
 
   std::vector<Task> tasks_;
@@ -67,7 +71,7 @@ class Executable {
   std::vector<Address> addresses_;
   std::vector<Stage> stages_;
   int threads_ = 1;
-  int64_t counters_size_ = 0, workspace_size_ = 0, scratch_size_ = 0;
+  int64_t team_size_ = 0, workspace_size_ = 0, scratch_size_ = 0;
 };
 
 }  // namespace atb

@@ -12,6 +12,7 @@
 #include <stdexcept>
 
 #include "runtime/executable.h"
+#include "runtime/features.h"
 
 namespace nb = nanobind;
 
@@ -98,6 +99,7 @@ NB_MODULE(_native, module) {
   pthread_atfork(dismiss_threads, nullptr, nullptr);
   nb::set_leak_warnings(false);  // cached plans live until the process ends
   module.def("supported_isas", supported_isas);
+  module.def("processor_features", processor_features);
   module.def("load_kernels", load_kernels);
   module.def("advise_huge_pages", advise_huge_pages);
   nb::class_<Executable>(module, "Executable")

@@ -67,6 +67,8 @@ def set_threads():
         ("qwen3", {"head_dim": 40}, {"dtype": "bfloat16"}),
         ("mistral", {"sliding_window": 150}, {"dtype": "float16", "activation_dtype": "float16"}),
         ("qwen2", {"intermediate_size": 1700}, {"dtype": "bfloat16", "quantize": "int8"}),
+        ("llama", {"intermediate_size": 1100}, {"dtype": "bfloat16", "precision": "fast"}),
+        ("qwen3", {"head_dim": 64}, {"dtype": "bfloat16", "quantize": "int8", "precision": "fast"}),
     ],
 )
 def test_a_sequence_has_the_same_bits_however_it_is_run(save_model, set_threads, family, config, options):

@@ -1,5 +1,6 @@
 """A real model, against transformers in fp32. `pytest -s` prints the figures."""
 
+from copy import deepcopy
 from pydoc_data.topics import topics
 
 import pytest
@@ -47,6 +48,11 @@ def logits(llm, ids):
     return llm.logits(ids)
 
 
+@pytest.fixture(scope="module")
+def truth(reference, ids):
+    return reference(ids[None]).logits[0]
+
+
 def test_64_greedy_tokens_in_float32(reference, tokenizer):
     prompt = tokenizer("Once upon a time", return_tensors="pt")
     expected = reference.generate(**prompt, max_new_tokens=64, do_sample=False)[0, prompt.input_ids.shape[1] :]
@@ -56,20 +62,46 @@ def test_64_greedy_tokens_in_float32(reference, tokenizer):
     assert result.text == tokenizer.decode(expected)
 
 
-def test_kl_divergence_in_bfloat16(llm, reference, ids, logits):
-    assert llm.decoder.kv_spec.dtype == torch.bfloat16
-    pairs = zip(logits.split(100), reference(ids[None]).logits[0].split(100), strict=True)
+def divergence(logits, truth):
+    """The mean KL divergence."""
+    pairs = zip(logits.split(100), truth.split(100), strict=True)
     total = sum(kl_div(*(x.double().log_softmax(1) for x in pair), reduction="sum", log_target=True) for pair in pairs)
-    print(f"mean KL divergence: {total / len(ids):.2e}")
-    assert total / len(ids) < 1e-4
+    return total.item() / len(truth)
 
 
-def test_int8_keeps_the_perplexity_within_1_percent(ids, logits):
-    quantized = atb.LLM(NAME, quantize="int8").logits(ids)
-    plain, int8 = (cross_entropy(x[:-1], ids[1:]).exp().item() for x in (logits, quantized))
-    print(f"perplexity: {plain:.3f} in bf16, {int8:.3f} in int8")
-    assert int8 != plain
+def test_kl_divergence_in_bfloat16(llm, ids, logits, truth):
+    assert llm.decoder.kv_spec.dtype == torch.bfloat16
+    fast, exact = divergence(logits, truth), divergence(atb.LLM(NAME, precision="exact").logits(ids), truth)
+    print(f"mean KL divergence: {fast:.2e} fast, {exact:.2e} exact")
+    assert exact < 1e-4
+    assert fast < 3e-4
+
+
+def as_q8_0(x):
+    """llama.cpp's 8 bits, which it uses for weights and activations alike: an fp16 scale for each 32 values."""
+    groups = x.unflatten(-1, (-1, 32))
+    scales = groups.abs().amax(-1, keepdim=True) / 127
+    return ((groups / scales).nan_to_num().round() * scales.half()).flatten(-2)
+
+
+@pytest.fixture(scope="module")
+def q8_0_divergence(reference, ids, truth):
+    model = deepcopy(reference)
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.copy_(as_q8_0(layer.weight))
+            layer.register_forward_pre_hook(lambda _, inputs: as_q8_0(*inputs))
+    return divergence(model(ids[None]).logits[0], truth)
+
+
+@pytest.mark.parametrize("precision", ["fast", "exact"])
+def test_int8_keeps_the_perplexity_and_is_near_q8_0(precision, ids, truth, q8_0_divergence):
+    quantized = atb.LLM(NAME, quantize="int8", precision=precision).logits(ids)
+    plain, int8 = (cross_entropy(x[:-1], ids[1:]).exp().item() for x in (truth, quantized))
+    ours = divergence(quantized, truth)
+    print(f"perplexity: {int8:.3f}, in fp32 {plain:.3f}; mean KL divergence: {ours:.2e}, in Q8_0 {q8_0_divergence:.2e}")
     assert int8 == pytest.approx(plain, rel=0.01)
+    assert 3e-4 < ours < 1.5 * q8_0_divergence
 
 
 def test_chat_follows_the_template_and_stops_at_the_end_token(llm, tokenizer):

@@ -57,7 +57,7 @@ def test_linear_per_channel(out, dtype, carrier):
     [y] = run(param, x, weight, bias, packed)
     assert y.dtype == dtype
     assert_close(y, (x.double() @ weight.double().mT + bias[:, None]) * scale[:, None])
-    assert kernels(atb.Operation(param), x, weight, bias, packed) == ["int8_linear"]
+    assert kernels(atb.Operation(param), x, weight, bias, packed) == ["linear"]
 
 
 def test_dynamic_quant_feeds_linear_per_token_in_a_graph():

@@ -84,7 +84,7 @@ def test_a_step_is_native_and_its_bits_do_not_depend_on_the_batch(options, tmp_p
     # A median, as rounded weights may tip a close choice of experts.
     assert ((logits - logits_of(model)).norm(dim=1) / logits.norm(dim=1)).median() < 0.05
     kernels = [launch.kernel for launch in llm.decoder.step.setup([llm._example_batch(1), llm._pool.memory]).launches]
-    assert (kernels.count("route"), kernels.count("grouped_linear")) == (3, 6)
+    assert (kernels.count("route"), kernels.count("linear")) == (3, 3 * 5 + 1)
     assert not any(kernel.startswith("torch") for kernel in kernels)
 
 

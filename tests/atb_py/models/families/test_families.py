@@ -54,11 +54,12 @@ def test_logits_and_greedy_tokens_are_transformers(save_model, family, options):
 def test_16_bits_lose_less_than_in_transformers(save_model, dtype):
     folder, model = save_model("qwen3", head_dim=32)
     model.to(dtype).save_pretrained(folder)
-    llm = atb.LLM(folder)
+    llm = atb.LLM(folder, precision="exact")
     assert llm.decoder.kv_spec.dtype == dtype
     theirs = model.from_pretrained(folder, dtype=dtype)(IDS[None]).logits[0]
     truth = model.from_pretrained(folder, dtype=torch.float64)(IDS[None]).logits[0]
     assert (llm.logits(IDS) - truth).norm() < (theirs - truth).norm() / 2
+    assert (atb.LLM(folder, precision="fast").logits(IDS) - truth).norm() < (theirs - truth).norm()
 
 
 @pytest.mark.parametrize("quantize", [None, "int8"])

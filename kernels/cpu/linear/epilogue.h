@@ -1,0 +1,66 @@
+// What becomes of a group's sums while they are still in cache: scales, bias, gating and the residual.
+#pragma once
+
+#include "common/functions.h"
+#include "tiling/linear.h"
+
+namespace atb {
+
+// The rows at hand, which `chosen` numbers from the start of their batch entry, and the matrix that they meet.
+struct Rows {
+  int64_t batch, matrix, count;
+};
+
+// The sums of one group: kPanel for each row, and `to_up` further on those of SwiGLU's second panel.
+struct GroupSums {
+  float* data;
+  int64_t to_up;
+};
+
+struct Epilogue : LinearArguments {
+  const int64_t columns = out.size(2), parts = swiglu ? 2 : 1;
+  const bool integers = x.dtype() == DType::INT8;
+
+  void store_group(const Rows& rows, int64_t group, GroupSums sums) const {
+    const int64_t column = group * kPanel, n = std::min(kPanel, columns - column);
+    for (int64_t part = 0; part < parts && (scales || bias); ++part) {
+      scale_and_shift(rows, part * columns + column, n, sums.data + part * sums.to_up);
+    }
+    const Row skips = residual.row(rows.batch, 0, column);
+    const int64_t out_stride = out.stride(1), skip_stride = residual.stride(1);
+    visit(out.row(rows.batch, 0, column), [&](auto* first) ATB_FORMULA {
+      float buffer[kPanel];
+      for (int64_t r = 0; r < rows.count; ++r) {
+        const float *const y = sums.data + r * kPanel, *const up = swiglu ? y + sums.to_up : nullptr;
+        const float* const skip = widen(skips + chosen[r] * skip_stride, n, buffer);
+        write(first + chosen[r] * out_stride, n, [=](auto at) ATB_FORMULA {
+          const Vec gated = up ? silu(at(y)) * at(up) : at(y);
+          return skip ? gated + at(skip) : gated;
+        });
+      }
+    });
+  }
+
+  void scale_and_shift(const Rows& rows, int64_t column, int64_t n, float* sums) const {
+    float scale_buffer[kPanel], shift_buffer[kPanel];
+    for (int64_t j = 0; scales && j < n; ++j) scale_buffer[j] = *scales.row(rows.matrix, column + j).as<float>();
+    const float* const scale = scales ? scale_buffer : nullptr;
+    const Row shifts = bias.row(rows.matrix, column);
+    const float* const shift = integers ? nullptr : widen(shifts, n, shift_buffer);
+    for (int64_t r = 0; r < rows.count; ++r, sums += kPanel) {
+      if (integers) to_floats(sums, shifts.as<int32_t>(), n);
+      const float factor = row_scales ? *row_scales.row(rows.batch, chosen[r]).as<float>() : 1.f;
+      write(sums, n, [=](auto at) ATB_FORMULA {
+        const Vec scaled = scale ? at(sums) * at(scale) * factor : at(sums);
+        return shift ? scaled + at(shift) : scaled;
+      });
+    }
+  }
+
+  // In 64 bits, as a bias may carry the sum out of 32.
+  static void to_floats(float* sums, const int32_t* shift, int64_t n) {
+    for (int64_t j = 0; j < n; ++j) sums[j] = float(int64_t{std::bit_cast<int32_t>(sums[j])} + (shift ? shift[j] : 0));
+  }
+};
+
+}  // namespace atb

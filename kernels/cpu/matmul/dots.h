@@ -1,0 +1,92 @@
+// Each dot product, as a register tile sees it: kDepth values of the reduction at a time, for kRows rows.
+#pragma once
+
+#include "matmul/operands.h"
+#include "matmul/plain.h"
+
+namespace atb {
+
+template <Dot kDot, class L>
+struct DotProduct;
+
+// One row at a time, whose values for a lane are broadcast to all lanes.
+template <class L, class Value_>
+struct ByRow {
+  using Value = Value_;
+  static constexpr int kRows = 1, kDepth = 4 / sizeof(Value);
+  static ATB_INLINE L::Words left(const std::byte* row, int64_t) { return L::broadcast(row); }
+};
+
+template <class L>
+struct DotProduct<Dot::FLOAT32, L> : ByRow<L, float> {
+  using Sum = L::Floats;
+  static ATB_INLINE Sum right(const auto& step, int k) { return step.floats(k); }
+  static ATB_INLINE void add(Sum& sum, L::Words x, Sum w) { L::add_floats(sum, Sum(x), w); }
+};
+
+template <class L>
+struct DotProduct<Dot::BFLOAT16, L> : ByRow<L, uint16_t> {
+  using Sum = L::Floats;
+  static ATB_INLINE L::Words right(const auto& step, int k) { return step.bf16_pairs(k); }
+  static ATB_INLINE void add(Sum& sum, L::Words x, L::Words w) { L::add_bf16_pairs(sum, x, w); }
+};
+
+template <class L, class Value>
+struct Integers : ByRow<L, Value> {
+  using Sum = L::Words;
+  static ATB_INLINE Sum start(const Group<Value>&) { return Sum{}; }
+  static ATB_INLINE L::Words of_row(Sum sum, int) { return sum; }
+};
+
+template <class L>
+struct DotProduct<Dot::INT16, L> : Integers<L, int16_t> {
+  static ATB_INLINE L::Words right(const auto& step, int k) { return step.int16_pairs(k); }
+  static ATB_INLINE void add(L::Words& sum, L::Words x, L::Words w) { L::add_pairs(sum, x, w); }
+};
+
+template <class L>
+struct DotProduct<Dot::INT16_FUSED, L> : DotProduct<Dot::INT16, L> {
+  static ATB_INLINE void add(L::Words& sum, L::Words x, L::Words w) { L::add_pairs_at_once(sum, x, w); }
+};
+
+// Where weights must be unsigned, they gain 128, and the sums start that much lower.
+template <class L>
+struct DotProduct<Dot::INT8, L> : Integers<L, int8_t> {
+  using Words = L::Words;
+  static ATB_INLINE Words start(const Group<int8_t>& group) {
+    return L::kUnsignedBytes ? L::broadcast(&group.deficit) << 7 : Words{};
+  }
+  static ATB_INLINE Words right(const auto& step, int k) {
+    return step.int8_quads(k) ^ (L::kUnsignedBytes ? 0x80808080 : 0);
+  }
+  static ATB_INLINE void add(Words& sum, Words x, Words w) { L::add_quads(sum, x, w); }
+};
+
+// For four lanes. A vector holds two rows by two columns, so two vectors serve the four columns of two rows.
+template <class L>
+struct DotProduct<Dot::INT8_MATRIX, L> {
+  using Value = int8_t;
+  using Words = L::Words;
+  using Halves = Packed<uint64_t, L::kBytes>;
+  static constexpr int kRows = 2, kDepth = 8;
+  struct Sum {
+    Words first, second;
+  };
+
+  static ATB_INLINE Sum start(const Group<int8_t>&) { return {}; }
+  static ATB_INLINE Words left(const std::byte* row, int64_t to_next) {
+    return Words(Halves{L::template load<uint64_t>(row), L::template load<uint64_t>(row + to_next)});
+  }
+  static ATB_INLINE Sum right(const auto& step, int k) {
+    const Words early = step.int8_quads(k), late = step.int8_quads(k + 4);
+    return {__builtin_shufflevector(early, late, 0, 4, 1, 5), __builtin_shufflevector(early, late, 2, 6, 3, 7)};
+  }
+  static ATB_INLINE void add(Sum& sum, Words x, Sum w) {
+    L::add_matrices(sum.first, x, w.first), L::add_matrices(sum.second, x, w.second);
+  }
+  static ATB_INLINE Words of_row(Sum sum, int row) {
+    return Words(Halves{Halves(sum.first)[row], Halves(sum.second)[row]});
+  }
+};
+
+}  // namespace atb

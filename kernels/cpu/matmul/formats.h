@@ -1,0 +1,121 @@
+// The unpacking step of each weight format: from one step of a panel to vectors, with a column in each lane.
+//
+// A step offers what its values can be read as: floats(k), bf16_pairs(k), int16_pairs(k) or int8_quads(k), where k
+// counts values from the start of the step.
+#pragma once
+
+#include "matmul/operands.h"
+#include "matmul/plain.h"
+
+namespace atb {
+
+template <Format kFormat, class L>
+struct Step;
+
+// A line holds four bytes of each column.
+template <class L>
+struct Lines {
+  static constexpr int64_t kLine = 4 * kPanel;
+  static constexpr bool kEscapes = false, kScaled = false;
+  const std::byte* first;
+
+  ATB_INLINE Lines(const Panel& panel, int64_t column) : first(panel.data + 4 * column) {}
+  ATB_INLINE L::Words line(int i) const { return L::load(first + i * kLine); }
+  // For a line that is read twice, once for each half.
+  ATB_INLINE L::Words line_again(int i) const { return L::kRegisters > 16 ? line(i) : L::reload(first + i * kLine); }
+};
+
+template <class L>
+ATB_INLINE L::Floats half_of(typename L::Words pairs, int k) {
+  return k % 2 ? L::high_bf16(pairs) : L::low_bf16(pairs);
+}
+
+template <class L>
+struct Step<Format::FLOAT32, L> : Lines<L> {
+  using Lines<L>::Lines;
+  ATB_INLINE L::Floats floats(int) const { return typename L::Floats(this->line(0)); }
+};
+
+template <class L>
+struct Step<Format::FLOAT16, L> : Lines<L> {
+  ATB_INLINE Step(const Panel& panel, int64_t column) : Lines<L>(panel, column / 2) {}
+  ATB_INLINE L::Floats floats(int) const { return L::load_f16(this->first); }
+};
+
+template <class L>
+struct Step<Format::BFLOAT16_ROWS, L> : Lines<L> {
+  ATB_INLINE Step(const Panel& panel, int64_t column) : Lines<L>(panel, column / 2) {}
+  ATB_INLINE L::Floats floats(int) const { return L::low_bf16(L::load_halves(this->first)); }
+};
+
+template <class L>
+struct Step<Format::BFLOAT16, L> : Lines<L> {
+  using Lines<L>::Lines;
+  ATB_INLINE L::Words bf16_pairs(int) const { return this->line(0); }
+  ATB_INLINE L::Floats floats(int k) const { return half_of<L>(this->line_again(0), k); }
+};
+
+template <class L>
+struct Step<Format::BFLOAT12, L> : Lines<L> {
+  using Bytes = L::Bytes;
+  using Words = L::Words;
+  static constexpr bool kEscapes = true;
+  Bytes high[2];
+
+  ATB_INLINE Step(const Panel& panel, int64_t column) : Lines<L>(panel, column) {
+    constexpr uint32_t kLow = 0x0f0f0f0f;
+    const Words codes = this->line(0), first = codes & kLow, second = codes >> 4 & kLow;
+    if (__builtin_expect(panel.data == panel.next_escaped, false)) {
+      const Words rest = L::load(panel.escape->nibbles + 4 * column);
+      high[0] = Bytes(first | (rest & kLow) << 4), high[1] = Bytes(second | (rest & ~kLow));
+    } else {
+      const Bytes table = L::template load<Bytes>(kSignsAndExponents) + panel.exponent;
+      high[0] = L::look_up(table, Bytes(first)), high[1] = L::look_up(table, Bytes(second));
+    }
+  }
+  ATB_INLINE Words bf16_pairs(int k) const {
+    const Bytes low = Bytes(this->line(1 + k / 4));
+    return k % 4 < 2 ? L::template zip<0>(low, high[k / 4]) : L::template zip<1>(low, high[k / 4]);
+  }
+  ATB_INLINE L::Floats floats(int k) const { return half_of<L>(bf16_pairs(k), k); }
+
+ private:
+  static constexpr uint64_t kPositive = 0x0706050403020100, kNegative = kPositive | 0x8080808080808080;
+  static constexpr uint64_t kSignsAndExponents[] = {kPositive, kNegative, kPositive, kNegative,
+                                                    kPositive, kNegative, kPositive, kNegative};
+};
+
+template <class L>
+struct Step<Format::INT16, L> : Lines<L> {
+  using Lines<L>::Lines;
+  ATB_INLINE L::Words int16_pairs(int k) const { return this->line(k / 2); }
+};
+
+template <class L>
+struct Bytewise : Lines<L> {
+  using Lines<L>::Lines;
+  ATB_INLINE L::Words int8_quads(int k) const { return this->line(k / 4); }
+  // The even bytes of a quad, and then the odd ones. Activations are laid out to match.
+  ATB_INLINE L::Words int16_pairs(int k) const {
+    using Unsigned = Packed<uint16_t, L::kBytes>;
+    const auto quads = Unsigned(this->line_again(k / 4));
+    return typename L::Words(typename L::Shorts(k % 4 ? quads : quads << 8) >> 8);
+  }
+};
+
+template <class L>
+struct Step<Format::INT8, L> : Bytewise<L> {
+  using Bytewise<L>::Bytewise;
+};
+
+template <class L>
+struct Step<Format::INT8_GROUPED, L> : Bytewise<L> {
+  static constexpr bool kScaled = true;
+  const std::byte* scale;
+
+  ATB_INLINE Step(const Panel& panel, int64_t column)
+      : Bytewise<L>(panel, column), scale(panel.data + kGroup * kPanel + 2 * column) {}
+  ATB_INLINE L::Floats scales() const { return L::load_f16(scale); }
+};
+
+}  // namespace atb

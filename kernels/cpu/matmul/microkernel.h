@@ -1,0 +1,45 @@
+// What multiplies one weight format by one dot product.
+#pragma once
+
+#include <array>
+
+#include "matmul/operands.h"
+
+namespace atb {
+
+inline constexpr int kMaxTileRows = 12;
+
+// Streams run fastest with this lead.
+inline constexpr int64_t kStreamLead = 1024;
+
+// A register tile's share of a product.
+struct Tile {
+  const std::byte* a;
+  int64_t a_row_bytes;
+  const Panel* panels;  // one, or one for each stream
+  int64_t steps, column;
+  Sums sums;               // with several streams, a row for each
+  const std::byte* ahead;  // where fetching from memory goes on meanwhile
+  int64_t ahead_bytes;     // for each step
+};
+
+struct Microkernel {
+  struct Shape {
+    void (*run)(const Tile&);
+    int64_t columns;
+  };
+
+  std::array<Shape, kMaxTileRows> by_rows;
+  int64_t tile_rows;
+  void (*stream)(const Tile&);  // one row, by `streams` whole panels
+  int64_t streams;
+
+  // Past `direct_rows` rows, a panel is unpacked once, to a format that costs its tiles less.
+  int64_t direct_rows;
+  void (*unpack)(Panel panel, int64_t steps, std::byte* out);
+  Format unpacked;
+};
+
+const Microkernel& microkernel(const Multiplier& multiplier, Format format);
+
+}  // namespace atb

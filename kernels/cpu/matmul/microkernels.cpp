@@ -1,0 +1,108 @@
+// The table of microkernels, by weight format and dot product.
+#include <limits>
+
+#include "matmul/tile.h"
+
+#if defined(__aarch64__)
+#include "matmul/arm.h"
+#else
+#include "matmul/x86.h"
+#endif
+
+// A row's sums do not depend on its tile, so one row is enough of the twins to check a processor against.
+// The tests' harness builds the whole tile, which then runs on any machine.
+#ifndef ATB_PLAIN_TILE_ROWS
+#define ATB_PLAIN_TILE_ROWS 1
+#endif
+
+namespace atb {
+namespace {
+
+using Twins = Plain<16, 32>;
+
+constexpr int kAnyRows = std::numeric_limits<int>::max();
+
+template <class L>
+constexpr int tile_rows(Dot dot) {
+  if (std::is_same_v<L, Twins>) return ATB_PLAIN_TILE_ROWS;
+  // The weights of a matrix instruction take twice the registers.
+  return L::kRegisters * (dot == Dot::INT8_MATRIX ? 2 : 3) / 4 / tile_vectors<L>(kMaxTileRows);
+}
+
+template <class L>
+constexpr int streams(Format format, Dot dot) {
+  const int spare = format == Format::BFLOAT12 ? 8 : 4, each = kPanel / L::kLanes * (dot == Dot::INT8_MATRIX ? 2 : 1);
+  return std::is_same_v<L, Twins> && ATB_PLAIN_TILE_ROWS == 1 ? 1 : std::clamp((L::kRegisters - spare) / each, 1, 3);
+}
+
+// Up to kDirectRows rows, the format is unpacked in registers. Past them, it is unpacked to the vectors of kUnpackFor.
+template <class L, Format kFormat, Dot kDot, int kDirectRows = kAnyRows, Dot kUnpackFor = kDot>
+constexpr Microkernel make() {
+  constexpr int kRows = std::min(tile_rows<L>(kDot), kDirectRows), kStreams = streams<L>(kFormat, kDot);
+  Microkernel kernel{{}, kRows, RegisterTile<L, kFormat, kDot, 1, kStreams>::run, kStreams, kDirectRows, {}, {}};
+  [&]<int... r>(std::integer_sequence<int, r...>) {
+    ((kernel.by_rows[r] = {RegisterTile<L, kFormat, kDot, r + 1>::run, tile_vectors<L>(r + 1) * L::kLanes}), ...);
+  }(std::make_integer_sequence<int, kRows>());
+  if constexpr (kDirectRows < kAnyRows) {
+    kernel.unpack = unpack<L, kFormat, kUnpackFor>;
+    kernel.unpacked = kUnpackFor == Dot::FLOAT32    ? Format::FLOAT32
+                      : kUnpackFor == Dot::BFLOAT16 ? Format::BFLOAT16
+                                                    : Format::INT16;
+  }
+  return kernel;
+}
+
+using Table = std::array<std::array<Microkernel, std::size(kDotGroupBytes)>, std::size(kFormatSteps)>;
+
+template <class L, bool kBf16, bool kDots, bool kLookUp>
+constexpr Table make_table() {
+  using enum Format;
+  // With 16 registers, only a small tile has room to unpack in them.
+  constexpr int kFew = std::min(L::kRegisters > 16 && L::kLanes > 4 ? 8 : 2, tile_rows<L>(Dot::FLOAT32));
+  // Widening bf16 in the tile takes turns from AVX-512's two multipliers. Narrower vectors have a port to spare.
+  constexpr bool kWidenOnce = L::kLanes == 16;
+
+  Table table{};
+  const auto row = [&]<Format kFormat, Dot kDot, int kDirectRows = kAnyRows, Dot kUnpackFor = kDot>() {
+    table[int(kFormat)][int(kDot)] = make<L, kFormat, kDot, kDirectRows, kUnpackFor>();
+  };
+#define ATB_ROW(...) row.template operator()<__VA_ARGS__>()
+  ATB_ROW(FLOAT32, Dot::FLOAT32);
+  ATB_ROW(FLOAT16, Dot::FLOAT32, kWidenOnce ? 24 : kAnyRows);
+  ATB_ROW(BFLOAT16, Dot::FLOAT32, kWidenOnce ? 24 : kAnyRows);
+  ATB_ROW(BFLOAT16_ROWS, Dot::FLOAT32, 6);
+  ATB_ROW(INT16, Dot::INT16);
+  ATB_ROW(INT8, Dot::INT16, kFew);
+  if constexpr (kLookUp) ATB_ROW(BFLOAT12, Dot::FLOAT32, kFew, kWidenOnce ? Dot::FLOAT32 : Dot::BFLOAT16);
+  if constexpr (kBf16) {
+    ATB_ROW(BFLOAT16, Dot::BFLOAT16);
+    ATB_ROW(BFLOAT12, Dot::BFLOAT16, kFew);
+  }
+  if constexpr (kDots) {
+    ATB_ROW(INT8, Dot::INT8);
+    ATB_ROW(INT8_GROUPED, Dot::INT8);
+  }
+  if constexpr (kDots && L::kLanes > 4) {
+    ATB_ROW(INT16, Dot::INT16_FUSED);
+    ATB_ROW(INT8, Dot::INT16_FUSED, kFew);
+  }
+  if constexpr (requires { L::add_matrices; }) {
+    ATB_ROW(INT8, Dot::INT8_MATRIX);
+    ATB_ROW(INT8_GROUPED, Dot::INT8_MATRIX);
+  }
+#undef ATB_ROW
+  return table;
+}
+
+constexpr Table kNative = make_table<Native, Native::kHasBf16, Native::kHasDots, Native::kHasLookUp>();
+constexpr Table kPlain = make_table<Twins, true, true, true>();
+
+}  // namespace
+
+const Microkernel& microkernel(const Multiplier& multiplier, Format format) {
+  const Microkernel& kernel = (multiplier.plain ? kPlain : kNative)[int(format)][int(multiplier.dot)];
+  if (!kernel.tile_rows) __builtin_trap();  // the processor's row names a dot product that this library lacks
+  return kernel;
+}
+
+}  // namespace atb

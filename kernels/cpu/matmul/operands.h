@@ -1,0 +1,99 @@
+// The two sides of a matrix product, as they lie in memory. tiling/formats.py describes the layouts.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "tiling/Format.h"
+#include "tiling/Multiplier.h"
+#include "tiling/spec.h"
+
+namespace atb {
+
+constexpr int64_t step_of(Format format) { return kFormatSteps[int64_t(format)]; }
+constexpr int64_t step_bytes_of(Format format) { return kFormatStepBytes[int64_t(format)]; }
+constexpr int64_t steps_in(Format format, int64_t depth) { return (depth + step_of(format) - 1) / step_of(format); }
+
+constexpr int64_t panel_bytes_of(Format format, int64_t depth) {
+  return kFormatHeaderBytes[int64_t(format)] + steps_in(format, depth) * step_bytes_of(format);
+}
+
+// What comes before the steps of a BFLOAT12 panel.
+struct alignas(64) PanelHeader {
+  int64_t escapes;  // bytes from this header to the panel's first escape
+  int32_t escape_count;
+  int32_t gap;       // steps before the first that escapes
+  uint8_t exponent;  // the lowest of its eight, without the last bit
+};
+static_assert(sizeof(PanelHeader) == kPanelHeaderBytes);
+
+// The rest of the high bytes, for a step with a value outside its panel's exponents.
+struct Escape {
+  int32_t gap;  // steps from this one to the next that escapes
+  std::byte nibbles[4 * kPanel];
+};
+static_assert(sizeof(Escape) == kEscapeBytes);
+
+// kPanel columns of the right-hand matrix, from some step of the reduction on.
+struct Panel {
+  const std::byte* data = nullptr;
+  Format format = Format::NONE;
+  int64_t step_bytes = step_bytes_of(format);
+  const std::byte* next_escaped = nullptr;  // a step, which `escape` completes
+  const Escape* escape = nullptr;
+  uint8_t exponent = 0;
+
+  // Number `index` of a packed weight.
+  static Panel packed(const std::byte* weight, Format format, int64_t depth, int64_t index) {
+    const int64_t head = kFormatHeaderBytes[int64_t(format)];
+    const std::byte* const start = weight + index * panel_bytes_of(format, depth);
+    Panel panel{start + head, format};
+    if (head) {
+      const auto& header = *reinterpret_cast<const PanelHeader*>(start);
+      panel.next_escaped = panel.data + header.gap * panel.step_bytes;
+      panel.escape = reinterpret_cast<const Escape*>(start + header.escapes);
+      panel.exponent = header.exponent;
+    }
+    return panel;
+  }
+
+  void pass_escape() { next_escaped += escape++->gap * step_bytes; }
+
+  Panel from(int64_t k) const {
+    Panel rest = *this;
+    rest.data += steps_in(format, k) * step_bytes;
+    while (rest.escape && rest.next_escaped < rest.data) rest.pass_escape();
+    return rest;
+  }
+};
+
+// kGroup activations as integers. Their sums are exact, and are scaled once for the group.
+template <class T>
+struct Group {
+  float scale;
+  int32_t deficit;  // minus the sum of the values, which undoes an offset on the weights
+  T values[kGroup];
+};
+
+// The left-hand matrix, in the form that its dot product reads. Zeros follow a row, up to a whole step of the panel.
+struct Operand {
+  Multiplier multiplier;
+  const void* data;
+  int64_t row_bytes, rows, depth;
+
+  int64_t bytes(int64_t n) const { return (n + kGroup - 1) / kGroup * kDotGroupBytes[int64_t(multiplier.dot)]; }
+
+  // At most n values of each row, from the start of a group.
+  Operand part(int64_t k, int64_t n) const {
+    return {multiplier, static_cast<const std::byte*>(data) + bytes(k), row_bytes, rows, std::min(n, depth - k)};
+  }
+};
+
+struct Sums {
+  float* data;  // kPanel for each row
+  int64_t stride;
+  bool resume = false;    // carry on from the values there
+  bool integers = false;  // they are int32, and the scales of the operand's groups are not read
+};
+
+}  // namespace atb

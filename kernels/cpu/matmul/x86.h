@@ -1,0 +1,69 @@
+// The primitives on x86-64.
+//
+// Products are inline assembly, for two reasons. GCC moves the sums of a tile from register to register around the
+// intrinsics, and spills some. And one library serves all processors of its width: an instruction that the
+// compiler's flags do not allow is reached only through the row of a processor that has it.
+#pragma once
+
+#include <immintrin.h>
+
+#include "matmul/plain.h"
+
+namespace atb {
+
+#if defined(__AVX2__)
+
+#if defined(__AVX512F__)
+using Widest = Plain<16, 32>;
+#define ATB_INTRINSIC(name) _mm512_##name
+#define ATB_VNNI(name) #name
+#else
+using Widest = Plain<8, 16>;
+#define ATB_INTRINSIC(name) _mm256_##name
+#define ATB_VNNI(name) "%{vex%} " #name
+#endif
+#define ATB_PRODUCT(instruction) asm volatile(instruction " %1, %2, %0" : "+v"(sum) : "v"(x), "v"(w))
+
+struct Native : Widest {
+  static constexpr bool kUnsignedBytes = true;
+  static constexpr bool kHasBf16 = kLanes == 16, kHasDots = true, kHasLookUp = true;
+  using Whole = Packed<long long, kBytes>;
+  using Half = Packed<long long, kBytes / 2>;
+
+  static ATB_INLINE Words reload(const void* p) {
+    Words v;
+    asm volatile("vmovups %1, %0" : "=v"(v) : "m"(*static_cast<const std::byte(*)[kBytes]>(p)));
+    return v;
+  }
+  static ATB_INLINE Words load_halves(const void* p) { return Words(ATB_INTRINSIC(cvtepu16_epi32)(load<Half>(p))); }
+  static ATB_INLINE Floats load_f16(const void* p) { return ATB_INTRINSIC(cvtph_ps)(load<Half>(p)); }
+  static ATB_INLINE Bytes look_up(Bytes table, Bytes nibbles) {
+    return Bytes(ATB_INTRINSIC(shuffle_epi8)(Whole(table), Whole(nibbles)));
+  }
+
+  static ATB_INLINE void add_floats(Floats& sum, Floats x, Floats w) { ATB_PRODUCT("vfmadd231ps"); }
+  static ATB_INLINE void add_bf16_pairs(Floats& sum, Words x, Words w) { ATB_PRODUCT("vdpbf16ps"); }
+  static ATB_INLINE void add_pairs(Words& sum, Words x, Words w) {
+    asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(ATB_INTRINSIC(madd_epi16)(Whole(x), Whole(w))));
+  }
+  static ATB_INLINE void add_pairs_at_once(Words& sum, Words x, Words w) { ATB_PRODUCT(ATB_VNNI(vpdpwssd)); }
+  static ATB_INLINE void add_quads(Words& sum, Words x, Words w) { ATB_PRODUCT(ATB_VNNI(vpdpbusd)); }
+};
+
+#undef ATB_INTRINSIC
+#undef ATB_PRODUCT
+#undef ATB_VNNI
+
+#else  // SSE2
+
+struct Native : Plain<4, 16> {
+  static constexpr bool kHasBf16 = false, kHasDots = false, kHasLookUp = false;
+
+  static ATB_INLINE void add_pairs(Words& sum, Words x, Words w) {
+    sum += Words(_mm_madd_epi16(__m128i(x), __m128i(w)));
+  }
+};
+
+#endif
+
+}  // namespace atb

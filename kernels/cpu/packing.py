@@ -1,0 +1,43 @@
+"""Constant weights become the panels that the CPU's matrix product streams through."""
+
+import math
+from functools import partial
+
+import torch
+
+from atb_py.kernels.backend import Backend
+from atb_py.kernels.cpu import panels
+from atb_py.kernels.packing import Derived, Packing
+from atb_py.kernels.quantizing import row_scales
+from atb_py.tiling.base.spec import DType, Shape, TensorSpec
+from atb_py.tiling.formats import ESCAPE_BYTES, Format, Scales
+from atb_py.tiling.linear.compress import CompressTiling
+
+
+def packing_as(backend: Backend, weight: TensorSpec, format: Format, parts: int) -> Packing:
+    *matrices, rows, depth = weight.shape
+    shape = (math.prod(matrices), parts, rows // parts, depth)
+    most_escapes = format.steps(depth) * ESCAPE_BYTES * format.has_escapes
+    spec = TensorSpec((panels.panel_count(shape) * (format.panel_bytes(depth) + most_escapes),), DType.UINT8)
+
+    def compute(values: torch.Tensor) -> torch.Tensor:
+        values = values.reshape(shape)
+        return _compress(backend, values, spec) if format.has_escapes else panels.pack(values, format)
+
+    undo = partial(_unpack, format, shape, weight.shape) if format.scales is Scales.NONE else None
+    scales = Derived("int8 scales", TensorSpec(weight.shape[:-1], DType.FLOAT32), row_scales)
+    by_column = format.scales is Scales.BY_COLUMN
+    return Packing(format, Derived((format, parts), spec, compute, undo), scales if by_column else None)
+
+
+def _unpack(format: Format, shape: Shape, original: Shape, data: torch.Tensor) -> torch.Tensor:
+    return panels.unpack(data, format, shape).reshape(original)
+
+
+def _compress(backend: Backend, weight: torch.Tensor, room: TensorSpec) -> torch.Tensor:
+    weight = weight.resolve_neg().contiguous()
+    data = torch.empty(room.shape, dtype=torch.uint8, device=weight.device)
+    backend.launch_once(
+        CompressTiling(weight=TensorSpec(weight.shape, weight.dtype), out=room), weight=weight, out=data
+    )
+    return data[: panels.compressed_size(data, panels.panel_count(tuple(weight.shape)), weight.shape[3])]

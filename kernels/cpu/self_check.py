@@ -1,0 +1,55 @@
+"""Before a processor's own instructions are trusted, they must give what their plain twins give."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from atb_py.kernels.backend import Backend
+from atb_py.kernels.cpu.packing import packing_as
+from atb_py.tiling.base.spec import DType, TensorSpec
+from atb_py.tiling.formats import Format
+from atb_py.tiling.linear.linear import LinearTiling
+from atb_py.tiling.processors import Processor
+
+_COLUMNS, _DEPTH = 96, 64
+_ROWS = (1, 3, 29)  # several streams, a small tile, and large ones over an unpacked panel
+_SLACK = 1e-4  # the order and the rounding of additions may differ, and nothing else
+
+
+def formats_of(processor: Processor) -> Iterator[tuple[Format, bool]]:
+    """With whether the product is fast, enough formats to reach each of the processor's dot products."""
+    modes = [(int8, fast) for int8 in (False, True) for fast in (False, True)]
+    found = [(processor.weight_format(DType.BFLOAT16, int8=i, fast=fast, compress=True), fast) for i, fast in modes]
+    yield from {processor.multiplier(DType.FLOAT32, f, fast=fast).dot: (f, fast) for f, fast in found}.values()
+
+
+def first_difference(backend: Backend, processor: Processor) -> str | None:
+    """Names a product that the processor gets wrong, if there is one."""
+    random = np.random.default_rng(0)
+    x, weight = (torch.from_numpy(random.standard_normal((n, _DEPTH), np.float32)) for n in (max(_ROWS), _COLUMNS))
+    twin = replace(processor, plain=True)
+    for format, fast in formats_of(processor):
+        data = packing_as(backend, TensorSpec(weight.shape, DType.BFLOAT16), format, 1).weight.compute(
+            weight.bfloat16()
+        )
+        truth = _product(backend, twin, x, data, format, fast)
+        for rows in _ROWS:
+            error = np.abs(_product(backend, processor, x[:rows], data, format, fast) - truth[:rows]).max()
+            if not error <= _SLACK * np.abs(truth).max():
+                return f"{processor.multiplier(DType.FLOAT32, format, fast=fast).dot.name} by {format.name}"
+    return None
+
+
+def _product(
+    backend: Backend, processor: Processor, x: torch.Tensor, weight: torch.Tensor, format: Format, fast: bool
+) -> np.ndarray:
+    out = np.empty((len(x), _COLUMNS), np.float32)
+    tensors = {"x": x[None], "weight": weight, "out": torch.from_numpy(out[None])}
+    specs = {name: TensorSpec(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+    tiling = LinearTiling(
+        x=specs["x"], weight=specs["weight"], out=specs["out"], depth=_DEPTH, format=format, fast=fast
+    )
+    backend.launch_once(tiling, replace(backend.platform(), cores=1, processor=processor), **tensors)
+    return out

@@ -1,0 +1,82 @@
+"""Weight formats: how the right-hand side of a matrix product lies in memory.
+
+A packed weight is a run of panels. A panel holds PANEL rows of the weight, which are output columns, as a run of
+steps along the reduction. A step is made of lines, and a line holds up to four bytes of each column: as many
+neighbouring values as one lane of a dot product takes. Zeros fill the last panel and the last step.
+"""
+
+from enum import Enum, IntEnum, auto
+from typing import Self
+
+from atb_py.tiling.base.spec import DType
+
+PANEL = 32
+GROUP = 32  # values along the reduction that share a scale, in activations and in grouped weights
+PANEL_HEADER_BYTES = 64
+ESCAPE_BYTES = 4 + 4 * PANEL
+
+
+class Scales(Enum):
+    NONE = auto()
+    BY_COLUMN = auto()  # fp32, in a tensor of their own
+    BY_GROUP = auto()  # fp16, one for each column after the lines of each step
+
+
+class Format(IntEnum):
+    """Each row gives the dtype of the values, their bits, the values of a column in a step, and the scales."""
+
+    dtype: DType
+    bits: int
+    step: int
+    scales: Scales
+
+    NONE = DType.NONE, 0, 1  # not packed
+    FLOAT32 = DType.FLOAT32, 32, 1
+    FLOAT16 = DType.FLOAT16, 16, 1
+    BFLOAT16 = DType.BFLOAT16, 16, 2
+    # bf16 without loss. A value keeps its low byte. Its high byte, the sign and most of the exponent, becomes a
+    # nibble: the sign, and which of eight neighbouring exponents, the lowest of which the panel's header names.
+    # A step is a line of nibbles and two of low bytes. In the rare step with a value outside those exponents, the
+    # nibbles are the low halves of the high bytes, and the other halves are in an escape, after all the panels.
+    BFLOAT12 = DType.BFLOAT16, 12, 8
+    INT8 = DType.INT8, 8, GROUP, Scales.BY_COLUMN
+    INT8_GROUPED = DType.INT8, 8, GROUP, Scales.BY_GROUP
+    # These two are never stored: the rows of a KV cache as they lie, and int8 once a kernel has unpacked it.
+    BFLOAT16_ROWS = DType.BFLOAT16, 16, 1
+    INT16 = DType.INT16, 16, GROUP
+
+    def __new__(cls, dtype: DType, bits: int, step: int, scales: Scales = Scales.NONE) -> Self:
+        number = len(cls.__members__)
+        member = int.__new__(cls, number)
+        member._value_, member.dtype, member.bits, member.step, member.scales = number, dtype, bits, step, scales
+        return member
+
+    @classmethod
+    def holding(cls, dtype: DType) -> "Format":
+        """The one that holds values of this dtype as they are."""
+        return cls[dtype.name]
+
+    @property
+    def has_escapes(self) -> bool:
+        return self is Format.BFLOAT12
+
+    @property
+    def header_bytes(self) -> int:
+        return PANEL_HEADER_BYTES * self.has_escapes
+
+    @property
+    def step_bytes(self) -> int:
+        return PANEL * (self.step * self.bits // 8 + 2 * (self.scales is Scales.BY_GROUP))
+
+    def steps(self, depth: int) -> int:
+        return -(-depth // self.step)
+
+    def panel_bytes(self, depth: int) -> int:
+        return self.header_bytes + self.steps(depth) * self.step_bytes
+
+
+# For the kernels, by the number of a format.
+FORMAT_BITS = tuple(row.bits for row in Format)
+FORMAT_STEPS = tuple(row.step for row in Format)
+FORMAT_STEP_BYTES = tuple(row.step_bytes for row in Format)
+FORMAT_HEADER_BYTES = tuple(row.header_bytes for row in Format)

@@ -1,0 +1,98 @@
+"""The kinds of CPU: their vectors and dot products, and from those the tile and the form of the activations."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from atb_py.tiling.base.spec import DType
+from atb_py.tiling.formats import GROUP, PANEL, Format, Scales
+
+
+class Dot(IntEnum):
+    """What a register tile is made of, named after the activations that it takes."""
+
+    FLOAT32 = 0  # a multiply-add
+    BFLOAT16 = 1  # vdpbf16ps, bfdot
+    INT16 = 2  # vpmaddwd or smull, and an addition
+    INT16_FUSED = 3  # vpdpwssd
+    INT8 = 4  # vpdpbusd, sdot
+    INT8_MATRIX = 5  # smmla
+
+
+# The bytes of GROUP activations, by the number of a Dot. Integers come with a scale and a sum.
+DOT_GROUP_BYTES = (4 * GROUP, 2 * GROUP, 8 + 2 * GROUP, 8 + 2 * GROUP, 8 + GROUP, 8 + GROUP)
+
+_ON_BYTES = (Dot.INT8_MATRIX, Dot.INT8)  # the best first
+_ON_SHORTS = (Dot.INT16_FUSED, Dot.INT16)
+
+
+@dataclass(frozen=True)
+class Multiplier:
+    """How one launch multiplies."""
+
+    dot: Dot = Dot.FLOAT32
+    tile_rows: int = 1
+    plain: bool = False  # by the primitives' twins in plain C++
+
+    def row_bytes(self, depth: int) -> int:
+        """Of activations. An odd number of cache lines keeps rows out of one another's cache sets."""
+        return 64 * (-(-(-(-depth // GROUP) * DOT_GROUP_BYTES[self.dot]) // 64) | 1)
+
+
+@dataclass(frozen=True)
+class Processor:
+    name: str
+    library: str  # the build of the kernels that it runs
+    lanes: int  # fp32 values in a vector
+    registers: int
+    features: tuple[str, ...] = ()  # that it needs beyond those of its library
+    extra_dots: tuple[Dot, ...] = ()
+    shuffles_bytes: bool = True  # as unpacking BFLOAT12 must
+    plain: bool = False
+
+    @property
+    def dots(self) -> tuple[Dot, ...]:
+        return Dot.FLOAT32, Dot.INT16, *self.extra_dots
+
+    @property
+    def tile_rows(self) -> int:
+        """Three quarters of the registers hold sums."""
+        vectors = min(PANEL // self.lanes, self.registers // 8)
+        return self.registers * 3 // 4 // vectors
+
+    def weight_format(self, dtype: DType, *, int8: bool = False, fast: bool = False, compress: bool = False) -> Format:
+        """Activations in int8 spend the accuracy that scales for each group of the weight win back."""
+        if int8:
+            return Format.INT8_GROUPED if fast and Dot.INT8 in self.dots else Format.INT8
+        if compress and dtype == DType.BFLOAT16 and self.shuffles_bytes:
+            return Format.BFLOAT12
+        return Format.holding(dtype)
+
+    def multiplier(self, x: DType, weights: Format, *, fast: bool = False) -> Multiplier:
+        """`fast` allows rounding x to bf16. Never a matter of the rows, so that a row's bits are not either."""
+        wanted: tuple[Dot, ...] = (Dot.FLOAT32,)
+        if weights.dtype == DType.BFLOAT16 and (fast or x == DType.BFLOAT16):
+            wanted = (Dot.BFLOAT16, Dot.FLOAT32)
+        elif weights.dtype == DType.INT8:
+            wanted = (_ON_BYTES if x == DType.INT8 or weights.scales is Scales.BY_GROUP else ()) + _ON_SHORTS
+        return Multiplier(next(dot for dot in wanted if dot in self.dots), self.tile_rows, self.plain)
+
+
+_VNNI = (Dot.INT16_FUSED, Dot.INT8)
+
+# Of those that a machine can run, it takes the last. AMX would follow avx512-bf16, with Dots of its own.
+PROCESSORS = (
+    Processor("baseline", "baseline", 4, 16, shuffles_bytes=False),
+    Processor("avx2", "avx2", 8, 16),
+    Processor("avx2-vnni", "avx2", 8, 16, ("avxvnni",), _VNNI),
+    Processor("avx512", "avx512", 16, 32),
+    Processor("avx512-vnni", "avx512", 16, 32, ("avx512vnni",), _VNNI),
+    Processor("avx512-bf16", "avx512", 16, 32, ("avx512vnni", "avx512bf16"), (*_VNNI, Dot.BFLOAT16)),
+    Processor("neon", "neon", 4, 32),
+    Processor("neon-dotprod", "neon", 4, 32, ("dotprod",), (Dot.INT8,)),
+    Processor("neon-i8mm", "neon", 4, 32, ("dotprod", "i8mm", "bf16"), (Dot.INT8, Dot.INT8_MATRIX, Dot.BFLOAT16)),
+)
+
+
+def plain_processor(library: str) -> Processor:
+    """The arithmetic of avx512-bf16 on any machine, slowly. Every library has it."""
+    return Processor("plain", library, 16, 32, (), (*_VNNI, Dot.BFLOAT16), plain=True)
