@@ -19,7 +19,7 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install --quiet --no-deps "pythran>=0.19,<0.20"
 	touch $@
 
-$(VENV)/.built: $(VENV)/.installed CMakeLists.txt $(CXX_SOURCES) $(shell find tiling -name '*.py')
+$(VENV)/.built: $(VENV)/.installed CMakeLists.txt $(wildcard cmake/*.*) $(CXX_SOURCES) $(shell find tiling -name '*.py')
 	$(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=build/cmake --editable .
 	touch $@
 

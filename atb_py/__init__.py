@@ -1,10 +1,11 @@
-"""Fused inference graphs from ATB-style operations. The names here are public; the submodules are not."""
+"""Fused inference graphs from ATB-style operations. The names here are public; of the submodules, only `extend` is."""
 
 # `x as x` is how type checkers are told of an export. Sorting would give each such name a line of its own.
 # ruff: noqa: I001
 
 from inspect import ismodule as _ismodule
 
+from atb_py import extend as extend
 from atb_py.calls.publishing import publish_all as _publish_all
 from atb_py.compat import enums as _enums, pickles as _pickles
 from atb_py.compat.builder import Builder as Builder, Node as Node
@@ -96,6 +97,7 @@ from atb_py.tiling.base.spec import TensorSpec as TensorSpec
 _publish_all(globals())
 
 __all__ = [name for name, value in globals().items() if not name.startswith("_") and not _ismodule(value)]
+__all__.append("extend")
 __all__.sort(key=lambda name: (not name.isupper(), name))
 
 # As in torch_atb, ACL_BF16 and its like need no class before them.

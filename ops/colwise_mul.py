@@ -4,13 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from atb_py.kernels.lowering import Lowering
-from atb_py.ops.base import checks as check
-from atb_py.ops.base.call import Call, unit_call
-from atb_py.ops.base.op import Op
-from atb_py.ops.base.param import Binding, Param
-from atb_py.tiling.base.spec import DType, TensorSpec
-from atb_py.tiling.base.view import View
+from atb_py.extend.op import Binding, Call, Lowering, Op, Param, View, checks, unit_call
+from atb_py.extend.tiling import DType, TensorSpec
 from atb_py.tiling.colwise_mul import ColwiseMulTiling
 
 
@@ -27,9 +22,9 @@ class ColwiseMul(Op):
     kernel = ColwiseMulTiling
 
     def infer(self, mat: TensorSpec, vec: TensorSpec) -> list[TensorSpec]:
-        check.dtypes([DType.COMPLEX64], mat=mat, vec=vec)
-        check.shape("mat", mat, "rows", "columns")
-        check.shape("vec", vec, mat.shape[0])
+        checks.dtypes([DType.COMPLEX64], mat=mat, vec=vec)
+        checks.shape("mat", mat, "rows", "columns")
+        checks.shape("vec", vec, mat.shape[0])
         return [mat]
 
     def reference(self, mat: Tensor, vec: Tensor) -> list[Tensor]:

@@ -7,15 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atb_py.errors import AtbError, expect
-from atb_py.kernels.lowering import Lowering
-from atb_py.ops.base import checks as check
-from atb_py.ops.base.call import Call, Operator, Outputs, unit_call
-from atb_py.ops.base.heads import rotate, statistics
-from atb_py.ops.base.op import Op, wide
-from atb_py.ops.base.param import Binding, Choice, Param
-from atb_py.tiling.base.heads import HeadNorm, NormKind
-from atb_py.tiling.base.spec import DType, TensorSpec
+from atb_py.extend.op import (
+    AtbError,
+    Binding,
+    Call,
+    Choice,
+    Lowering,
+    Op,
+    Operator,
+    Outputs,
+    Param,
+    checks,
+    expect,
+    rotate,
+    statistics,
+    unit_call,
+    wide,
+)
+from atb_py.extend.tiling import DType, HeadNorm, NormKind, TensorSpec
 from atb_py.tiling.norm_rope_concat import NormRopeConcatTiling
 
 
@@ -81,8 +90,8 @@ class NormRopeConcat(Op):
         return 2 + self.with_value + 8 * self.is_training
 
     def infer(self, *specs: TensorSpec | None) -> list[TensorSpec]:
-        check.floats(**dict(zip(self.inputs, specs, strict=True)))
-        check.epsilon("eps", self.eps)
+        checks.floats(**dict(zip(self.inputs, specs, strict=True)))
+        checks.epsilon("eps", self.eps)
         outputs = self._infer_streams(specs[:6])
         self._check_tables(outputs, *specs[-2:])
         for i, (name, place) in enumerate(_NORMED.items()):
@@ -91,33 +100,33 @@ class NormRopeConcat(Op):
 
     def _infer_streams(self, specs: Sequence[TensorSpec | None]) -> list[TensorSpec]:
         expect(specs[2] or not self.with_value, "value", "a tensor", None)
-        check.together(encoder_key=specs[4], **({"encoder_value": specs[5]} if self.with_value else {}))
+        checks.together(encoder_key=specs[4], **({"encoder_value": specs[5]} if self.with_value else {}))
         for name, spec in zip(_STREAMS, specs, strict=True):
-            check.shape(name, spec, "batch", "length", "heads", "width")
+            checks.shape(name, spec, "batch", "length", "heads", "width")
         query, key = specs[:2]
         assert query
         assert key
-        check.dtypes([query.dtype], **dict(zip(_STREAMS, specs, strict=True)))
+        checks.dtypes([query.dtype], **dict(zip(_STREAMS, specs, strict=True)))
         batch, _, _, width = query.shape
-        check.shape("key", key, batch, "length", "heads", width)
-        check.shape("value", specs[2], *key.shape[:3], "width")
+        checks.shape("key", key, batch, "length", "heads", width)
+        checks.shape("value", specs[2], *key.shape[:3], "width")
         outputs = []
         for name, main, encoder in zip(_STREAMS[3:], specs[:3], specs[3:], strict=True):
             if main:
                 length = specs[4].shape[1] if name == "encoder_value" and specs[4] else "length"
-                check.shape(name, encoder, batch, length, *main.shape[2:])
+                checks.shape(name, encoder, batch, length, *main.shape[2:])
                 total = main.shape[1] + (encoder.shape[1] if encoder else 0)
                 outputs.append(TensorSpec((batch, main.shape[2], total, main.shape[3]), query.dtype))
         return outputs
 
     def _check_tables(self, outputs: list[TensorSpec], sin: TensorSpec | None, cos: TensorSpec | None) -> None:
-        check.together(rope_sin=sin, rope_cos=cos)
+        checks.together(rope_sin=sin, rope_cos=cos)
         if not self.rope_type:
             return
         if not sin:
             raise AtbError(f"rope_sin: expected a tensor, as rope_type is {self.rope_type.name}, got None")
-        check.shape("rope_sin", sin, "positions", "width")
-        check.shape("rope_cos", cos, *sin.shape)
+        checks.shape("rope_sin", sin, "positions", "width")
+        checks.shape("rope_cos", cos, *sin.shape)
         head = outputs[0].shape[3]
         expect(0 < sin.shape[1] <= head and sin.shape[1] % 2 == 0, "rope_sin", f"an even width up to {head}", sin)
 
@@ -132,7 +141,7 @@ class NormRopeConcat(Op):
             for part, given, wanted in zip(("weight", "bias"), (weight, bias), _affine(kind), strict=True):
                 if wanted:
                     expect(given, f"norm_{name}_{part}", f"a tensor, as the norm is {kind.name}", None)
-                    check.parameter(f"norm_{name}_{part}", given, heads * width if across else width)
+                    checks.parameter(f"norm_{name}_{part}", given, heads * width if across else width)
             if self._norm(place).kind == NormKind.LAYER:
                 spec = TensorSpec((batch, length, 1 if across else heads, 1), DType.FLOAT32)
         return [spec, spec] if self.is_training else []

@@ -5,13 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from atb_py.kernels.lowering import Lowering
-from atb_py.ops.base import checks as check
-from atb_py.ops.base.call import Call, unit_call
-from atb_py.ops.base.op import Op
-from atb_py.ops.base.param import Binding, Param
-from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.view import View
+from atb_py.extend.op import Binding, Call, Lowering, Op, Param, View, checks, unit_call
+from atb_py.extend.tiling import TensorSpec
 from atb_py.tiling.pad import PadTiling
 
 
@@ -35,10 +30,10 @@ class Pad(Op):
         padding_offset: TensorSpec | None,
         input_ids: TensorSpec | None,
     ) -> list[TensorSpec]:
-        check.shape("tmp_out", x, "tokens", "hidden")
-        batch = check.column("seq_len", seq_len)
-        check.shape("padding_offset", padding_offset, 1, x.shape[0])
-        check.shape("input_ids", input_ids, batch, "length")
+        checks.shape("tmp_out", x, "tokens", "hidden")
+        batch = checks.column("seq_len", seq_len)
+        checks.shape("padding_offset", padding_offset, 1, x.shape[0])
+        checks.shape("input_ids", input_ids, batch, "length")
         return [TensorSpec((batch, x.shape[1]), x.dtype)]
 
     def reference(self, x: Tensor, seq_len: Tensor, *_: object) -> list[Tensor]:

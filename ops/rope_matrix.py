@@ -4,14 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from atb_py.errors import expect
-from atb_py.kernels.lowering import Lowering
-from atb_py.ops.base import checks as check
-from atb_py.ops.base.call import Call, unit_call
-from atb_py.ops.base.op import Op, wide
-from atb_py.ops.base.param import Binding, Param
-from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.view import View
+from atb_py.extend.op import Binding, Call, Lowering, Op, Param, View, checks, expect, unit_call, wide
+from atb_py.extend.tiling import TensorSpec
 from atb_py.tiling.rope_matrix import RopeMatrixTiling
 
 
@@ -28,14 +22,14 @@ class RopeMatrix(Op):
     kernel = RopeMatrixTiling
 
     def infer(self, x: TensorSpec, y: TensorSpec, sin: TensorSpec, cos: TensorSpec) -> list[TensorSpec]:
-        check.floats(x=x, y=y, sin=sin, cos=cos)
+        checks.floats(x=x, y=y, sin=sin, cos=cos)
         expect(2 <= x.rank <= 4, "x", "shape [batch, heads, positions, width], or its last 2 or 3 axes", x)
         width = x.shape[-1]
         expect(width % 2 == 0, "x", "an even width", x)
-        check.shape("y", y, width, width)
+        checks.shape("y", y, width, width)
         for name, table in (("sin", sin), ("cos", cos)):
             expect(table.shape[-1:] == (width,), name, f"width {width}", table)
-            check.broadcasts(name, table, (1,) * (4 - x.rank) + x.shape)
+            checks.broadcasts(name, table, (1,) * (4 - x.rank) + x.shape)
         return [x]
 
     def reference(self, x: Tensor, y: Tensor, sin: Tensor, cos: Tensor) -> list[Tensor]:

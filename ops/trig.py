@@ -5,13 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from atb_py.kernels.lowering import Lowering
-from atb_py.ops.base import checks as check
-from atb_py.ops.base.call import Call, Operator, Outputs, unit_call
-from atb_py.ops.base.op import Op, wide
-from atb_py.ops.base.param import Binding, Param
-from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.view import View
+from atb_py.extend.op import Binding, Call, Lowering, Op, Operator, Outputs, Param, View, checks, unit_call, wide
+from atb_py.extend.tiling import TensorSpec
 from atb_py.tiling.trig import TrigTiling
 
 
@@ -34,7 +29,7 @@ class Trig(Op):
         return 2 + self.with_tan
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
-        check.floats(x=x)
+        checks.floats(x=x)
         return [x] * self.output_count
 
     def reference(self, x: Tensor) -> list[Tensor]:

@@ -3,7 +3,10 @@
 `python tests/test_public_names.py` prints the present lines.
 """
 
+import ast
+import importlib
 import inspect
+import pkgutil
 from enum import Enum
 from pathlib import Path
 
@@ -45,12 +48,32 @@ def command_lines(name, command):
         yield from command_lines(f"{name} {key}", inner)
 
 
+def extend_lines():
+    for module in pkgutil.iter_modules(atb.extend.__path__):
+        prefix = f"extend.{module.name}"
+        if module.name == "triton":  # which cannot be imported here
+            *_, exports = ast.parse(Path(atb.extend.__file__).with_name("triton.py").read_text()).body
+            yield from (f"{prefix}.{name}" for name in ast.literal_eval(exports.value))
+        else:
+            found = importlib.import_module(f"atb_py.{prefix}")
+            yield from (line for name in found.__all__ for line in part_lines(f"{prefix}.{name}", getattr(found, name)))
+
+
+def part_lines(name, value):
+    """Of a class, the name alone: most members are private, and the manual lists the others."""
+    yield name + (signature(value) if inspect.isfunction(value) else "")
+    for key, inner in vars(value).items() if inspect.ismodule(value) else ():
+        if inspect.isfunction(inner) and inner.__module__ == value.__name__ and not key.startswith("_"):
+            yield f"{name}.{key}{signature(inner)}"
+
+
 def public_names():
     for name in atb.__all__:
         if not isinstance(value := getattr(atb, name), Enum):
             yield from lines_of(name, value)
     yield from lines_of("graph(...)", FunctionGraph)
     yield from lines_of("explain(...)", Explanation)
+    yield from extend_lines()
     yield from command_lines("atb", typer.main.get_command(app))
 
 

@@ -3,11 +3,16 @@
 from dataclasses import dataclass
 from typing import Annotated, Self
 
-from atb_py.tiling.accelerator import alignment, head_tile, rotation_variant
-from atb_py.tiling.base.heads import HeadNorm
-from atb_py.tiling.base.platform import Platform
-from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import RangeTiling, Scratch
+from atb_py.extend.tiling import (
+    HeadNorm,
+    Platform,
+    RangeTiling,
+    Scratch,
+    TensorSpec,
+    alignment,
+    head_tile,
+    rotation_variant,
+)
 
 
 @dataclass(frozen=True, kw_only=True)

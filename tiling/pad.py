@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.accelerator import alignment, tile_shape
-from atb_py.tiling.base.platform import Platform, ceil_div
-from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import Indices, RangeTiling
+from atb_py.extend.tiling import Indices, Platform, RangeTiling, TensorSpec, alignment, ceil_div, tile_shape
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,12 +3,21 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.accelerator import alignment
-from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, power_of_two, round_up
-from atb_py.tiling.base.spec import DType, TensorSpec
-from atb_py.tiling.base.struct import RangeTiling, Scratch
-from atb_py.tiling.formats import PANEL, Format
-from atb_py.tiling.processors import Multiplier
+from atb_py.extend.tiling import (
+    PANEL,
+    DType,
+    Format,
+    Multiplier,
+    Platform,
+    RangeTiling,
+    Scratch,
+    TensorSpec,
+    alignment,
+    ceil_div,
+    even_pieces,
+    power_of_two,
+    round_up,
+)
 
 _WINDOW_BYTES = 192  # the kernel's Window, with the widest vectors
 

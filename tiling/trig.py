@@ -3,10 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.accelerator import capacity
-from atb_py.tiling.base.platform import Platform, ceil_div
-from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import RangeTiling, Scratch
+from atb_py.extend.tiling import Platform, RangeTiling, Scratch, TensorSpec, capacity, ceil_div
 
 _TILE = 2048
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from atb_py import extensions
 from atb_py.check import cases
 from atb_py.graphs.operation import Operation
 from atb_py.ops.base.param import Param
@@ -96,7 +97,14 @@ def group(*dtypes: torch.dtype) -> Callable[[Make], Group]:
 
 
 def groups() -> list[Group]:
+    """The library's, and then those of extensions."""
     modules = [
         importlib.import_module(f"{cases.__name__}.{found.name}") for found in pkgutil.iter_modules(cases.__path__)
     ]
-    return [value for module in modules for value in vars(module).values() if isinstance(value, Group)]
+    own = [value for module in modules for value in vars(module).values() if isinstance(value, Group)]
+    return own + [
+        value._replace(name=f"{extension.package}.{value.name}")
+        for extension in extensions.installed()
+        for value in extension.members("cases")
+        if isinstance(value, Group)
+    ]

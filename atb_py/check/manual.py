@@ -26,6 +26,8 @@ stands at the last key. A `window` of W lets a query see W keys, up to its own."
 
 
 def markdown(entries: Sequence[Entry]) -> str:
+    """Of the library's own operations, so that the page is the same whatever else is installed."""
+    entries = [entry for entry in entries if entry.param.__module__ == "atb_py"]
     rows = ([f"[{entry.name}](#{entry.name.lower()})", *map(entry.ways, DEVICES)] for entry in entries)
     parts = [_INTRODUCTION, "\n".join(f"- **{way}**: {meaning}." for way, meaning in WAYS.items()), CAVEAT]
     parts.append(_table(["Operation", *DEVICES], rows))

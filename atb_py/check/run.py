@@ -11,6 +11,7 @@ import atb_py as atb
 from atb_py.check.case import LAYOUTS, Group, Tensors
 from atb_py.check.compare import error, worst_error
 from atb_py.check.interpreter import in_float64
+from atb_py.kernels.devices import find_device
 
 
 class Outcome(NamedTuple):
@@ -28,6 +29,12 @@ def run_group(group: Group, device: torch.device, *, turn: int | None = None) ->
             if turn is None or (turn + i + i // len(group.dtypes)) % len(settings) == place:
                 name = f"{case.name} ({str(dtype).removeprefix('torch.')}, {layout})"
                 yield _outcome(name, partial(worst_error, case))
+
+
+def failures(group: Group, device: str | torch.device = "cpu") -> list[str]:
+    """Runs a group's cases in every dtype and layout, and describes those that miss their float64 references."""
+    outcomes = run_group(group, find_device(device))
+    return [f"{outcome.case}: {outcome.problem}" for outcome in outcomes if outcome.problem]
 
 
 def run_replay(device: torch.device) -> Iterator[Outcome]:

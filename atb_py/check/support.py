@@ -8,6 +8,7 @@ from enum import IntEnum
 import torch
 
 import atb_py
+from atb_py import extensions
 from atb_py.check.case import Case, Tensors, groups
 from atb_py.compat.refused import RefusedParam
 from atb_py.graphs.ir.signature import spec_of
@@ -40,7 +41,7 @@ class Mode:
     ops: tuple[type[Op], ...]  # without the views and the constants
 
     def way(self, device: str) -> str:
-        has_kernel = backend_for(_CPU).has_kernel if device == "cpu" else triton.NAMES.__contains__
+        has_kernel = backend_for(_CPU).has_kernel if device == "cpu" else triton.modules().__contains__
         if not all(op.kernel and has_kernel(op.kernel.kernel) for op in self.ops):
             return "torch"
         return "kernel" if len(self.ops) == 1 else "composed"
@@ -64,9 +65,11 @@ class Entry:
 
 
 def catalogue() -> list[Entry]:
-    """An entry for each Param that the package exports."""
+    """An entry for each Param that the package or an extension exports."""
     exported = [getattr(atb_py, name) for name in atb_py.__all__]
-    params = [value for value in exported if isinstance(value, type) and issubclass(value, Param)]
+    exported += [value for extension in extensions.installed() for value in extension.members()]
+    classes = dict.fromkeys(value for value in exported if isinstance(value, type))
+    params = [kind for kind in classes if issubclass(kind, Param) and kind is not Param]
     modes: dict[type[Param], dict[tuple[object, ...], Mode]] = defaultdict(dict)
     for case in (*_listed_cases(), *_collective_cases(params)):
         if case.param is not None:
@@ -103,9 +106,8 @@ def _trace(param: Param, tensors: Sequence[torch.Tensor | None]) -> Mode:
 
 def _settings(fields: Fields, prefix: str = "") -> Iterator[str]:
     """The enums and flags that differ from their defaults."""
-    defaults = type(fields)()
     for name, value in fields:
         if isinstance(value, Fields):
             yield from _settings(value, f"{prefix}{name}.")
-        elif isinstance(value, IntEnum | bool) and value != getattr(defaults, name):
+        elif isinstance(value, IntEnum | bool) and value != type(fields).model_fields[name].default:
             yield f"{prefix}{name}={getattr(value, 'name', value)}"

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from atb_py.cli import bench, check, explain, generate, ops, serve
+from atb_py.cli import bench, check, explain, generate, new_op, ops, serve
 from atb_py.errors import AtbError, printable
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app.command()(explain.explain)
 app.command()(ops.ops)
 app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})(serve.serve)
 app.command()(check.check)
+app.command()(new_op.new_op)
 app.add_typer(bench.app, name="bench")
 
 

@@ -1,7 +1,9 @@
 """Second stage: the rewrites of a graph before it is lowered, in order. Each has its own file."""
 
 from dataclasses import dataclass
+from functools import cache
 
+from atb_py import extensions
 from atb_py.graphs.ir.graph import Graph
 from atb_py.graphs.passes import (
     elementwise_chain,
@@ -56,13 +58,20 @@ _FUSIONS = (
 )
 
 
+@cache
+def _extension_rules() -> list[Rule]:
+    """They go first, to see the graph as it was written."""
+    members = (member for extension in extensions.installed() for member in extension.members("fusion"))
+    return [member for member in members if isinstance(member, Rule)]
+
+
 def optimize(graph: Graph, target: Target, options: Options) -> Report:
     report = Report(len(graph.dag))
     rules: list[Rule] = []
     fold_constants(graph)
     if options.fuse:
         remove_repeated(graph)
-        rules += _FUSIONS
+        rules += [*_extension_rules(), *_FUSIONS]
     if target.backend.own_products:
         rules.insert(0, pack_weights.embedding(target.backend, options.weights))
         rules += [fast_attention.fast_attention] * options.weights.fast

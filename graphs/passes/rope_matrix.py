@@ -1,13 +1,7 @@
 """x * cos + (x @ y) * sin becomes RopeMatrix."""
 
-from atb_py.graphs.ir.graph import Node
-from atb_py.graphs.passes.matching import either_way, made_by
-from atb_py.graphs.passes.rewriting import Rewrite, rule
-from atb_py.ops.elementwise.elementwise import Elementwise, plain
-from atb_py.ops.linear.linear import Linear
-from atb_py.ops.movement.transpose import Transpose
+from atb_py.extend.fusion import Elementwise, Linear, Node, Opcode, Rewrite, Transpose, either_way, made_by, plain, rule
 from atb_py.ops.rope_matrix import RopeMatrix
-from atb_py.tiling.elementwise.elementwise import Opcode
 
 
 @rule("rope matrix", Elementwise)

@@ -1,10 +1,7 @@
 """The sin and cos of one value, and its tan if that is taken too, become Trig."""
 
-from atb_py.graphs.ir.graph import Node
-from atb_py.graphs.passes.rewriting import Rewrite, rule
-from atb_py.ops.elementwise.elementwise import Elementwise, plain
+from atb_py.extend.fusion import Elementwise, Node, Opcode, Rewrite, plain, rule
 from atb_py.ops.trig import Trig
-from atb_py.tiling.elementwise.elementwise import Opcode
 
 
 @rule("trig", Elementwise)

@@ -15,7 +15,7 @@ from atb_py.kernels.backend import Backend
 from atb_py.kernels.lowering import Lowering
 from atb_py.kernels.packing import Packing, Wishes
 from atb_py.kernels.schedule import HostTask, Schedule
-from atb_py.kernels.triton import MODULES, NAMES
+from atb_py.kernels.triton import modules
 from atb_py.kernels.triton.common.kernel import Kernel
 from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import DType, Shape, TensorSpec
@@ -33,7 +33,7 @@ class AcceleratorBackend(Backend):
         self.device = device
         self.vendor, self._platform = vendor, vendor.platform(device)
         self.collectives = vendor.collectives
-        self._names = NAMES if importlib.util.find_spec("triton") else frozenset[str]()
+        self._names = frozenset(modules()) if importlib.util.find_spec("triton") else frozenset[str]()
         if not self._names:
             message = f"atb-py: Triton is missing, so ops on {device} run their slow torch references"
             warnings.warn(f"{message}; {vendor.triton_advice}", stacklevel=2)
@@ -93,5 +93,5 @@ class AcceleratorBackend(Backend):
 
 @cache
 def kernel_named(name: str) -> Kernel:
-    kernel: Kernel = importlib.import_module(MODULES[name]).KERNEL
+    kernel: Kernel = importlib.import_module(modules()[name]).KERNEL
     return kernel

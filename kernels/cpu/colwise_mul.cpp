@@ -1,6 +1,8 @@
 // out[i, j] = vec[i] * mat[i, j], in complex64.
 #include "tiling/colwise_mul.h"
 
+#include "extend.h"
+
 namespace atb {
 namespace {
 

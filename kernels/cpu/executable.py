@@ -7,9 +7,10 @@ import torch
 
 from atb_py.errors import AtbError
 from atb_py.kernels.cpu import _native
+from atb_py.kernels.cpu.isa import Kernels
 from atb_py.kernels.cpu.memory import Arena, thread
 from atb_py.kernels.schedule import ALIGNMENT, Schedule, Step, run_on_host
-from atb_py.tiling.base.struct import Tiling
+from atb_py.tiling.base.struct import Tiling, fingerprint
 
 _ABSOLUTE = -1
 
@@ -17,10 +18,10 @@ _Launch = tuple[Step, bool]  # and whether to run only its check
 
 
 class CpuExecutable:
-    def __init__(self, schedule: Schedule, kernels: dict[str, object]) -> None:
+    def __init__(self, schedule: Schedule, kernels: Kernels) -> None:
         self._schedule = schedule
         tilings = {i: task for i, task in enumerate(schedule.tasks) if isinstance(task, Tiling)}
-        tasks = [(kernels[tiling.kernel], tiling.to_bytes()) for tiling in tilings.values()]
+        tasks = [(_entry(kernels, tiling), tiling.to_bytes()) for tiling in tilings.values()]
         number = {task: i for i, task in enumerate(tilings)}
         addresses = _native_addresses(schedule)
 
@@ -57,6 +58,14 @@ class CpuExecutable:
                 launch, argument, position, value, expected, limit = fault
                 place = f"{launches[launch][0].label}: {argument}"
                 raise AtbError(f"{place}: expected {expected.format(limit)}, got {value} at index {position}")
+
+
+def _entry(kernels: Kernels, tiling: Tiling) -> object:
+    entry, compiled_for = kernels[tiling.kernel]
+    if compiled_for != fingerprint(type(tiling)):
+        module = type(tiling).__module__
+        raise AtbError(f"the kernel {tiling.kernel} was compiled for other fields than {module} has: build it again")
+    return entry
 
 
 def in_order(schedule: Schedule) -> list[_Launch]:

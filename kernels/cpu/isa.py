@@ -1,11 +1,16 @@
 """Finds the processors that this CPU can act as, and loads the kernels compiled for it."""
 
 import os
+from functools import partial
 from pathlib import Path
 
-from atb_py.errors import expect
+from atb_py.errors import AtbError, expect
+from atb_py.extensions import Extension, with_their_kernels
 from atb_py.kernels.cpu import _native
 from atb_py.tiling.processors import PROCESSORS, Processor, plain_processor
+
+# By name: each kernel's entry, and the fingerprint of the tiling that it was compiled for.
+Kernels = dict[str, tuple[object, int]]
 
 
 def _library(isa: str) -> Path:
@@ -29,5 +34,21 @@ def candidates() -> list[Processor]:
     return [choices[name]]
 
 
-def load_kernels(isa: str) -> dict[str, object]:
-    return _native.load_kernels(str(_library(isa)))
+def load_kernels(isa: str) -> Kernels:
+    return with_their_kernels(_load(_library(isa)), partial(_extension_kernels, isa))
+
+
+def _extension_kernels(isa: str, extension: Extension) -> Kernels:
+    built = {path.name: path for folder in extension.folders() for path in folder.glob(_library("*").name)}
+    if not built:
+        return {}
+    wanted = _library(isa).name
+    expect(wanted in built, "its kernels", wanted, f"only {', '.join(sorted(built))}")
+    return _load(built[wanted])
+
+
+def _load(path: Path) -> Kernels:
+    try:
+        return _native.load_kernels(str(path))
+    except RuntimeError as error:
+        raise AtbError(str(error)) from None

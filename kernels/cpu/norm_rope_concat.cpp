@@ -1,8 +1,7 @@
 // Norms, joins, rotates and transposes Q, K and V, reading and writing each value once.
 #include "tiling/norm_rope_concat.h"
 
-#include "common/norms.h"
-#include "common/rotary.h"
+#include "extend.h"
 
 namespace atb {
 namespace {

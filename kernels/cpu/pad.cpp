@@ -1,7 +1,7 @@
 // out[b] = the last row of sequence b, or zeros if it has none.
 #include "tiling/pad.h"
 
-#include "common/checks.h"
+#include "extend.h"
 
 namespace atb {
 namespace {

@@ -1,7 +1,7 @@
 // out = x * cos + (x @ y) * sin. A y that is a signed permutation runs as a shuffle.
 #include "tiling/rope_matrix.h"
 
-#include "matmul/matmul.h"
+#include "extend.h"
 
 namespace atb {
 namespace {

@@ -1,7 +1,7 @@
 // sin, cos and tan from one reduction of the angle.
 #include "tiling/trig.h"
 
-#include "common/functions.h"
+#include "extend.h"
 
 namespace atb {
 namespace {

@@ -5,13 +5,31 @@ Ascend reads a whole tile unless the mask is made of `offsets < n` and `offsets 
 has another form: an index that comes from data is clamped, or else it shortens `n`.
 """
 
+from functools import cache
 from pathlib import Path
 
-_HERE = Path(__file__).parent
-# The path of a kernel's module here is that of its tiling. Importing one would need Triton.
-MODULES = {
-    path.stem: ".".join([__name__, *path.relative_to(_HERE).with_suffix("").parts])
-    for path in _HERE.rglob("*.py")
-    if "\nKERNEL = " in path.read_text("utf-8")
-}
-NAMES = frozenset(MODULES)
+from atb_py.extensions import Extension, with_their_kernels
+
+
+def _modules_in(folder: Path, package: str) -> dict[str, str]:
+    """The path of a kernel's module here is that of its tiling. Importing one would need Triton."""
+    return {
+        path.stem: ".".join([package, *path.relative_to(folder).with_suffix("").parts])
+        for path in folder.rglob("*.py")
+        if "\nKERNEL = " in path.read_text("utf-8")
+    }
+
+
+def _extension_modules(extension: Extension) -> dict[str, str]:
+    found = (_modules_in(folder / "triton", f"{extension.package}.triton") for folder in extension.folders())
+    return {name: module for modules in found for name, module in modules.items()}
+
+
+_OWN = _modules_in(Path(__file__).parent, __name__)
+NAMES = frozenset(_OWN)
+
+
+@cache
+def modules() -> dict[str, str]:
+    """The module of each kernel, those of extensions too."""
+    return with_their_kernels(_OWN, _extension_modules)

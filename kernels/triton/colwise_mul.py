@@ -2,9 +2,7 @@
 
 import triton
 import triton.language as tl
-from atb_py.kernels.triton.common.functions import turn
-from atb_py.kernels.triton.common.kernel import Kernel, offsets
-from atb_py.kernels.triton.common.tiles import at, blocks, column_span, read, row_span, size, write
+from atb_py.extend.triton import Kernel, at, blocks, column_span, offsets, read, row_span, size, turn, write
 from atb_py.tiling.colwise_mul import ColwiseMulTiling
 
 T = offsets(ColwiseMulTiling, "mat vec out")

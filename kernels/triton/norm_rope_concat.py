@@ -2,10 +2,20 @@
 
 import triton
 import triton.language as tl
-from atb_py.kernels.triton.common.functions import rotate
-from atb_py.kernels.triton.common.kernel import Kernel, offsets, whole_heads
-from atb_py.kernels.triton.common.tiles import at, column_span, read, real, row_span, size, write
-from atb_py.tiling.base.heads import HeadNorm
+from atb_py.extend.tiling import HeadNorm
+from atb_py.extend.triton import (
+    Kernel,
+    at,
+    column_span,
+    offsets,
+    read,
+    real,
+    rotate,
+    row_span,
+    size,
+    whole_heads,
+    write,
+)
 from atb_py.tiling.norm_rope_concat import NormRopeConcatTiling
 
 T = offsets(

@@ -2,8 +2,7 @@
 
 import triton
 import triton.language as tl
-from atb_py.kernels.triton.common.kernel import Kernel, offsets
-from atb_py.kernels.triton.common.tiles import at, blocks, copy_row, fetch, index, size, span
+from atb_py.extend.triton import Kernel, at, blocks, copy_row, fetch, index, offsets, size, span
 from atb_py.tiling.pad import PadTiling
 
 T = offsets(PadTiling, "x seq_len out")

@@ -2,8 +2,7 @@
 
 import triton
 import triton.language as tl
-from atb_py.kernels.triton.common.kernel import Kernel, offsets
-from atb_py.kernels.triton.common.tiles import at, blocks, column_span, fetch, read, row_span, size, write
+from atb_py.extend.triton import Kernel, at, blocks, column_span, fetch, offsets, read, row_span, size, write
 from atb_py.tiling.rope_matrix import RopeMatrixTiling
 
 T = offsets(RopeMatrixTiling, "x y sin cos out")

@@ -2,8 +2,7 @@
 
 import triton
 import triton.language as tl
-from atb_py.kernels.triton.common.kernel import Kernel, offsets
-from atb_py.kernels.triton.common.tiles import blocks, read, size, span, write
+from atb_py.extend.triton import Kernel, blocks, offsets, read, size, span, write
 from atb_py.tiling.trig import TrigTiling
 
 T = offsets(TrigTiling, "x sin cos tan")

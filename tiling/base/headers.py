@@ -8,17 +8,20 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
+from atb_py.errors import expect
 from atb_py.tiling import formats, processors
 from atb_py.tiling.base import spec
+from atb_py.tiling.base.heads import HeadNorm
 from atb_py.tiling.base.spec import DType, TensorSpec
-from atb_py.tiling.base.struct import WORD, Field, RangeTiling, Tiling, layout, words
+from atb_py.tiling.base.struct import WORD, Field, RangeTiling, Tiling, fingerprint, layout, words
 
 _SCALARS = {int: "int64_t", bool: "bool", float: "float", TensorSpec: "Layout"}
+_SHARED = (HeadNorm, formats.Format, processors.Multiplier)  # extend.h needs them, whether a tiling has them or not
 
 
-def tilings() -> Iterator[type[Tiling]]:
+def tilings(package: str = "atb_py.tiling") -> Iterator[type[Tiling]]:
     """The tiling struct of every kernel."""
-    for found in pkgutil.walk_packages([str(Path(__file__).parents[1])], "atb_py.tiling."):
+    for found in pkgutil.walk_packages(importlib.import_module(package).__path__, f"{package}."):
         for value in vars(importlib.import_module(found.name)).values():
             own = isinstance(value, type) and issubclass(value, Tiling) and value.__module__ == found.name
             if own and value not in (Tiling, RangeTiling):
@@ -54,6 +57,7 @@ def _arguments(tiling: type[Tiling]) -> str:
             members.append(f"const {_type(field)}{reference} {field.name} = tiling.{field.name};")
     head = [
         f'static constexpr const char* kName = "{tiling.kernel}";',
+        f"static constexpr uint32_t kFingerprint = {fingerprint(tiling)};",
         f"static_assert({pointer} <= kMaxOperands);",
         f"const {tiling.__name__}& tiling;",
         "void* const* pointers;",
@@ -96,10 +100,13 @@ def _struct_headers(kind: Any) -> dict[str, str]:
     return headers
 
 
-def main(folder: Path) -> None:
+def main(package: str, folder: Path) -> None:
     headers = {"spec": _header([], [_definition(DType), *_constants(spec, formats, processors)])}
-    for tiling in tilings():
-        headers |= _struct_headers(tiling)
+    for kind in (*_SHARED, *tilings(package)):
+        for name, text in _struct_headers(kind).items():
+            expect(
+                headers.setdefault(name, text) == text, kind.__name__, "types with names of their own", f"two {name}"
+            )
     folder.mkdir(parents=True, exist_ok=True)
     for name, text in headers.items():
         path = folder / f"{name}.h"

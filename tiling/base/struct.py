@@ -6,14 +6,16 @@ A scratch array is its offset, in bytes.
 """
 
 import struct
+import zlib
 from collections.abc import Callable, Container, Iterator
 from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
+from enum import IntEnum
 from functools import cache
 from itertools import zip_longest
 from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias, get_args, get_origin, get_type_hints
 
 from atb_py.tiling.base.platform import Platform, ceil_div, round_up
-from atb_py.tiling.base.spec import MAX_RANK, TensorSpec
+from atb_py.tiling.base.spec import MAX_RANK, DType, TensorSpec
 
 WORD = 8
 TENSOR_WORDS = 2 + 2 * MAX_RANK
@@ -150,6 +152,22 @@ def _layout(struct_type: Any) -> tuple[Field, ...]:
 
 
 layout: Callable[[Any], tuple[Field, ...]] = cache(_layout)
+
+
+def _described(kind: Any) -> object:
+    if kind is TensorSpec:
+        return MAX_RANK, _described(DType)
+    if is_dataclass(kind):
+        return [(field.name, _described(field.type), field.capacity, field.element) for field in layout(kind)]
+    return [(member.name, member.value) for member in kind] if issubclass(kind, IntEnum) else kind.__name__
+
+
+def _fingerprint(kind: Any) -> int:
+    """Changes with the name, the type or the place of any field, and with the numbers of any enum among them."""
+    return zlib.crc32(repr(_described(kind)).encode())
+
+
+fingerprint: Callable[[Any], int] = cache(_fingerprint)
 
 
 def words(kind: Any) -> int:

@@ -10,6 +10,8 @@ void register_kernel(KernelEntry& entry) {
   head = &entry;
 }
 
+extern "C" __attribute__((visibility("default"))) int atb_interface_version() { return kInterfaceVersion; }
+
 extern "C" __attribute__((visibility("default"))) const KernelEntry* atb_list_kernels() { return head; }
 
 }  // namespace atb

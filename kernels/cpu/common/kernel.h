@@ -60,7 +60,7 @@ class Registered {
     return Kernel{*static_cast<Tiling*>(call.tiling), call.pointers, call.scratch};
   }
 
-  KernelEntry entry_{Kernel::kName, sizeof(Tiling), nullptr, nullptr, nullptr, nullptr};
+  KernelEntry entry_{Kernel::kName, sizeof(Tiling), Kernel::kFingerprint, nullptr, nullptr, nullptr, nullptr};
 };
 
 }  // namespace atb

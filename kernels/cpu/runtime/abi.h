@@ -6,6 +6,10 @@
 
 namespace atb {
 
+// Extensions are compiled apart too. This goes up with any change to what a compiled kernel takes for granted: the
+// declarations here, how a tiling is serialized, or what `multiply` makes of a Multiplier.
+inline constexpr int kInterfaceVersion = 1;
+
 inline constexpr int kMaxOperands = 32;
 
 // Every tiling struct begins with these fields.
@@ -35,13 +39,18 @@ struct Invocation {
 struct KernelEntry {
   const char* name;
   size_t tiling_size;
+  uint32_t tiling_fingerprint;
   Fault (*check)(const Invocation&);  // may be null
   void (*run)(const Invocation&);
   void (*finish)(const Invocation&);  // may be null
   const KernelEntry* next;
 };
 
-// Each kernel library exports this one function, which returns the head of its list.
+// Each kernel library exports two functions. The first is the same in every version, and is asked first.
+using InterfaceVersion = int (*)();
+inline constexpr const char* kGetInterfaceVersion = "atb_interface_version";
+
+// The second returns the head of its list.
 using ListKernels = const KernelEntry* (*)();
 inline constexpr const char* kListKernels = "atb_list_kernels";
 

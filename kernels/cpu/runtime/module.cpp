@@ -34,14 +34,23 @@ std::vector<std::string> supported_isas() {
 #endif
 }
 
+void check_interface(void* library, const std::string& path) {
+  const auto version = reinterpret_cast<InterfaceVersion>(dlsym(library, kGetInterfaceVersion));
+  if (version && version() == kInterfaceVersion) return;
+  throw std::runtime_error(
+      path + " was built for " + (version ? "version " + std::to_string(version()) : "no version") +
+      " of the kernel interface, and this atb-py has version " + std::to_string(kInterfaceVersion));
+}
+
 // A library stays loaded for the life of the process, as plans point into it.
 nb::dict load_kernels(const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   if (!library) throw std::runtime_error(dlerror());
+  check_interface(library, path);
   nb::dict kernels;
   const auto list = reinterpret_cast<ListKernels>(dlsym(library, kListKernels));
   for (const KernelEntry* entry = list(); entry; entry = entry->next) {
-    kernels[entry->name] = nb::capsule(entry);
+    kernels[entry->name] = nb::make_tuple(nb::capsule(entry), entry->tiling_fingerprint);
   }
   return kernels;
 }
@@ -51,11 +60,7 @@ void construct(Executable* self, const std::vector<std::pair<nb::capsule, nb::by
                const std::vector<std::pair<int, int64_t>>& addresses, int threads) {
   std::vector<Task> own_tasks;
   for (const auto& [capsule, tiling] : tasks) {
-    const auto* kernel = static_cast<const KernelEntry*>(capsule.data());
-    if (tiling.size() != kernel->tiling_size) {
-      throw std::runtime_error(std::string(kernel->name) + " was compiled for another tiling: rebuild atb-py");
-    }
-    own_tasks.push_back({kernel, {tiling.c_str(), tiling.size()}});
+    own_tasks.push_back({static_cast<const KernelEntry*>(capsule.data()), {tiling.c_str(), tiling.size()}});
   }
   std::vector<Launch> own_launches;
   for (const auto& [task, operands, check_only] : launches) own_launches.push_back({task, operands, check_only});

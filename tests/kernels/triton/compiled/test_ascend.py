@@ -12,7 +12,8 @@ import pytest
 import triton
 import triton.language as tl
 
-from model_launches import WORKLOADS, calls, pointer_types
+from extending import new_op_installed
+from model_launches import BF16, WORKLOADS, calls, meta, pointer_types
 from simulated import ON_ASCEND
 
 pytestmark = pytest.mark.skipif(not ON_ASCEND, reason="needs triton-ascend")
@@ -67,6 +68,15 @@ def test_lowers(name, tmp_path):
         assert not unsafe_masks(linalg), call.function.__name__
         errors = errors_of_planning(linalg, tmp_path)
         assert not errors, f"{call.function.__name__}: {errors}"
+
+
+def test_the_kernel_of_new_op_lowers(monkeypatch, tmp_path):
+    with new_op_installed(monkeypatch, tmp_path, "my_gate"):
+        [call] = calls(lambda x, y: x * y.sigmoid(), [meta(BF16, 300, 4096)] * 2)
+        linalg = to_linalg(call.function, pointer_types(call), call.constants)
+    assert "@my_gate" in linalg
+    assert not unsafe_masks(linalg)
+    assert not errors_of_planning(linalg, tmp_path)
 
 
 def test_a_tile_that_overflows_is_caught(tmp_path):

@@ -6,7 +6,8 @@ from triton.backends.compiler import GPUTarget
 
 from atb_py.tiling.accelerator import H100
 
-from model_launches import WORKLOADS, calls, pointer_types
+from extending import new_op_installed
+from model_launches import BF16, WORKLOADS, calls, meta, pointer_types
 from simulated import ON_ASCEND
 
 pytestmark = pytest.mark.skipif(ON_ASCEND, reason="needs upstream Triton")
@@ -35,6 +36,12 @@ def test_rows_move_as_whole_vectors(name):
     for call in calls(*WORKLOADS[name]):
         if call.constants["ALIGN"] > 1:
             assert "st.global.v4" in compile_for_h100(call).asm["ptx"], call.function.__name__
+
+
+def test_the_kernel_of_new_op_compiles(monkeypatch, tmp_path):
+    with new_op_installed(monkeypatch, tmp_path, "my_gate"):
+        [call] = calls(lambda x, y: x * y.sigmoid(), [meta(BF16, 300, 4096)] * 2)
+        assert ".entry my_gate" in compile_for_h100(call).asm["ptx"]
 
 
 def test_the_cache_on_disk_knows_the_layout_of_the_tiling():
