@@ -47,13 +47,13 @@ _RUNS = (
 )
 
 
-def model_rows(model: str, peers: Path, only: str, rounds: int | None, wanted: Wanted) -> Iterator[Row]:
+def model_rows(model: str, precision: str, peers: Path, only: str, rounds: int | None, wanted: Wanted) -> Iterator[Row]:
     """Gives the floor alone where no peer is installed."""
     entrants = {run.name: _entrants(run, model, peers, wanted) for run in _RUNS}
     chosen = [run for run in _RUNS if _is_chosen(run, only, entrants)]
     for int8 in (False, True):
         if works := {run.name: run.work for run in chosen if run.int8 == int8}:
-            llm = LLM(model, quantize="int8" if int8 else None)
+            llm = LLM(model, quantize="int8" if int8 else None, precision=precision)
             yield from _rows(llm, int8, peers, works, {name: entrants[name] for name in works}, rounds)
             del llm  # before the next one loads
 

@@ -8,7 +8,7 @@ from typing import Annotated
 import torch
 import typer
 
-from atb_py.cli.loading import Model
+from atb_py.cli.loading import Model, Precision
 from atb_py.errors import expect
 from atb_py.kernels.devices import find_device
 
@@ -60,6 +60,7 @@ def ops(
 def model(
     model: Model = _MODEL,
     device: Device = "cpu",
+    precision: Precision = "fast",
     layers: Annotated[int, typer.Option(min=1, help="On cuda, the depth of the Llama-8B-shaped random model.")] = 32,
     peers: Annotated[Path, typer.Option(help="Where `make bench` has put the peers.")] = Path(".peers"),
     only: Only = "",
@@ -75,9 +76,10 @@ def model(
     from atb_py.bench.selection import wanted_settings
 
     if (found := _device(device)).type == "cpu":
-        rows = model_rows(model, peers, only, rounds, wanted_settings(against, settings))
+        rows = model_rows(model, precision, peers, only, rounds, wanted_settings(against, settings))
     else:
         expect(model == _MODEL, "model", "none on cuda, where the weights are random", model)
+        expect(precision == "fast", "--precision", "none on cuda", repr(precision))
         rows = decode_rows(found, {**LLAMA_8B, "num_hidden_layers": layers}, only, rounds or 5)
     report(rows, found, as_json=as_json)
 

@@ -168,6 +168,15 @@ def test_the_row_against_transformers_runs_only_on_request(only, installed, coun
     assert sum(model._is_chosen(run, only, entrants) for run in model._RUNS) == count
 
 
+@pytest.mark.parametrize(("flags", "precision"), [([], "fast"), (["--precision", "exact"], "exact")])
+def test_each_model_is_loaded_at_the_precision(monkeypatch, tmp_path, flags, precision):
+    loaded = []
+    monkeypatch.setattr(model, "LLM", lambda _, **options: loaded.append(options))
+    monkeypatch.setattr(model, "_rows", lambda *_: ())
+    CliRunner().invoke(app, ["bench", "model", str(tmp_path), *flags])
+    assert loaded == [{"quantize": quantize, "precision": precision} for quantize in (None, "int8")]
+
+
 def test_settings_come_only_from_a_model_run(tmp_path):
     (path := tmp_path / "other.json").write_text('{"rows": [{"name": "Pad"}]}')
     with pytest.raises(atb.AtbError, match="expected the output of `atb bench model --json`"):
