@@ -14,6 +14,8 @@ from atb_py.extend.tiling import (
     rotation_variant,
 )
 
+_TILE_TOKENS = 8  # whose tables stay in L1 from head to head
+
 
 @dataclass(frozen=True, kw_only=True)
 class NormRopeConcatTiling(RangeTiling):
@@ -31,6 +33,8 @@ class NormRopeConcatTiling(RangeTiling):
     encoder_norm: HeadNorm
     rotary_chunk: int  # values in each half of a rotated pair of chunks: 1 interleaves
     encoder_first: bool
+    tile_tokens: int = 0
+    statistics_buffer: Scratch.Float = 0  # a mean and an rstd for each token of a tile
     token_buffer: Scratch.Float = 0
     weight_buffer: Scratch.Float = 0
     bias_buffer: Scratch.Float = 0
@@ -40,8 +44,11 @@ class NormRopeConcatTiling(RangeTiling):
     def tile(self, platform: Platform) -> Self:
         tokens = sum(out.shape[0] * out.shape[2] for out in self.outputs)
         size = max(out.shape[1] * out.shape[3] for out in self.outputs)
-        buffers = dict.fromkeys(["token_buffer", "weight_buffer", "bias_buffer", "sin_buffer", "cos_buffer"], size)
-        return self.split(platform, tokens, size, **buffers)
+        buffers = dict.fromkeys(["token_buffer", "weight_buffer", "bias_buffer"], size)
+        buffers |= dict.fromkeys(["sin_buffer", "cos_buffer"], _TILE_TOKENS * self.cos.shape[1] if self.cos else 0)
+        return self.split(
+            platform, tokens, size, tile_tokens=_TILE_TOKENS, statistics_buffer=2 * _TILE_TOKENS, **buffers
+        )
 
     def tile_accelerator(self, platform: Platform) -> Self:
         """A block is one token, which it walks in tiles of whole heads."""

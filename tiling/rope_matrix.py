@@ -14,12 +14,12 @@ from atb_py.extend.tiling import (
     TensorSpec,
     alignment,
     ceil_div,
-    even_pieces,
     power_of_two,
     round_up,
 )
 
-_WINDOW_BYTES = 192  # the kernel's Window, with the widest vectors
+_TILE_ROWS = 12  # whole register tiles on every processor, whose tables stay in L1 from head to head
+_WINDOW_BYTES = 128  # the kernel's Window, with the widest vectors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,7 +31,8 @@ class RopeMatrixTiling(RangeTiling):
     out: TensorSpec
     tile_rows: int = 0
     multiplier: Multiplier = Multiplier()  # noqa: RUF009 (it is frozen)
-    x_buffer: Scratch.Float = 0  # 6 rows of x
+    row_bytes: int = 0
+    x_buffer: Scratch.Byte = 0  # the rows of x in one register tile
     turned_buffer: Scratch.Float = 0  # the same rows of x @ y
     sin_buffer: Scratch.Float = 0
     cos_buffer: Scratch.Float = 0
@@ -43,15 +44,18 @@ class RopeMatrixTiling(RangeTiling):
     def tile(self, platform: Platform) -> Self:
         batch, heads, positions, width = self.x.shape
         padded = round_up(width, PANEL)
-        rows = even_pieces(positions, platform.local_bytes // (64 * max(padded, 1)), multiple=6)
+        format = Format.BFLOAT16 if self.y.dtype == DType.BFLOAT16 else Format.FLOAT32
+        multiplier = platform.processor.multiplier(self.x.dtype, format)
+        rows = max(min(positions, _TILE_ROWS), 1)
         return self.split(
             platform,
             batch * heads * ceil_div(positions, rows),
             rows * width,
             tile_rows=rows,
-            multiplier=platform.processor.multiplier(DType.FLOAT32, Format.FLOAT32),
-            x_buffer=6 * padded,
-            turned_buffer=6 * padded,
+            multiplier=multiplier,
+            row_bytes=multiplier.row_bytes(width),
+            x_buffer=multiplier.tile_rows * multiplier.row_bytes(width),
+            turned_buffer=multiplier.tile_rows * padded,
             sin_buffer=rows * padded,
             cos_buffer=rows * padded,
             y_panels=width * padded,

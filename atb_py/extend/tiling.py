@@ -2,7 +2,7 @@
 
 from atb_py.tiling.accelerator import alignment, capacity, head_tile, rotation_variant, tile_shape
 from atb_py.tiling.base.heads import HeadNorm, NormKind
-from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, power_of_two, round_up
+from atb_py.tiling.base.platform import Platform, ceil_div, power_of_two, round_up
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.struct import Indices, RangeTiling, Scratch, Tiling
 from atb_py.tiling.formats import PANEL, Format
@@ -24,7 +24,6 @@ __all__ = [
     "alignment",
     "capacity",
     "ceil_div",
-    "even_pieces",
     "head_tile",
     "power_of_two",
     "rotation_variant",

@@ -13,6 +13,7 @@ struct Trig : TrigArguments {
         T *const sines = sin.row(first).as<T>(), *const cosines = cos.row(first).as<T>();
         T* const tangents = (tan ? tan.row(first) : as_row(unwanted)).as<T>();
         for_lanes(n, [=](auto at) ATB_FORMULA {
+          at.fetch_ahead(angles, sines, cosines, tangents);
           const SinCos result = sin_cos(at(angles));
           at.put(sines, result.sin);
           at.put(cosines, result.cos);

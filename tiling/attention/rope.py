@@ -25,7 +25,7 @@ class RopeTiling(RangeTiling):
     slots: OptionalIndices = None  # [tokens]
     rotary_chunk: int  # values in each half of a rotated pair of chunks: 1 interleaves
     eps: float = 0.0
-    buffer: Scratch.Float = 0  # one head
+    buffer: Scratch.Float = 0  # the heads of one token
     cos_buffer: Scratch.Float = 0
     sin_buffer: Scratch.Float = 0
     q_gamma_buffer: Scratch.Float = 0
@@ -39,7 +39,7 @@ class RopeTiling(RangeTiling):
             platform,
             tokens,
             heads * width,
-            buffer=max(width, self.v.shape[2] if self.v else 0),
+            buffer=max(heads * width, self.v.shape[2] if self.v else 0),
             cos_buffer=width,
             sin_buffer=width,
             q_gamma_buffer=width,

@@ -7,9 +7,6 @@
 
 namespace atb {
 
-// Adding this leaves the nearest integer in the low bits of the sum.
-inline constexpr float kRoundingShift = 0x1.8p23f;
-
 template <class... Rest>
 ATB_INLINE Vec polynomial(Vec x, float constant, Rest... rest) {
   if constexpr (sizeof...(rest) == 0) {
@@ -37,13 +34,11 @@ ATB_INLINE Vec exp_any(Vec x) {
 
 ATB_INLINE Vec log_any(Vec x) { return select(isnan(x), x, log(x)); }
 
-// 1 + exp(-x). Clamping lets the power of two become zero or infinity, as it should, and go no further.
+// 1 + exp(-x).
 ATB_INLINE Vec logistic_divisor(Vec x) {
-  const Vec power = x * -1.44269504f;
-  const Vec bounded = select(power < -127.f, Vec(-127.f), select(power > 128.f, Vec(128.f), power));
-  const Vec shifted = bounded + (kRoundingShift + 127), r = bounded - (shifted - (kRoundingShift + 127));
+  const auto [whole, r] = split_power(x * -1.44269504f);
   const Vec series = polynomial(r, 1.f, 0.693147181f, 0.240222116f, 0.0555035711f, 0.00967076794f, 0.00133952798f);
-  return fma(series, as_floats(as_bits(shifted) << 23), Vec(1.f));
+  return fma(series, whole, Vec(1.f));
 }
 
 ATB_INLINE Vec sigmoid(Vec x) { return 1.f / logistic_divisor(x); }

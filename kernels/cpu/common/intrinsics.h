@@ -138,13 +138,19 @@ ATB_INLINE void store(float* p, Vec v) { v.store_unaligned(p); }
 
 ATB_INLINE Vec load(const bf16* p) { return as_floats(load_halves(p) << 16); }
 
-// To nearest even, in the low halves. The carry could make a NaN a zero or an infinity, so NaNs are replaced.
+// To nearest even, in the high halves. The carry could make a NaN a zero or an infinity, so NaNs are replaced.
 ATB_INLINE Bits round_to_bf16(Vec v) {
+  const Vec quiet = as_floats(0x7fc00000u);
+#if defined(__AVX512F__)
+  const Bits bits = as_bits(_mm512_fixupimm_ps(quiet, v, Bits(0x11111100u), 0));
+  return _mm512_mask_add_epi32(bits + 0x7fffu, _mm512_test_epi32_mask(bits, Bits(0x10000u)), bits, Bits(0x8000u));
+#else
   const Bits bits = as_bits(v);
-  return as_bits(select(isnan(v), as_floats(0x7fc00000u), as_floats(bits + 0x7fffu + ((bits >> 16) & 1u)))) >> 16;
+  return as_bits(select(isnan(v), quiet, as_floats(bits + 0x7fffu + ((bits >> 16) & 1u))));
+#endif
 }
 
-ATB_INLINE void store(bf16* p, Vec v) { store_halves(p, round_to_bf16(v)); }
+ATB_INLINE void store(bf16* p, Vec v) { store_halves(p, round_to_bf16(v) >> 16); }
 
 ATB_INLINE Vec load(const int8_t* p) {
   typedef int8_t Narrow __attribute__((vector_size(kLanes), aligned(1)));
@@ -158,18 +164,72 @@ ATB_INLINE void store(int8_t* p, Vec v) {
   store_bytes(p, nearbyint_as_int(select(isnan(v), Vec(0.f), min(max(v, Vec(-128.f)), Vec(127.f)))));
 }
 
+// Up to a vector of values, touching no memory beyond them. AddressSanitizer would not see a masked access.
+#if defined(__AVX512F__) && !defined(__SANITIZE_ADDRESS__)
+template <class T>
+ATB_INLINE Vec load_few(const T* p, int64_t count) {
+  const __m512i padded = _mm512_maskz_loadu_epi8(_bzhi_u64(~0ull, count * sizeof(T)), p);
+  return load(reinterpret_cast<const T*>(&padded));
+}
+template <class T>
+ATB_INLINE void store_few(T* p, int64_t count, Vec v) {
+  __m512i padded{};
+  store(reinterpret_cast<T*>(&padded), v);
+  _mm512_mask_storeu_epi8(p, _bzhi_u64(~0ull, count * sizeof(T)), padded);
+}
+#else
+template <class T>
+__attribute__((noinline)) Vec load_few(const T* p, int64_t count) {
+  T padded[kLanes] = {};
+  std::memcpy(padded, p, count * sizeof(T));
+  return load(padded);
+}
+template <class T>
+__attribute__((noinline)) void store_few(T* p, int64_t count, Vec v) {
+  T padded[kLanes];
+  store(padded, v);
+  std::memcpy(p, padded, count * sizeof(T));
+}
+#endif
+
 template <class T>
 ATB_INLINE void store_two(T* p, Vec first, Vec second) {
   store(p, first);
   store(p + kLanes, second);
 }
 
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
 ATB_INLINE void store_two(bf16* p, Vec first, Vec second) {
-  const __m256i packed = _mm256_packus_epi32(round_to_bf16(first), round_to_bf16(second));
+  const Bits pairs = Bits(_mm512_set_epi32(15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0));
+  const Bits odd_halves = pairs * 0x40004u + 0x30001u;
+  _mm512_storeu_si512(p, _mm512_permutex2var_epi16(round_to_bf16(first), odd_halves, round_to_bf16(second)));
+}
+#elif defined(__AVX2__)
+ATB_INLINE void store_two(bf16* p, Vec first, Vec second) {
+  const __m256i packed = _mm256_packus_epi32(round_to_bf16(first) >> 16, round_to_bf16(second) >> 16);
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm256_permute4x64_epi64(packed, 0xd8));
 }
 #endif
+
+// Adding this leaves the nearest integer in the low bits of the sum.
+inline constexpr float kRoundingShift = 0x1.8p23f;
+
+// 2^x as whole * 2^rest, with the rest within a half of zero. `whole` becomes zero or infinity where it should.
+struct Power {
+  Vec whole, rest;
+};
+
+ATB_INLINE Power split_power(Vec x) {
+#if defined(__AVX512F__)
+  constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+  const Vec rest = _mm512_reduce_ps(x, kNearest);
+  return {_mm512_scalef_ps(Vec(1.f), x - rest), rest};
+#else
+  const Vec bounded = select(x < -127.f, Vec(-127.f), select(x > 128.f, Vec(128.f), x));
+  const Vec shifted = bounded + (kRoundingShift + 127);
+  return {as_floats(as_bits(shifted) << 23), bounded - (shifted - (kRoundingShift + 127))};
+#endif
+}
 
 // xsimd's own goes through memory on AVX-512.
 ATB_INLINE void transpose(Vec (&rows)[kLanes]) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <limits>
 
 #include "common/intrinsics.h"
@@ -21,6 +22,7 @@ ATB_INLINE Vec lane_numbers() {
 // A whole vector's place in an array: at(p) reads there, and at.put(p, v) writes.
 struct Whole {
   int64_t index;
+  bool second = false;  // of the two that a loop takes at once
 
   template <class T>
   ATB_INLINE Vec operator()(const T* p) const {
@@ -31,6 +33,24 @@ struct Whole {
     store(p + index, v);
   }
   ATB_INLINE Vec pad(Vec v, float) const { return v; }
+  ATB_INLINE Whole operator+(int64_t n) const { return {index + n, second}; }
+
+  // Asks memory for this place of arrays that a later loop takes. They need not exist.
+  template <class... T>
+  ATB_INLINE void fetch(const T*... p) const {
+    (fetch_line(p + index), ...);
+  }
+  // The same, for a place that this loop will reach. A core's own guesses stop at the end of each page.
+  template <class... T>
+  ATB_INLINE void fetch_ahead(const T*... p) const {
+    fetch(p + 2048 / sizeof(T)...);
+  }
+
+ private:
+  template <class T>
+  ATB_INLINE void fetch_line(const T* p) const {
+    if (!second || 2 * kLanes * sizeof(T) > 64) __builtin_prefetch(p, 0, 2);
+  }
 };
 
 // The last few values of an array. Touches no memory beyond them.
@@ -38,18 +58,17 @@ struct Tail {
   int64_t index, count;
 
   template <class T>
-  __attribute__((noinline)) Vec operator()(const T* p) const {
-    T padded[kLanes] = {};
-    std::memcpy(padded, p + index, count * sizeof(T));
-    return load(padded);
+  ATB_INLINE Vec operator()(const T* p) const {
+    return load_few(p + index, count);
   }
   template <class T>
-  __attribute__((noinline)) void put(T* p, Vec v) const {
-    T padded[kLanes];
-    store(padded, v);
-    std::memcpy(p + index, padded, count * sizeof(T));
+  ATB_INLINE void put(T* p, Vec v) const {
+    store_few(p + index, count, v);
   }
-  Vec pad(Vec v, float filler) const { return select(lane_numbers() < float(count), v, Vec(filler)); }
+  ATB_INLINE Vec pad(Vec v, float filler) const { return select(lane_numbers() < float(count), v, Vec(filler)); }
+  Tail operator+(int64_t n) const { return {index + n, count}; }
+  void fetch(const auto*...) const {}
+  void fetch_ahead(const auto*...) const {}
 };
 
 template <class Body>
@@ -64,10 +83,39 @@ ATB_INLINE void write(T* out, int64_t n, Formula formula) {
   int64_t i = 0;
   for (; i + 2 * kLanes <= n; i += 2 * kLanes) {
     const Vec first = formula(Whole{i});
-    store_two(out + i, first, formula(Whole{i + kLanes}));
+    store_two(out + i, first, formula(Whole{i + kLanes, true}));
   }
   if (i + kLanes <= n) store(out + i, formula(Whole{i})), i += kLanes;
   if (const Tail tail{i, n - i}; i < n) tail.put(out, formula(tail));
+}
+
+// Rows of one length, `stride` values apart.
+template <class T>
+struct Strided {
+  T* first;
+  int64_t stride, count;
+
+  ATB_INLINE T* operator[](int64_t row) const { return first + row * stride; }
+  ATB_INLINE Strided operator+(int64_t column) const { return {first + column, stride, count}; }
+};
+
+// For short rows, such as heads: the inner loop goes down them, so that its set-up is paid once for all.
+// formula(row, at) gives an array of vectors, whose places are `gap` apart.
+template <class T, class Formula>
+ATB_INLINE void write_rows(Strided<T> out, int64_t n, Formula formula, int64_t gap = 0) {
+  int64_t i = 0;
+  for (; i + 2 * kLanes <= n; i += 2 * kLanes) {
+    for (int64_t r = 0; r < out.count; ++r) {
+      const auto first = formula(r, Whole{i}), second = formula(r, Whole{i + kLanes, true});
+      ATB_UNROLL for (size_t k = 0; k < first.size(); ++k) store_two(out[r] + k * gap + i, first[k], second[k]);
+    }
+  }
+  for_lanes(n - i, [=](auto at) ATB_FORMULA {
+    for (int64_t r = 0; r < out.count; ++r) {
+      const auto rest = formula(r, at + i);
+      ATB_UNROLL for (size_t k = 0; k < rest.size(); ++k) at.put(out[r] + k * gap + i, rest[k]);
+    }
+  });
 }
 
 // The order of the additions depends on n alone.
@@ -77,7 +125,7 @@ ATB_INLINE float sum(int64_t n, Formula formula) {
   int64_t i = 0;
   for (; i + 2 * kLanes <= n; i += 2 * kLanes) {
     even += formula(Whole{i});
-    odd += formula(Whole{i + kLanes});
+    odd += formula(Whole{i + kLanes, true});
   }
   if (i + kLanes <= n) even += formula(Whole{i}), i += kLanes;
   if (const Tail tail{i, n - i}; i < n) odd += tail.pad(formula(tail), 0.f);

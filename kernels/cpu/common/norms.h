@@ -13,8 +13,8 @@ struct Statistics {
 };
 
 // `values` gives the row, once, and leaves it in x.
-template <class Formula>
-ATB_INLINE Statistics statistics(NormKind kind, const float* x, int64_t n, float eps, Formula values) {
+template <class T, class Formula>
+ATB_INLINE Statistics statistics(NormKind kind, const T* x, int64_t n, float eps, Formula values) {
   if (kind != NormKind::LAYER) {
     const float squares = sum(n, [=](auto at) ATB_FORMULA {
       const Vec value = values(at);
@@ -32,28 +32,19 @@ ATB_INLINE Statistics statistics(NormKind kind, const float* x, int64_t n, float
   return {mean, 1 / std::sqrt(squares / n + eps)};
 }
 
-ATB_INLINE Statistics statistics(NormKind kind, const float* x, int64_t n, float eps) {
+template <class T>
+ATB_INLINE Statistics statistics(NormKind kind, const T* x, int64_t n, float eps) {
   return statistics(kind, x, n, eps, [=](auto at) ATB_FORMULA { return at(x); });
 }
 
-// Widens a row into `buffer` on the way.
-template <class T>
-ATB_INLINE Statistics widen_with_statistics(NormKind kind, float* buffer, const T* x, int64_t n, float eps) {
-  return statistics(kind, buffer, n, eps, [=](auto at) ATB_FORMULA {
-    const Vec value = at(x);
-    at.put(buffer, value);
-    return value;
-  });
-}
-
-// `out` is a pointer or a Row. The weight and the bias may be null.
-ATB_INLINE void normalize(auto out, const float* x, int64_t n, Statistics stats, const float* weight,
-                          const float* bias) {
-  if (weight && !bias && stats.mean == 0) {  // the usual RmsNorm
-    return write(out, n, [=](auto at) ATB_FORMULA { return at(x) * stats.rstd * at(weight); });
+// Calls `body` with the formula of the result, normed(x, statistics, at). The weight and the bias may be null.
+template <class Body>
+ATB_INLINE void with_norm(NormKind kind, const float* weight, const float* bias, Body body) {
+  if (kind == NormKind::RMS && weight && !bias) {
+    return body([=](Vec x, const Statistics& stats, auto at) ATB_FORMULA { return x * stats.rstd * at(weight); });
   }
-  write(out, n, [=](auto at) ATB_FORMULA {
-    Vec y = (at(x) - stats.mean) * stats.rstd;
+  body([=](Vec x, const Statistics& stats, auto at) ATB_FORMULA {
+    Vec y = (x - stats.mean) * stats.rstd;
     if (weight) y *= at(weight);
     return bias ? y + at(bias) : y;
   });

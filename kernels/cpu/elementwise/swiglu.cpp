@@ -11,7 +11,11 @@ struct Swiglu : SwigluArguments {
     const int64_t width = out.size(1);
     block.for_pieces(tiling, width, width, [&](int64_t row, int64_t column, int64_t n) {
       visit(x.row(row, column), [&]<class T>(T* gate) {
-        write(out.row(row, column).as<T>(), n, [=](auto at) ATB_FORMULA { return silu(at(gate)) * at(gate + width); });
+        T* const gated = out.row(row, column).as<T>();
+        write(gated, n, [=](auto at) ATB_FORMULA {
+          at.fetch_ahead(gate, gate + width, gated);
+          return silu(at(gate)) * at(gate + width);
+        });
       });
     });
   }

@@ -15,9 +15,8 @@ struct Norm : NormArguments {
 
     for (const int64_t row : block.items(tiling)) {
       const Statistics stats = read(row, row_buffer, addend);
-      if (summed) narrow(summed.row(row), row_buffer, n);
       if (rstd) *rstd.row(row).as<float>() = stats.rstd;
-      normalize(out.row(row), row_buffer, n, stats, weight, shift);
+      store_row(row, stats, weight, shift);
     }
   }
 
@@ -26,22 +25,42 @@ struct Norm : NormArguments {
     const int64_t n = x.size(1);
     Statistics stats;
     visit(x.row(row), [&]<class T>(T* values) ATB_FORMULA {
-      const auto with = [&](const auto* skip) ATB_FORMULA {
-        return statistics(kind, buffer, n, eps, [=, factor = Vec(zoom)](auto at) ATB_FORMULA {
-          const Vec total = fma(at(skip), factor, addend ? at(values) + at(addend) : at(values));
+      const T *const normed = out.row(row).as<T>(), *const kept = summed ? summed.row(row).as<T>() : normed;
+      const auto from = [&](auto formula) ATB_FORMULA {
+        stats = statistics(kind, buffer, n, eps, [=](auto at) ATB_FORMULA {
+          at.fetch(normed, kept);
+          const Vec total = formula(at);
           at.put(buffer, total);
           return total;
         });
       };
+      const auto with = [&](const auto* skip) ATB_FORMULA {
+        from([=, factor = Vec(zoom)](auto at)
+                 ATB_FORMULA { return fma(at(skip), factor, addend ? at(values) + at(addend) : at(values)); });
+      };
       if (!residual) {
-        stats = widen_with_statistics(kind, buffer, values, n, eps);
+        from([=](auto at) ATB_FORMULA { return at(values); });
       } else if (const Row skip = residual.row(row); skip.dtype == x.dtype()) {
-        stats = with(skip.as<T>());
+        with(skip.as<T>());
       } else {
-        stats = with(widen(skip, n, residual_buffer));
+        with(widen(skip, n, residual_buffer));
       }
     });
     return stats;
+  }
+
+  // Memory brings the next row meanwhile.
+  void store_row(int64_t row, Statistics stats, const float* weight, const float* shift) const {
+    visit(out.row(row), [&]<class T>(T* result) ATB_FORMULA {
+      const float* const total = row_buffer;
+      const T *const next = x.row(row + 1).as<T>(), *const next_skip = residual ? residual.row(row + 1).as<T>() : next;
+      if (summed) {
+        write(summed.row(row), x.size(1), [=](auto at) ATB_FORMULA { return at.fetch(next_skip), at(total); });
+      }
+      with_norm(kind, weight, shift, [&](auto normed) ATB_FORMULA {
+        write(result, x.size(1), [=](auto at) ATB_FORMULA { return at.fetch(next), normed(at(total), stats, at); });
+      });
+    });
   }
 
   const float* widen_gamma(float* buffer) const {

@@ -26,7 +26,10 @@ struct ToInt8 : ToInt8Arguments {
       }
       if (summed) narrow(summed.row(row), values, n);
       if (kind != NormKind::NONE) {
-        normalize(buffer, values, n, statistics(kind, values, n, eps), weight, bias);
+        const Statistics stats = statistics(kind, values, n, eps);
+        with_norm(kind, weight, bias, [&](auto normed) ATB_FORMULA {
+          write(buffer, n, [=](auto at) ATB_FORMULA { return normed(at(values), stats, at); });
+        });
         values = buffer;
       }
       if (normed) narrow(normed.row(row), values, n);
