@@ -73,7 +73,7 @@ struct DotProduct<Dot::INT8_MATRIX, L> {
     Words first, second;
   };
 
-  static ATB_INLINE Sum start(const Group<int8_t>&) { return {}; }
+  static ATB_INLINE Sum start(const Group<int8_t>&) { return {Words{}, Words{}}; }
   static ATB_INLINE Words left(const std::byte* row, int64_t to_next) {
     return Words(Halves{L::template load<uint64_t>(row), L::template load<uint64_t>(row + to_next)});
   }
