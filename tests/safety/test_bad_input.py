@@ -78,7 +78,7 @@ def spoilers(case, x):
 
 def spoil_one(draw, case):
     tensors = case.tensors
-    i = draw(st.sampled_from([i for i, x in enumerate(tensors) if x is not None]), f"tensor of {case.name!r}")
+    i = draw(st.sampled_from([i for i, x in enumerate(tensors) if x is not None]), label=f"tensor of {case.name!r}")
     others = [x for x in tensors if x is not None and x is not tensors[i]]
     tensors[i] = draw(st.sampled_from(spoilers(case, tensors[i])))(draw, tensors[i], others)
 
@@ -86,7 +86,7 @@ def spoil_one(draw, case):
 def shrink_all(draw, case):
     """Every axis of one size shrinks, so that the shapes still agree, and reach a kernel."""
     sizes = sorted({size for x in case.tensors if x is not None for size in x.shape} or {0})
-    old, new = draw(st.sampled_from(sizes), f"size of {case.name!r}"), draw(st.sampled_from([0, 1, 2]))
+    old, new = draw(st.sampled_from(sizes), label=f"size of {case.name!r}"), draw(st.sampled_from([0, 1, 2]))
     case.tensors = [
         None if x is None else x[tuple(slice(new if size == old else None) for size in x.shape)] for x in case.tensors
     ]
@@ -100,7 +100,7 @@ def test_a_spoiled_case_is_right_or_refused(group, spoil):
     @settings(seeded, max_examples=60)
     @given(st.data())
     def check(data):
-        case = copy.copy(cases[data.draw(st.integers(0, len(cases) - 1), "case")])
+        case = copy.copy(cases[data.draw(st.integers(0, len(cases) - 1), label="case")])
         case.tensors = copy.deepcopy(list(case.tensors))
         spoil(data.draw, case)
         try:

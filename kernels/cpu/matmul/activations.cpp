@@ -20,11 +20,11 @@ ATB_INLINE void store_group(Group<int16_t>& group, const Vec (&values)[kVectors]
 }
 
 ATB_INLINE void store_group(Group<int8_t>& group, const Vec (&values)[kVectors]) {
-  Ints total(0);
+  Bits total(0);  // unsigned, as a NaN rounds to the least integer
   ATB_UNROLL for (int v = 0; v < kVectors; ++v) {
     const Ints rounded = nearbyint_as_int(values[v]);
     store_bytes(group.values + v * kLanes, rounded);
-    total += rounded;
+    total += xsimd::bitwise_cast<uint32_t>(rounded);
   }
   group.deficit = -reduce_add(total);
 }
