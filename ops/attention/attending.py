@@ -57,15 +57,17 @@ class Attending(Op):
             scores = scores.masked_fill(~mask, -math.inf)
         elif mask is not None:
             scores = scores + mask if self.mask_kind == MaskKind.ADDED else scores.masked_fill(mask != 0, -math.inf)
+        hidden = None
         if self.causal or self.window:
             queries, keys = scores.shape[-2:]
             behind = torch.arange(keys - queries, keys, device=q.device)[:, None] - torch.arange(keys, device=q.device)
             if slopes is not None:
                 distance = behind.to(scores.dtype)
                 scores = scores - slopes.abs()[:, None, None] * (distance.sqrt() if self.sqrt_distance else distance)
-            scores = scores.masked_fill((behind < 0) | (behind >= (self.window or keys)), -math.inf)
+            hidden = (behind < 0) | (behind >= (self.window or keys))
+            scores = scores.masked_fill(hidden, -math.inf)
         sees_nothing = (scores == -math.inf).all(-1, keepdim=True)
-        return scores.softmax(-1).masked_fill(sees_nothing, 0) @ v
+        return _weigh(scores.softmax(-1).masked_fill(sees_nothing, 0), v, hidden)
 
     def launch(self, emit: Lowering, q: View, k: View, v: View, mask: View | None, out: View, **others: Any) -> None:
         """The tensors are laid out as `AttentionTiling` says."""
@@ -85,6 +87,14 @@ class Attending(Op):
                 **others,
             )
         )
+
+
+def _weigh(weights: torch.Tensor, v: torch.Tensor, hidden: torch.Tensor | None) -> torch.Tensor:
+    """A zero weight does not cancel a NaN, which must not reach the queries that stand before it."""
+    if hidden is None or v.isfinite().all():
+        return weights @ v
+    rows = [weights[..., [i], :][..., ~unseen] @ v[..., ~unseen, :] for i, unseen in enumerate(hidden)]
+    return torch.cat(rows, -2) if rows else weights @ v
 
 
 def check_ragged_mask(mask: TensorSpec | None, sequences: int, heads: int) -> None:

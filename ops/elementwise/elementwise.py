@@ -77,7 +77,9 @@ class Elementwise(Op):
     def reference(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         integers = self.on_integers(any(x.is_floating_point() for x in inputs))
         widest = torch.float64 if any(x.dtype == torch.float64 for x in inputs) else torch.float32
-        registers = [x.to(torch.int64 if integers else widest) for x in inputs]
+        # As in torch, an integer that meets a float is first rounded to fp32.
+        rounded = (x if integers or x.is_floating_point() else x.float() for x in inputs)
+        registers = [x.to(torch.int64 if integers else widest) for x in rounded]
         for step in self.program:
             if step.opcode == Opcode.CONSTANT:
                 result = registers[0].new_full((), step.integer if integers else step.constant)
