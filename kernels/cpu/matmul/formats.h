@@ -69,7 +69,7 @@ struct Step<Format::BFLOAT12, L> : Lines<L> {
       const Words rest = L::load(panel.escape->nibbles + 4 * column);
       high[0] = Bytes(first | (rest & kLow) << 4), high[1] = Bytes(second | (rest & ~kLow));
     } else {
-      const Bytes table = L::template load<Bytes>(kSignsAndExponents) + panel.exponent;
+      const Bytes table = L::template load<Bytes>(kSignsAndExponents) + uint8_t(panel.exponent);
       high[0] = L::look_up(table, Bytes(first)), high[1] = L::look_up(table, Bytes(second));
     }
   }

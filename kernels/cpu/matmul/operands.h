@@ -41,7 +41,7 @@ struct Panel {
   int64_t step_bytes = step_bytes_of(format);
   const std::byte* next_escaped = nullptr;  // a step, which `escape` completes
   const Escape* escape = nullptr;
-  uint8_t exponent = 0;
+  int64_t exponent = 0;  // a byte would leave padding, for which GCC keeps some tiles in memory
 
   // Number `index` of a packed weight.
   static Panel packed(const std::byte* weight, Format format, int64_t depth, int64_t index) {

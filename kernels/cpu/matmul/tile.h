@@ -122,12 +122,21 @@ class RegisterTile {
   template <int kCount>
   ATB_INLINE void add_products(int64_t offset, int first_k) {
     ATB_UNROLL for (int first = 0; first < kVectors; first += kTogether) {
+      if (L::kRegisters <= 16 && first) advance_rows(0);  // so that x is read again, and not kept on the stack
       [&]<int... v>(std::integer_sequence<int, v...>) ATB_FORMULA {
         const S steps[] = {step(first + v, first_k)...};
         ATB_UNROLL for (int k = 0; k < kCount; k += D::kDepth) {
           const decltype(D::right(steps[0], k)) weights[] = {D::right(steps[v], k)...};
           ATB_UNROLL for (int r = 0; r < kRows; r += D::kRows) {
-            const auto x = D::left(row(r) + offset + k * sizeof(Value), r + 1 < kRows ? row_bytes_ : 0);
+            const std::byte* const place = row(r) + offset + k * sizeof(Value);
+            // Where the address has no index, a broadcast within the product saves an instruction.
+            if constexpr (kDot == Dot::FLOAT32 && requires { L::add_floats_at; }) {
+              if (r % 3 == 0) {
+                (L::add_floats_at(sums_[r][first + v], place, weights[v]), ...);
+                continue;
+              }
+            }
+            const auto x = D::left(place, r + 1 < kRows ? row_bytes_ : 0);
             (D::add(sums_[r / D::kRows][first + v], x, weights[v]), ...);
           }
         }
@@ -164,8 +173,11 @@ class RegisterTile {
     step.first += first_k * (kPanel * kFormatBits[int64_t(kFormat)] / 8);
     return step;
   }
-  ATB_INLINE const std::byte* row(int r) const { return rows_[r / 3] + r % 3 * row_bytes_; }
-  ATB_INLINE const Group<Value>& group(int r) const { return *reinterpret_cast<const Group<Value>*>(row(r)); }
+  ATB_INLINE const std::byte* row(int r) {
+    if (r % 3) asm volatile("" : "+r"(row_bytes_));  // or GCC spends instructions on what an address does for free
+    return rows_[r / 3] + r % 3 * row_bytes_;
+  }
+  ATB_INLINE const Group<Value>& group(int r) { return *reinterpret_cast<const Group<Value>*>(row(r)); }
   ATB_INLINE float* place(int r, int v) const {
     return tile_.sums.data + (r + v / kWithin) * tile_.sums.stride + column(v);
   }
@@ -176,7 +188,8 @@ class RegisterTile {
   }
 
   const Tile tile_;
-  const int64_t tile_column_ = kWithin * L::kLanes == kPanel ? 0 : tile_.column, row_bytes_ = tile_.a_row_bytes;
+  const int64_t tile_column_ = kWithin * L::kLanes == kPanel ? 0 : tile_.column;
+  int64_t row_bytes_ = tile_.a_row_bytes;
   const std::byte* ahead_ = tile_.ahead;
   const std::byte* rows_[kPointers];
   Panel panels_[kStreams] = {};

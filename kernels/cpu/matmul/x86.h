@@ -42,6 +42,11 @@ struct Native : Widest {
   }
 
   static ATB_INLINE void add_floats(Floats& sum, Floats x, Floats w) { ATB_PRODUCT("vfmadd231ps"); }
+#if defined(__AVX512F__)
+  static ATB_INLINE void add_floats_at(Floats& sum, const void* x, Floats w) {
+    asm volatile("vfmadd231ps %1%{1to16%}, %2, %0" : "+v"(sum) : "m"(*static_cast<const float*>(x)), "v"(w));
+  }
+#endif
   static ATB_INLINE void add_bf16_pairs(Floats& sum, Words x, Words w) { ATB_PRODUCT("vdpbf16ps"); }
   static ATB_INLINE void add_pairs(Words& sum, Words x, Words w) {
     asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(ATB_INTRINSIC(madd_epi16)(Whole(x), Whole(w))));
