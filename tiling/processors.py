@@ -51,7 +51,8 @@ class Processor:
 
     @property
     def dots(self) -> tuple[Dot, ...]:
-        return Dot.FLOAT32, Dot.INT16, *self.extra_dots
+        """The twin of INT8_MATRIX is INT8, which gives the same sums."""
+        return Dot.FLOAT32, Dot.INT16, *(dot for dot in self.extra_dots if not self.plain or dot != Dot.INT8_MATRIX)
 
     @property
     def tile_rows(self) -> int:
