@@ -8,6 +8,9 @@ namespace {
 // An unpacked piece of a panel stays in L1, beside the rows that stream past it.
 constexpr int64_t kUnpackedBytes = 16 << 10;
 
+// On older Intel cores, a few 64-bit divisions take a tenth as long as a small tile.
+uint32_t small_ceil_div(uint32_t value, uint32_t divisor) { return (value + divisor - 1) / divisor; }
+
 struct Fetch {
   const std::byte* start;
   int64_t bytes;
@@ -16,7 +19,7 @@ struct Fetch {
 // Covers the rows with tiles, which share the fetching of what comes next, so that memory is busy throughout.
 void run_tiles(const Microkernel& kernel, const Operand& a, const Panel& panel, const Sums& sums, Fetch next) {
   const int64_t most = std::min(kernel.tile_rows, a.multiplier.tile_rows);
-  int64_t tiles = a.rows <= most ? 1 : ceil_div(a.rows, most);
+  int64_t tiles = a.rows <= most ? 1 : small_ceil_div(a.rows, most);
   Tile tile{static_cast<const std::byte*>(a.data),
             a.row_bytes,
             &panel,
@@ -26,11 +29,11 @@ void run_tiles(const Microkernel& kernel, const Operand& a, const Panel& panel, 
             next.start,
             0};
   if (next.bytes && tile.steps) {
-    const int64_t passes = tiles * kPanel / kernel.by_rows[std::min(a.rows, most) - 1].columns;
-    tile.ahead_bytes = ceil_div(next.bytes, passes * tile.steps);
+    const int64_t passes = tiles * small_ceil_div(kPanel, kernel.by_rows[std::min(a.rows, most) - 1].columns);
+    tile.ahead_bytes = small_ceil_div(next.bytes, passes * tile.steps);
   }
   for (int64_t left = a.rows; left > 0; --tiles) {
-    const int64_t rows = tiles == 1 ? left : left == tiles * most ? most : ceil_div(left, tiles);
+    const int64_t rows = tiles == 1 ? left : left == tiles * most ? most : small_ceil_div(left, tiles);
     const auto [run, columns] = kernel.by_rows[rows - 1];
     for (tile.column = 0; tile.column < kPanel; tile.column += columns) {
       run(tile);
@@ -44,7 +47,7 @@ void unpack_and_multiply(const Microkernel& kernel, const Operand& a, Panel pane
                          const std::byte* upcoming) {
   alignas(64) std::byte buffer[kUnpackedBytes];
   const Microkernel& after = microkernel(a.multiplier, kernel.unpacked);
-  const int64_t piece = kUnpackedBytes / step_bytes_of(kernel.unpacked) * step_of(kernel.unpacked);
+  const int64_t piece = uint32_t{kUnpackedBytes} / uint32_t(step_bytes_of(kernel.unpacked)) * step_of(kernel.unpacked);
   for (int64_t k = 0; k < a.depth; k += piece, sums.resume = true) {
     const Operand part = a.part(k, piece);
     kernel.unpack(panel, steps_in(panel.format, part.depth), buffer);

@@ -12,7 +12,11 @@ namespace atb {
 
 constexpr int64_t step_of(Format format) { return kFormatSteps[int64_t(format)]; }
 constexpr int64_t step_bytes_of(Format format) { return kFormatStepBytes[int64_t(format)]; }
-constexpr int64_t steps_in(Format format, int64_t depth) { return (depth + step_of(format) - 1) / step_of(format); }
+
+static_assert(std::ranges::all_of(kFormatSteps, std::has_single_bit<uint64_t>));
+constexpr int64_t steps_in(Format format, int64_t depth) {
+  return (depth + step_of(format) - 1) >> std::countr_zero(uint64_t(step_of(format)));
+}
 
 constexpr int64_t panel_bytes_of(Format format, int64_t depth) {
   return kFormatHeaderBytes[int64_t(format)] + steps_in(format, depth) * step_bytes_of(format);
