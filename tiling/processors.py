@@ -46,7 +46,6 @@ class Processor:
     registers: int
     features: tuple[str, ...] = ()  # that it needs beyond those of its library
     extra_dots: tuple[Dot, ...] = ()
-    shuffles_bytes: bool = True  # as unpacking BFLOAT12 must
     plain: bool = False
 
     @property
@@ -64,7 +63,8 @@ class Processor:
         """Activations in int8 spend the accuracy that scales for each group of the weight win back."""
         if int8:
             return Format.INT8_GROUPED if fast and Dot.INT8 in self.dots else Format.INT8
-        if compress and dtype == DType.BFLOAT16 and self.shuffles_bytes:
+        # Narrower vectors spend more on unpacking than memory saves.
+        if compress and dtype == DType.BFLOAT16 and self.lanes == 16:
             return Format.BFLOAT12
         return Format.holding(dtype)
 
@@ -82,7 +82,7 @@ _VNNI = (Dot.INT16_FUSED, Dot.INT8)
 
 # Of those that a machine can run, it takes the last. AMX would follow avx512-bf16, with Dots of its own.
 PROCESSORS = (
-    Processor("baseline", "baseline", 4, 16, shuffles_bytes=False),
+    Processor("baseline", "baseline", 4, 16),
     Processor("avx2", "avx2", 8, 16),
     Processor("avx2-vnni", "avx2", 8, 16, ("avxvnni",), _VNNI),
     Processor("avx512", "avx512", 16, 32),

@@ -43,8 +43,7 @@ struct Epilogue : LinearArguments {
 
   void scale_and_shift(const Rows& rows, int64_t column, int64_t n, float* sums) const {
     float scale_buffer[kPanel], shift_buffer[kPanel];
-    for (int64_t j = 0; scales && j < n; ++j) scale_buffer[j] = *scales.row(rows.matrix, column + j).as<float>();
-    const float* const scale = scales ? scale_buffer : nullptr;
+    const float* const scale = scales ? column_scales(rows.matrix, column, n, scale_buffer) : nullptr;
     const Row shifts = bias.row(rows.matrix, column);
     const float* const shift = integers ? nullptr : widen(shifts, n, shift_buffer);
     for (int64_t r = 0; r < rows.count; ++r, sums += kPanel) {
@@ -55,6 +54,14 @@ struct Epilogue : LinearArguments {
         return shift ? scaled + at(shift) : scaled;
       });
     }
+  }
+
+  const float* column_scales(int64_t matrix, int64_t column, int64_t n, float* buffer) const {
+    const Row first = scales.row(matrix, column);
+    prefetch(first + kPanel, kPanel);
+    if (first.bytes(scales.stride(1)) == sizeof(float)) return first.as<float>();
+    for (int64_t j = 0; j < n; ++j) buffer[j] = *scales.row(matrix, column + j).as<float>();
+    return buffer;
   }
 
   // In 64 bits, as a bias may carry the sum out of 32.

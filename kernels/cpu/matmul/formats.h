@@ -97,9 +97,7 @@ struct Bytewise : Lines<L> {
   ATB_INLINE L::Words int8_quads(int k) const { return this->line(k / 4); }
   // The even bytes of a quad, and then the odd ones. Activations are laid out to match.
   ATB_INLINE L::Words int16_pairs(int k) const {
-    using Unsigned = Packed<uint16_t, L::kBytes>;
-    const auto quads = Unsigned(this->line_again(k / 4));
-    return typename L::Words(typename L::Shorts(k % 4 ? quads : quads << 8) >> 8);
+    return k % 4 ? L::odd_bytes(this->line_again(k / 4)) : L::even_bytes(this->line(k / 4));
   }
 };
 

@@ -35,8 +35,8 @@ constexpr int streams(Format format, Dot dot) {
   return std::is_same_v<L, Twins> && ATB_PLAIN_TILE_ROWS == 1 ? 1 : std::clamp((L::kRegisters - spare) / each, 1, 3);
 }
 
-// Up to kDirectRows rows, the format is unpacked in registers. Past them, it is unpacked to the vectors of kUnpackFor.
-template <class L, Format kFormat, Dot kDot, int kDirectRows = kAnyRows, Dot kUnpackFor = kDot>
+// Up to kDirectRows rows, the format is unpacked in registers. Past them, it is unpacked once, to the dot's vectors.
+template <class L, Format kFormat, Dot kDot, int kDirectRows = kAnyRows>
 constexpr Microkernel make() {
   constexpr int kRows = std::min(tile_rows<L>(kDot), kDirectRows), kStreams = streams<L>(kFormat, kDot);
   Microkernel kernel{{}, kRows, RegisterTile<L, kFormat, kDot, 1, kStreams>::run, kStreams, kDirectRows, {}, {}};
@@ -44,17 +44,15 @@ constexpr Microkernel make() {
     ((kernel.by_rows[r] = {RegisterTile<L, kFormat, kDot, r + 1>::run, tile_vectors<L>(r + 1) * L::kLanes}), ...);
   }(std::make_integer_sequence<int, kRows>());
   if constexpr (kDirectRows < kAnyRows) {
-    kernel.unpack = unpack<L, kFormat, kUnpackFor>;
-    kernel.unpacked = kUnpackFor == Dot::FLOAT32    ? Format::FLOAT32
-                      : kUnpackFor == Dot::BFLOAT16 ? Format::BFLOAT16
-                                                    : Format::INT16;
+    kernel.unpack = unpack<L, kFormat, kDot>;
+    kernel.unpacked = kDot == Dot::FLOAT32 ? Format::FLOAT32 : kDot == Dot::BFLOAT16 ? Format::BFLOAT16 : Format::INT16;
   }
   return kernel;
 }
 
 using Table = std::array<std::array<Microkernel, std::size(kDotGroupBytes)>, std::size(kFormatSteps)>;
 
-template <class L, bool kBf16, bool kDots, bool kLookUp>
+template <class L, bool kBf16, bool kDots>
 constexpr Table make_table() {
   using enum Format;
   // With 16 registers, only a small tile has room to unpack in them.
@@ -63,8 +61,8 @@ constexpr Table make_table() {
   constexpr bool kWidenOnce = L::kLanes == 16;
 
   Table table{};
-  const auto row = [&]<Format kFormat, Dot kDot, int kDirectRows = kAnyRows, Dot kUnpackFor = kDot>() {
-    table[int(kFormat)][int(kDot)] = make<L, kFormat, kDot, kDirectRows, kUnpackFor>();
+  const auto row = [&]<Format kFormat, Dot kDot, int kDirectRows = kAnyRows>() {
+    table[int(kFormat)][int(kDot)] = make<L, kFormat, kDot, kDirectRows>();
   };
 #define ATB_ROW(...) row.template operator()<__VA_ARGS__>()
   ATB_ROW(FLOAT32, Dot::FLOAT32);
@@ -73,9 +71,9 @@ constexpr Table make_table() {
   ATB_ROW(BFLOAT16_ROWS, Dot::FLOAT32, 6);
   ATB_ROW(INT16, Dot::INT16);
   ATB_ROW(INT8, Dot::INT16, kFew);
-  if constexpr (kLookUp) ATB_ROW(BFLOAT12, Dot::FLOAT32, kFew, kWidenOnce ? Dot::FLOAT32 : Dot::BFLOAT16);
-  if constexpr (kBf16) {
-    ATB_ROW(BFLOAT16, Dot::BFLOAT16);
+  if constexpr (kBf16) ATB_ROW(BFLOAT16, Dot::BFLOAT16);
+  if constexpr (L::kLanes == 16) {
+    ATB_ROW(BFLOAT12, Dot::FLOAT32, kFew);
     ATB_ROW(BFLOAT12, Dot::BFLOAT16, kFew);
   }
   if constexpr (kDots) {
@@ -94,8 +92,8 @@ constexpr Table make_table() {
   return table;
 }
 
-constexpr Table kNative = make_table<Native, Native::kHasBf16, Native::kHasDots, Native::kHasLookUp>();
-constexpr Table kPlain = make_table<Twins, true, true, true>();
+constexpr Table kNative = make_table<Native, Native::kHasBf16, Native::kHasDots>();
+constexpr Table kPlain = make_table<Twins, true, true>();
 
 }  // namespace
 

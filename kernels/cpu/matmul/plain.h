@@ -50,6 +50,9 @@ struct Plain {
   }
   static ATB_INLINE Floats low_bf16(Words pairs) { return Floats(pairs << 16); }
   static ATB_INLINE Floats high_bf16(Words pairs) { return Floats(pairs & 0xffff0000); }
+  // As int16.
+  static ATB_INLINE Words even_bytes(Words quads) { return odd_bytes(quads << 8); }
+  static ATB_INLINE Words odd_bytes(Words quads) { return Words(Shorts(quads) >> 8); }
 
   // These two work within each 16 bytes, so that a layout suits every width.
   static ATB_INLINE Bytes look_up(Bytes table, Bytes nibbles) {

@@ -50,6 +50,8 @@ class RegisterTile {
   static constexpr int kBands = (kRows + D::kRows - 1) / D::kRows;
   // A wide tile unpacks two vectors at a time, as it has no registers for the parts of more.
   static constexpr int kTogether = kRows <= 2 ? 2 : kVectors;
+  // A step of integers is many cache lines. Asking for all at once would stall a tile that memory bounds.
+  static constexpr bool kFetchesAsItGoes = kRows <= 2 && !std::is_same_v<Sum, Floats>;
   // x86 has too few registers for a pointer to each row, and reaches three rows from one.
   static constexpr int kPointers = (kRows + 2) / 3;
 
@@ -70,7 +72,8 @@ class RegisterTile {
 
   template <int kSteps>
   ATB_INLINE void float_steps() {
-    fetch_ahead<kSteps>();
+    ATB_UNROLL for (int s = 0; s < kStreams; ++s) fetch_ahead<kSteps>(s, 0, 1);
+    ahead_ += kSteps * tile_.ahead_bytes;
     ATB_UNROLL for (int i = 0; i < kSteps; ++i) {
       add_products<kStep>(i * kStep * sizeof(Value), 0);
       advance_panels();
@@ -83,7 +86,7 @@ class RegisterTile {
     constexpr int kPiece = kRows <= 2 ? kStep : 8;  // so that a large tile's loop stays in the cache of decoded code
     if (!tile_.sums.resume) each([&](int r, int v) ATB_FORMULA { L::store(place(r, v), Floats{}); });
     for (int64_t left = tile_.steps; left > 0; --left) {
-      fetch_ahead<1>();
+      if (!kFetchesAsItGoes) fetch_ahead<1>(0, 0, 1);
       each([&](int r, int v) ATB_FORMULA { sums_[r / D::kRows][v] = D::start(group(r)); });
       _Pragma("GCC unroll 1") for (int k = 0; k < kStep; k += kPiece) {
         add_products<kPiece>(offsetof(Group<Value>, values), k);
@@ -91,6 +94,7 @@ class RegisterTile {
       }
       advance_rows(-int64_t(kStep * sizeof(Value)));
       tile_.sums.integers ? settle<true>() : settle<false>();
+      ahead_ += tile_.ahead_bytes;
       advance_panels();
       advance_rows(sizeof(Group<Value>));
     }
@@ -126,6 +130,10 @@ class RegisterTile {
       [&]<int... v>(std::integer_sequence<int, v...>) ATB_FORMULA {
         const S steps[] = {step(first + v, first_k)...};
         ATB_UNROLL for (int k = 0; k < kCount; k += D::kDepth) {
+          if constexpr (kFetchesAsItGoes) {
+            const int part = (first % kWithin / kTogether * kStep + k) / D::kDepth;
+            fetch_ahead<1>(first / kWithin, part, kWithin / kTogether * kStep / D::kDepth);
+          }
           const decltype(D::right(steps[0], k)) weights[] = {D::right(steps[v], k)...};
           ATB_UNROLL for (int r = 0; r < kRows; r += D::kRows) {
             const std::byte* const place = row(r) + offset + k * sizeof(Value);
@@ -144,17 +152,17 @@ class RegisterTile {
     }
   }
 
+  // One of `parts` shares of what so many steps of a stream will read.
   template <int kSteps>
-  ATB_INLINE void fetch_ahead() {
+  ATB_INLINE void fetch_ahead(int stream, int part, int parts) {
     constexpr int kRead = kSteps * step_bytes_of(kFormat) * kWithin * L::kLanes / kPanel;
-    constexpr int kBytes = std::min(kRead, kRows > 6 ? 64 * kSteps * kStep : kRead);
+    constexpr int kLines = (std::min(kRead, kRows > 6 ? 64 * kSteps * kStep : kRead) + 63) / 64;
     // Many rows fetch a whole panel ahead, which would push their own out of L1.
     constexpr int kLocality = kRows > 2 ? 2 : 3;
-    ATB_UNROLL for (int s = 0; s < kStreams; ++s) {
-      const std::byte* const ahead = kStreams > 1 ? panels_[s].data + kStreamLead : ahead_;
-      _Pragma("GCC unroll 32") for (int i = 0; i < kBytes; i += 64) __builtin_prefetch(ahead + i, 0, kLocality);
+    const std::byte* const ahead = kStreams > 1 ? panels_[stream].data + kStreamLead : ahead_;
+    _Pragma("GCC unroll 32") for (int i = kLines * part / parts; i < kLines * (part + 1) / parts; ++i) {
+      __builtin_prefetch(ahead + 64 * i, 0, kLocality);
     }
-    ahead_ += kSteps * tile_.ahead_bytes;
   }
 
   ATB_INLINE void advance_panels() { ATB_UNROLL for (Panel& panel : panels_) advance<kFormat, L>(panel); }

@@ -26,7 +26,7 @@ using Widest = Plain<8, 16>;
 
 struct Native : Widest {
   static constexpr bool kUnsignedBytes = true;
-  static constexpr bool kHasBf16 = kLanes == 16, kHasDots = true, kHasLookUp = true;
+  static constexpr bool kHasBf16 = kLanes == 16, kHasDots = true;
   using Whole = Packed<long long, kBytes>;
   using Half = Packed<long long, kBytes / 2>;
 
@@ -37,6 +37,9 @@ struct Native : Widest {
   }
   static ATB_INLINE Words load_halves(const void* p) { return Words(ATB_INTRINSIC(cvtepu16_epi32)(load<Half>(p))); }
   static ATB_INLINE Floats load_f16(const void* p) { return ATB_INTRINSIC(cvtph_ps)(load<Half>(p)); }
+  static ATB_INLINE Words even_bytes(Words quads) {
+    return Words(ATB_INTRINSIC(maddubs_epi16)(Whole(Shorts{} + 1), Whole(quads)));
+  }
   static ATB_INLINE Bytes look_up(Bytes table, Bytes nibbles) {
     return Bytes(ATB_INTRINSIC(shuffle_epi8)(Whole(table), Whole(nibbles)));
   }
@@ -62,7 +65,7 @@ struct Native : Widest {
 #else  // SSE2
 
 struct Native : Plain<4, 16> {
-  static constexpr bool kHasBf16 = false, kHasDots = false, kHasLookUp = false;
+  static constexpr bool kHasBf16 = false, kHasDots = false;
 
   static ATB_INLINE void add_pairs(Words& sum, Words x, Words w) {
     sum += Words(_mm_madd_epi16(__m128i(x), __m128i(w)));
