@@ -110,8 +110,10 @@ def test_a_value_that_is_not_finite_spoils_its_own_row_only(dtype, wishes, bad):
 
 
 @pytest.mark.parametrize("rows", [1, 4, 40])
-def test_12_bits_give_the_bits_of_16(rows):
+def test_12_bits_give_the_bits_of_16(processor, rows):
     """With outliers and zeros, which escape, at the ends of panels and slabs too."""
+    if processor.lanes < 16:
+        pytest.skip("this processor keeps 16 bits")
     weight = randn(130, 2060, seed=0) * torch.where(randn(130, 2060, seed=1) > 3.4, 1e9, 1.0)
     weight[::31, [0, 1023, 1024, -1]] = 0
     weight, x = weight.bfloat16(), randn(rows, 2060)
