@@ -23,6 +23,10 @@ _SERVED = {
     "logits_to_keep",
     "return_dict",
 }
+_IDLE = (
+    "tokenizer",
+    "assistant_tokenizer",
+)  # `generate` hands these on, as for stop strings, and no forward reads them
 _OUTPUTS = ("output_hidden_states", "output_attentions")
 
 
@@ -80,6 +84,8 @@ class Forward:
         if args:
             named |= inspect.signature(self.__wrapped__).bind(*args, **kwargs).arguments
             named.pop("kwargs", None)
+        for name in _IDLE:
+            named.pop(name, None)
         if named.get("cache") is None:
             named["cache"] = named.pop("past_key_values", None)
         for name in _OUTPUTS:

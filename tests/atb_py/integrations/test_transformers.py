@@ -212,3 +212,13 @@ def test_a_real_model_in_a_pipeline_with_a_streamer(capsys):
     atb.accelerate(pipe.model)
     assert answer() == stock
     assert "Paris" in stock[1]
+
+
+def test_stop_strings_are_served(tiny):
+    folder, stock = tiny
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    text = tokenizer.decode(stock.generate(IDS[:1], max_new_tokens=29)[0, 8:])
+    options = {"max_new_tokens": 30, "stop_strings": next(filter(str.isascii, text)), "tokenizer": tokenizer}
+    ours = atb.accelerate(copy.deepcopy(stock)).generate(IDS[:1], **options)
+    assert torch.equal(ours, stock.generate(IDS[:1], **options))
+    assert ours.shape[1] < 38
