@@ -10,7 +10,7 @@ import torch
 
 from atb_py.errors import AtbError
 from atb_py.kernels.backend import Backend
-from atb_py.kernels.cpu import isa, memory
+from atb_py.kernels.cpu import isa, limits, memory
 from atb_py.kernels.cpu.executable import CpuExecutable
 from atb_py.kernels.cpu.packing import packing_as
 from atb_py.kernels.cpu.self_check import first_difference
@@ -70,7 +70,7 @@ class CpuBackend(Backend):
         return tiling.tile(platform)
 
     def memory_size(self) -> int:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return limits.memory_size()
 
     def claim(self, local_rank: int) -> None:
         """Ranks share the one CPU."""
