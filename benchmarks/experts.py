@@ -38,7 +38,7 @@ def per_token(times: list[float]) -> float:
 
 
 def time_ours(llm: atb.LLM) -> float:
-    tokens = llm._stream_tokens(PROMPT, {"max_new_tokens": TOKENS, "ignore_eos": True})
+    tokens = llm._steps([PROMPT], TOKENS)
     return per_token([time.perf_counter() for _ in tokens])
 
 
@@ -59,7 +59,7 @@ def main(folder: Path) -> None:
     if not (folder / "config.json").exists():
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(CONFIG, dtype="bfloat16").save_pretrained(folder)
-    llm = atb.LLM(folder)
+    llm = atb.LLM(folder, enable_prefix_caching=False)
     models = {dtype: AutoModelForCausalLM.from_pretrained(folder, dtype=dtype) for dtype in ("float32", "bfloat16")}
 
     # A median over the positions, as the bf16 cache may tip a close choice of experts.

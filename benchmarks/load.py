@@ -61,7 +61,7 @@ def python_peak(work):
 
 
 def main():
-    run = partial(generate, atb.LLM(MODEL))
+    run = partial(generate, atb.LLM(MODEL, enable_prefix_caching=False))
     compare("prompt of 200 tokens, then 2,000", partial(run, 200, 1, 1), partial(run, 2000, 1, 1))
     compare("batch of 8, then 80", partial(run, 8, 8, 16), partial(run, 8, 80, 16))
     plans = partial(plan, 1000), partial(plan, 10_000)

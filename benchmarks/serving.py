@@ -90,7 +90,7 @@ def ratios(figures):
 def main(model: str, int8: bool = False, rounds: int = 5, peers: Path = Path(".peers")):
     settings, samples = list(llama_cpp.settings(peers, model, int8)), defaultdict(list)
     with server(model, "--no-enable-prefix-caching", *["--quantize=int8"] * int8) as client:
-        llm, prompt = atb.LLM(model, quantize="int8" if int8 else None), "Once upon a time"
+        llm, prompt = atb.LLM(model, quantize="int8" if int8 else None, enable_prefix_caching=False), "Once upon a time"
         answer = client.completions.create(model=model, prompt=prompt, max_tokens=16, temperature=0).choices[0].text
         assert answer == llm.generate(prompt, max_new_tokens=16)[0].text
         for clients in WAVES:  # plans each size, and touches the KV memory

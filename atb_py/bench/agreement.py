@@ -21,7 +21,7 @@ class Judge:
     def __init__(self, llm: LLM, int8: bool) -> None:
         self._llm, self._tolerance = llm, _INT8_TOLERANCE if int8 else _TOLERANCE
         self._logits = cache(llm.logits)  # most engines write the same text
-        prompts = [llm._token_ids(prompt) for prompt in _PROMPTS]
+        prompts = [llm._prompts.token_ids(prompt) for prompt in _PROMPTS]
         self.prompts = [prompt[: min(map(len, prompts))] for prompt in prompts]
 
     def check(self, name: str, engine: Engine) -> None:

@@ -15,8 +15,8 @@ from atb_py.bench.timing import Trial, best, interleave
 from atb_py.errors import AtbError, expect
 from atb_py.models.checkpoints.weights import EMBEDDING
 from atb_py.models.decoder import Decoder
-from atb_py.models.generation import batching
-from atb_py.models.generation.kv_pool import BLOCK_SIZE, KVPool, blocks_for
+from atb_py.models.generation.batching import Run, batch_of
+from atb_py.models.generation.kv_pool import BLOCK_SIZE, Chain, KVPool, blocks_for
 from atb_py.models.generation.stepping import Stepper
 
 LLAMA_8B = {
@@ -73,11 +73,11 @@ class _Ours:
     def __init__(self, decoder: Decoder, prompts: torch.Tensor) -> None:
         length = _CONTEXT + _NEW_TOKENS
         size = len(prompts) * blocks_for(length) * BLOCK_SIZE * decoder.kv_spec.bytes_per_token
-        pool = KVPool(decoder.kv_spec, decoder.device, length, size)
+        pool = KVPool(decoder, size)
         self._step, self._requests = Stepper(decoder, pool.memory), []
         for prompt in prompts.tolist():
-            self._requests.append(request := batching.Request(prompt, length))
-            batching.admit(request, pool, must=True)
+            self._requests.append(request := Chain(prompt))
+            pool.lend(request, length, [])
 
     def prefill(self) -> None:
         for request in self._requests:
@@ -91,7 +91,7 @@ class _Ours:
         return self._advance(1)
 
     def _advance(self, count: int) -> torch.Tensor:
-        logits = self._step(batching.batch_of([(request, count) for request in self._requests], torch.device("cpu")))
+        logits = self._step(batch_of([Run.next_of(request, count) for request in self._requests]))
         for request in self._requests:
             request.cached += count
         return logits

@@ -7,7 +7,7 @@ import tempfile
 import time
 from contextlib import suppress
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Protocol
 
@@ -40,9 +40,7 @@ def our_engine(llm: LLM) -> Generation:
 
 def _generate(llm: LLM, prompts: Prompts, room: int) -> Steps:
     """Through the whole loop, with its batching and its choice of tokens."""
-    _, tokens = llm._start(prompts, {"max_new_tokens": 1 + room, "ignore_eos": True})
-    while True:
-        yield list(islice(tokens, len(prompts)))
+    yield from llm._steps(prompts, 1 + room)
 
 
 class Worker:

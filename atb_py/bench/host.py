@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import Iterator
 from functools import partial
-from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -16,7 +15,8 @@ import torch
 import atb_py as atb
 from atb_py.bench.report import Row
 from atb_py.bench.timing import Figure, Trial, interleave, repeating, timed
-from atb_py.models.checkpoints.files import find_folder, weight_files
+from atb_py.models.checkpoints.files import weight_files
+from atb_py.models.checkpoints.hub import find_folder
 from atb_py.models.generation.sampling import Sampling
 
 _PROMPT = "What is a tensor?"
@@ -97,8 +97,6 @@ def _until_output(script: str, *arguments: str) -> float:
 
 
 def _first_token(folder: str, rounds: int) -> Iterator[Row]:
-    if not find_spec("transformers"):
-        return
     trials: dict[str, Trial] = {
         "ours": partial(_until_output, _OUR_COMMAND, "generate", folder, _PROMPT, "--no-chat", "--max-new-tokens=1"),
         "transformers": partial(_until_output, _TRANSFORMERS_SCRIPT, folder, _PROMPT, "auto"),
@@ -113,5 +111,5 @@ def _first_token(folder: str, rounds: int) -> Iterator[Row]:
 
 def _peak_memory(folder: str, _rounds: int) -> Iterator[Row]:
     peaks = [float(subprocess.check_output([sys.executable, "-c", _MEMORY_SCRIPT, folder, _PROMPT])) for _ in range(3)]
-    size = Figure.of([sum(path.stat().st_size for path in weight_files(find_folder(folder)))] * len(peaks))
+    size = Figure.of([sum(path.stat().st_size for path in weight_files(find_folder(folder))[0])] * len(peaks))
     yield Row("peak memory: above import torch", Figure.of(peaks), "the checkpoint", size, unit="bytes")

@@ -53,7 +53,7 @@ def model_rows(model: str, precision: str, peers: Path, only: str, rounds: int |
     chosen = [run for run in _RUNS if _is_chosen(run, only, entrants)]
     for int8 in (False, True):
         if works := {run.name: run.work for run in chosen if run.int8 == int8}:
-            llm = LLM(model, quantize="int8" if int8 else None, precision=precision)
+            llm = LLM(model, quantize="int8" if int8 else None, precision=precision, enable_prefix_caching=False)
             yield from _rows(llm, int8, peers, works, {name: entrants[name] for name in works}, rounds)
             del llm  # before the next one loads
 

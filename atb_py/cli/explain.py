@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from atb_py.cli.loading import Device, Dtype, Model, Precision, Quantize, load
+from atb_py.cli.loading import Device, Dtype, Model, Precision, Quantize
 from atb_py.errors import expect
 from atb_py.models.generation.kv_pool import blocks_for
+from atb_py.models.llm import LLM
 
 
 def explain(
@@ -26,8 +27,8 @@ def explain(
     """Show a model's step as it is planned: what fused, the launches and the memory."""
     alone = (tokens, cached, html, quantize) == (1, 0, None, None)
     expect(debug is None or alone, "--debug", "none of --tokens, --cached, --html and --quantize", "one")
-    llm = load(model, device=device, dtype=dtype, quantize=quantize, precision=precision)
-    ids = None if debug is None else llm._token_ids(debug)
+    llm = LLM(model, device=device, dtype=dtype, quantize=quantize, precision=precision)
+    ids = None if debug is None else llm._prompts.token_ids(debug)
     length = len(ids) if ids else cached + tokens
     llm._check_room(length, 0)
     # Both modes copy the KV memory, so they get only the blocks in use.

@@ -1,22 +1,27 @@
 """Decoder: one step of a language model, over KV memory that the caller owns."""
 
+import gc
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch.distributed import ProcessGroup
 
-from atb_py.errors import expect
+from atb_py.errors import AtbError, expect
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.passes import Options
 from atb_py.kernels.devices import backend_for, find_device
 from atb_py.kernels.packing import Wishes
+from atb_py.models.checkpoints.adapters import has_adapter
 from atb_py.models.checkpoints.checkpoint import Checkpoint
 from atb_py.models.checkpoints.config import ModelConfig
-from atb_py.models.checkpoints.files import find_folder, read_json
+from atb_py.models.checkpoints.files import read_json, weight_files
+from atb_py.models.checkpoints.hub import find_folder
 from atb_py.models.checkpoints.sharding import Shard
 from atb_py.models.checkpoints.weights import Progress, as_constants
+from atb_py.models.families.lora import LoraBatch
 from atb_py.models.families.network import Batch, KVMemory, Network
 from atb_py.models.peers import join
 from atb_py.ops.pad import pad
@@ -25,6 +30,7 @@ __all__ = ["VARYING", "Batch", "Decoder", "KVSpec"]
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16}
 _CACHED_BYTES = 64 << 20  # smaller models may stay in a cache, where unpacking would cost more than it saves
+_COLLECTED_BYTES = 16 << 20  # fewer are not worth a collection of their own
 
 # Declared, so that the first program serves every batch.
 VARYING = {
@@ -33,6 +39,8 @@ VARYING = {
     "batch.seq_lens": {0: "sequences"},
     "batch.block_table": {0: "sequences", 1: "table width"},
     "hidden": {0: "tokens"},
+    "lora.weights": {0: "adapters"},
+    "lora.rows": {0: "tokens"},
 }
 
 
@@ -57,6 +65,8 @@ class Decoder:
     step(batch, kv) -> the logits of each sequence's last token
     """
 
+    _weight_bytes = 0  # about what the weights take once they are packed
+
     def __init__(
         self,
         config: Mapping[str, Any],
@@ -79,35 +89,49 @@ class Decoder:
         """
         expect(quantize in (None, "int8"), "quantize", "'int8' or None", repr(quantize))
         expect(precision in ("fast", "exact"), "precision", "'fast' or 'exact'", repr(precision))
+        expect(isinstance(weights, Mapping), "weights", "a mapping of names to tensors", type(weights).__name__)
         self._config = model = ModelConfig.parse(config)
         self._ranks = join(model, tensor_parallel, backend_for(find_device(device)))
         self.device = find_device(device)  # joining may have given this rank its own accelerator
-        shard = Shard(model, self._ranks)
+        self._shard = shard = Shard(model, self._ranks)
         dtype = _dtype("dtype", dtype) or _stored_dtype(weights)
         activations = _dtype("activation_dtype", activation_dtype) or backend_for(self.device).activation_dtype(dtype)
         self.kv_spec = KVSpec(model.num_hidden_layers, shard.kv_heads, model.head_size, dtype)
         constants = as_constants(shard, weights, dtype, _progress)
         network = Network(shard, constants, activations, self.device)
         fast = precision == "fast" and (dtype != torch.float32 or quantize is not None)
-        streamed = sum(constant.spec.nbytes for constant in set(constants.values())) > _CACHED_BYTES
+        size = sum(constant.spec.nbytes for constant in set(constants.values()))
+        self._weight_bytes = size // dtype.itemsize if quantize else size
 
-        options = Options(weights=Wishes(int8=quantize == "int8", fast=fast, compress=streamed))
+        options = Options(weights=Wishes(int8=quantize == "int8", fast=fast, compress=size > _CACHED_BYTES))
         self.body = body = FunctionGraph(network.body, options, VARYING)
         self.head = head = FunctionGraph(network.head, options, VARYING)
 
-        def step(batch: Batch, kv: KVMemory) -> Any:
+        def step(batch: Batch, kv: KVMemory, lora: LoraBatch | None = None) -> Any:
             starts = batch.query_start_loc
-            return head(pad(body(batch, kv), starts[1:] - starts[:-1]))
+            return head(pad(body(batch, kv, lora), starts[1:] - starts[:-1]))
 
         self.step = FunctionGraph(step, options, VARYING)
 
+    def __del__(self) -> None:
+        """Graphs are cyclic, and would keep the weights until Python happened to collect its oldest objects."""
+        if self._weight_bytes > _COLLECTED_BYTES:
+            vars(self).clear()
+            gc.collect()
+
     @classmethod
-    def load(cls, model: str | os.PathLike[str], **options: Any) -> Self:
+    def load(cls, model: str | os.PathLike[str], *, revision: str | None = None, **options: Any) -> Self:
         """From a hub name, or a folder of safetensors files. Takes the constructor's options."""
-        folder = find_folder(model)
+        folder = find_folder(model, revision)
+        if has_adapter(folder):
+            raise AtbError(f"{folder}: has a LoRA adapter, which LLM applies and a Decoder cannot; merge it first")
+        return cls._read(folder, **options)
+
+    @classmethod
+    def _read(cls, folder: Path, **options: Any) -> Self:
         config = read_json(folder / "config.json")
         ModelConfig.parse(config)  # an unsupported model is the cause to name, whatever its files look like
-        return cls(config, Checkpoint(folder), **options)
+        return cls(config, Checkpoint(*weight_files(folder)), **options)
 
 
 def _dtype(argument: str, value: str | torch.dtype | None) -> torch.dtype | None:

@@ -1,55 +1,47 @@
 """LLM: text in, text out."""
 
-import operator
 import os
-import reprlib
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack, overload
 
 import numpy as np
 import torch
 from pydantic import TypeAdapter
 from torch.distributed import ProcessGroup
 
-from atb_py.errors import AtbError, expect
-from atb_py.models.checkpoints.files import find_folder, read_json
-from atb_py.models.checkpoints.weights import Progress
+from atb_py.errors import AtbError, expect, naming
+from atb_py.models.checkpoints.adapters import base_of
+from atb_py.models.checkpoints.files import read_json
+from atb_py.models.checkpoints.hub import Name, find_folder
 from atb_py.models.decoder import Batch, Decoder
-from atb_py.models.generation import batching
-from atb_py.models.generation.batching import Request
+from atb_py.models.families.lora import LoraStack
+from atb_py.models.generation import prompts as reading
+from atb_py.models.generation.adapter_cache import AdapterCache
+from atb_py.models.generation.batching import Run, batch_of
+from atb_py.models.generation.drafting import Drafter, Lookup, SmallModel
+from atb_py.models.generation.grammar import Grammars
 from atb_py.models.generation.kv_pool import BLOCK_SIZE, KVPool, blocks_for
-from atb_py.models.generation.sampling import Sampling
-from atb_py.models.generation.stepping import Stepper
-from atb_py.models.generation.text import Text
+from atb_py.models.generation.options import Options, check_options
+from atb_py.models.generation.prompts import Messages, Prompt, Prompts
+from atb_py.models.generation.request import Request, Result
+from atb_py.models.generation.scheduler import Scheduler
+from atb_py.models.generation.turns import Turns
 from atb_py.models.peers import poll
+from atb_py.models.progress import progress_bar
+from atb_py.models.text.continuation import Continuation
+from atb_py.models.text.tokenizer import Text, has_tokenizer
 from atb_py.ops.base.param import validating
 
-Prompt = str | Sequence[int] | torch.Tensor
-Messages = Sequence[Mapping[str, Any]]
+Tools = Sequence[Any] | None
+Variables = Mapping[str, Any] | None
 
 _DEFAULT_NEW_TOKENS = 256
-
-
-class Options(TypedDict, total=False):
-    """Generation is greedy unless a temperature above 0, top_k, top_p or a seed is given."""
-
-    max_new_tokens: int | None  # by default 256, or as many as the context has room for
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    seed: int | None
-    ignore_eos: bool
-
-
-@dataclass(frozen=True)
-class Result:
-    text: str  # empty if the model has no tokenizer
-    token_ids: list[int]  # the new ones, with the end token if one came
+_PADDING = 0.01  # of a vocabulary: models that share a tokenizer may differ by this much
 
 
 class LLM:
@@ -63,100 +55,179 @@ class LLM:
         kv_cache_bytes: int | None = None,
         tensor_parallel: int | ProcessGroup = 1,
         precision: str = "fast",
-        _progress: Progress | None = None,
+        revision: str | None = None,
+        speculate: "str | os.PathLike[str] | LLM | None" = None,
+        enable_prefix_caching: bool = True,
+        _expects_text: bool = False,
     ) -> None:
         """Loads a llama, mistral, mixtral, qwen2, qwen3 or qwen3_moe model from a hub name or a safetensors folder.
 
         `dtype` is that of the weights and the KV cache, by default the checkpoint's. `quantize` may be "int8".
-        The KV cache defaults to room for 64 full contexts, within a quarter of the device's memory.
+        The KV cache defaults to room for 64 full contexts, within a quarter of the memory that the process may have.
         `tensor_parallel` splits the model over that many of torchrun's processes, which must all make the same calls.
         With `precision="fast"`, a product may round its inputs to bf16, or to int8 for int8 weights, where the
         processor gains by that. "exact" never does. An fp32 model that is not quantized is always exact.
+        `speculate` is "lookup" or a smaller model. On CPU, neither that nor prefix caching changes any token.
         """
-        folder = find_folder(model)
-        self.decoder = Decoder.load(
-            folder,
-            device=device,
-            dtype=dtype,
-            quantize=quantize,
-            tensor_parallel=tensor_parallel,
-            precision=precision,
-            _progress=_progress,
-        )
-        self._config, self._text, self._end_tokens = self.decoder._config, Text(folder), _end_tokens(folder)
-        self._pool = KVPool(
-            self.decoder.kv_spec, self.decoder.device, self._config.context_length, kv_cache_bytes, self.decoder._ranks
-        )
-        self._stepper = Stepper(self.decoder, self._pool.memory)
-        # Planning is what reads the weights, and a damaged checkpoint should fail here.
-        self.decoder.step.setup([self._example_batch(1), self._pool.memory])
+        expect(type(enable_prefix_caching) is bool, "enable_prefix_caching", "a bool", repr(enable_prefix_caching))
+        folder = find_folder(model, revision)
+        base = base_of(folder)
+        with naming(f"the base model of {model}") if base else nullcontext():
+            weights = find_folder(base) if base else folder
+        self._named_ends = _end_tokens(folder) | _end_tokens(weights)
+        options: dict[str, Any] = {"device": device, "dtype": dtype, "quantize": quantize, "precision": precision}
+        with progress_bar("Loading", " tensors") as progress:
+            self.decoder = Decoder._read(weights, tensor_parallel=tensor_parallel, _progress=progress, **options)
+            self._config = self.decoder._config
+            source = (base, weights) if base and not has_tokenizer(folder) else (model, folder)
+            self._text = Text(*source, self._config.context_length)
+            self._prompts, self._adapters = Prompts(self._config, self._text), AdapterCache(self.decoder, folder)
+            self._pool = KVPool(self.decoder, kv_cache_bytes, reuse=enable_prefix_caching)
+            with self._text.loading() if _expects_text else nullcontext():
+                with naming("speculate"):
+                    drafter = self._drafter(speculate, options)
+                # Planning is what reads the weights, and a damaged checkpoint should fail here.
+                lora = LoraStack(self.decoder.device).batch([self._adapters.default], [1])
+                self.decoder.step.setup([self._example_batch(1), self._pool.memory, *filter(None, [lora])])
+        self._turns = Turns(Scheduler(self.decoder, self._pool, drafter))
+
+    @property
+    def tokenizer(self) -> Any:
+        """transformers' tokenizer of the model. It loads on first use."""
+        return self._text.tokenizer
 
     def generate(self, prompts: str | Sequence[Prompt], **options: Unpack[Options]) -> list[Result]:
         """Continues each prompt, a string or a list of token ids. A result does not depend on the other prompts."""
-        expect(isinstance(prompts, Iterable), "prompts", "a string or a list of prompts", type(prompts).__name__)
-        ids = [self._token_ids(prompt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
-        requests, tokens = self._start(ids, options)
-        for _ in tokens:
-            pass
-        new = [request.tokens[len(prompt) :] for request, prompt in zip(requests, ids, strict=True)]
-        return [Result(self._text.decode(tail) if self._text.has_tokenizer else "", tail) for tail in new]
+        requests = self._requests([*map(self._prompts.token_ids, reading.listed(prompts))], options)
+        with self._turns.running(requests), progress_bar("Generating", " prompts", shown=len(requests) > 1) as progress:
+            for done, request in enumerate(requests):
+                self._turns.wait(request, partial(progress, done, len(requests)))
+        return [request.result() for request in requests]
 
-    def chat(self, messages: str | Messages, **options: Unpack[Options]) -> Result:
-        """Answers a user's message, or a conversation of {"role": ..., "content": ...}, by the chat template."""
-        return self.generate([self._chat_ids(messages)], **options)[0]
+    @overload
+    def chat(  # type: ignore[overload-overlap]
+        self,
+        messages: str | Messages,
+        *,
+        tools: Tools = None,
+        chat_template_kwargs: Variables = None,
+        **options: Unpack[Options],
+    ) -> Result: ...
+    @overload
+    def chat(
+        self,
+        messages: Sequence[str | Messages],
+        *,
+        tools: Tools = None,
+        chat_template_kwargs: Variables = None,
+        **options: Unpack[Options],
+    ) -> list[Result]: ...
+    def chat(
+        self, messages: Any, *, tools: Tools = None, chat_template_kwargs: Variables = None, **options: Unpack[Options]
+    ) -> Result | list[Result]:
+        """Answers a user's message, or a conversation of {"role": ..., "content": ...}, by the chat template.
 
-    def stream(self, prompt: Prompt | Messages, **options: Unpack[Options]) -> Iterator[str]:
-        """Yields the text as it comes. A list of messages goes through the chat template."""
-        return self._text.decode_stream(self._stream_tokens(prompt, options))
+        A list of conversations gives a list of results.
+        """
+        many = reading.is_many_conversations(messages)
+        prompts = [
+            self._prompts.chat_ids(one, tools, chat_template_kwargs) for one in (messages if many else [messages])
+        ]
+        results = self.generate(prompts, **options)
+        return results if many else results[0]
 
-    def logits(self, token_ids: Prompt) -> torch.Tensor:
+    def stream(
+        self,
+        prompt: Prompt | Messages,
+        *,
+        tools: Tools = None,
+        chat_template_kwargs: Variables = None,
+        **options: Unpack[Options],
+    ) -> Iterator[str]:
+        """Yields pieces that join up to the result's text. A list of messages goes through the chat template."""
+        return self._pieces(self._streamed(prompt, options, tools, chat_template_kwargs))
+
+    def logits(self, token_ids: Prompt, *, lora: Name | None = None) -> torch.Tensor:
         """fp32 [T, vocabulary]: row t scores the token after token t."""
-        ids = self._token_ids(token_ids)
+        ids, [adapter] = self._prompts.token_ids(token_ids), self._adapters.for_each(lora, 1)
         self._check_room(len(ids), 0)
-        request = Request(ids, len(ids))
-        logits = torch.empty(len(ids), self._config.vocab_size, dtype=torch.float32, device=self.decoder.device)
-        try:
-            batching.admit(request, self._pool, must=True)
-            for rows in logits.split(batching.STEP_TOKENS):
-                batch = batching.batch_in_step([(request, len(rows))], self.decoder, self.decoder.device)
-                rows.copy_(self.decoder.head(self.decoder.body(batch, self._pool.memory)))
-                request.cached += len(rows)
-        finally:
-            self._pool.give_back(request.blocks)
-        return logits
+        with torch.inference_mode(False):  # another thread may be the one to fill it
+            scores = torch.empty(len(ids), self._config.vocab_size, dtype=torch.float32, device=self.decoder.device)
+        request = Request(ids, limit=len(ids), adapter=adapter, scores=scores)
+        with self._turns.running([request]):
+            self._turns.wait(request)
+        return scores
 
-    def _example_batch(self, tokens: int, cached: int = 0) -> Batch:
-        length = cached + tokens
-        request = Request([0] * length, length, cached=cached, blocks=list(range(blocks_for(length))))
-        return batching.batch_of([(request, tokens)], self.decoder.device)
+    def _streamed(self, prompt: Any, options: Options, tools: Tools = None, variables: Variables = None) -> Request:
+        if reading.is_conversation(prompt):
+            ids = self._prompts.chat_ids(prompt, tools, variables)
+        else:
+            expect(not (tools or variables), "prompt", "a list of messages, for the chat template", "a plain prompt")
+            ids = self._prompts.token_ids(prompt)
+        return self._requests([ids], options, streamed=True)[0]
 
-    def _stream_tokens(self, prompt: Any, options: Options) -> Iterator[int]:
-        is_chat = isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-        return self._start([self._chat_ids(prompt) if is_chat else self._token_ids(prompt)], options)[1]
+    def _pieces(self, request: Request) -> Generator[str, None, None]:
+        given = 0
 
-    def _start(self, prompts: list[list[int]], options: Options) -> tuple[list[Request], Iterator[int]]:
-        """Checks everything at once; the work is done as the iterator is read."""
-        for name in options.keys() - Options.__optional_keys__:
-            raise AtbError(f"{name}: not an option; expected {', '.join(Options.__annotations__)}")
-        with validating("generate"):
-            sampling = TypeAdapter(Sampling).validate_python(options)
-        wanted = options.get("max_new_tokens")
-        valid = wanted is None or (isinstance(wanted, int | np.integer) and wanted >= 0)
-        expect(valid, "max_new_tokens", "an int of at least 0", repr(wanted))
+        def has_more() -> bool:
+            return len(request.certain_text) > given
+
+        with self._turns.running([request]):
+            while True:
+                self._turns.wait(request, has_more)
+                ended = request.finish_reason is not None  # read once, as another thread may be stepping
+                if piece := (request.result().text if ended else request.certain_text)[given:]:
+                    given += len(piece)
+                    yield piece
+                if ended:
+                    return
+
+    def _steps(self, prompts: list[list[int]], count: int) -> Iterator[list[int]]:
+        """Each prompt's next greedy token, `count` times over, for those who time the loop."""
+        requests = self._requests(prompts, {"max_new_tokens": count, "ignore_eos": True})
+        with self._turns.running(requests):
+            for i in range(count):
+                for request in requests:
+                    self._turns.wait(request, partial(request.has_generated, i + 1))
+                yield [request.tokens[request.prompt_length + i] for request in requests]
+
+    def _requests(self, prompts: list[list[int]], options: Options, *, streamed: bool = False) -> list[Request]:
+        """Checks everything before any work is done."""
+        settings = check_options(options, self._config.vocab_size)
+        ending, seed = settings.ending, settings.sampling.seed
+        limits = [self._limit(len(ids), ending.max_new_tokens) for ids in prompts]
+        adapters = self._adapters.for_each(options.get("lora"), len(prompts))
+        schema, regex = options.get("json_schema"), options.get("regex")
+        grammar = None if schema is None and regex is None else self._grammars.compile(schema, regex)
+        has_text = self._text.has_tokenizer or streamed or ending.stop
+        end_tokens = ending.stop_token_ids | (frozenset() if ending.ignore_eos else self._end_tokens)
 
         # Ranks must draw the same tokens, so without a seed they all take the first one's.
         fresh = poll(self.decoder._ranks, self.decoder.device, secrets.randbits(63))[0]
-        requests, repeats = list[Request](), Counter[tuple[int, ...]]()
-        for ids in prompts:
-            room = min(self._config.context_length, self._pool.blocks * BLOCK_SIZE) - len(ids)
-            new = max(min(_DEFAULT_NEW_TOKENS, room), 1) if wanted is None else wanted
-            self._check_room(len(ids), new)
+        requests, repeats = list[Request](), Counter[object]()
+        for ids, limit, adapter in zip(prompts, limits, adapters, strict=True):
             # A prompt draws the same numbers alone and in a batch, but each copy of it draws its own.
-            repeats[tuple(ids)] += 1
-            seed = [fresh, len(requests)] if sampling.seed is None else [sampling.seed, repeats[tuple(ids)]]
-            requests.append(Request(list(ids), len(ids) + new, np.random.default_rng(seed)))
-        end_tokens = frozenset() if options.get("ignore_eos") else self._end_tokens
-        return requests, batching.generate(self._stepper, self._pool, requests, sampling, end_tokens)
+            repeats[key := (tuple(ids), adapter and adapter.identity)] += 1
+            request = Request(
+                list(ids),
+                limit=limit,
+                settings=settings,
+                random=np.random.default_rng([fresh, len(requests)] if seed is None else [seed, repeats[key]]),
+                end_tokens=end_tokens,
+                adapter=adapter,
+                grammar=grammar and grammar.fork(),
+                text=Continuation(self._text, ids, ending.stop) if has_text else None,
+                streamed=streamed,
+            )
+            requests.append(request)
+        return requests
+
+    def _limit(self, prompt: int, new: int | None) -> int:
+        if new is None:
+            room = min(self._config.context_length, self._pool.blocks * BLOCK_SIZE) - prompt
+            new = max(min(_DEFAULT_NEW_TOKENS, room), 1)
+        self._check_room(prompt, new)
+        return prompt + new
 
     def _check_room(self, prompt: int, new: int) -> None:
         asked, context = f"{prompt} prompt tokens and {new} new ones", self._config.context_length
@@ -166,35 +237,34 @@ class LLM:
             held, needed = self._pool.blocks * BLOCK_SIZE, blocks * self._pool.block_bytes
             raise AtbError(f"{asked} exceed the KV memory of {held} tokens; raise kv_cache_bytes to {needed}")
 
-    def _chat_ids(self, messages: str | Messages) -> list[int]:
-        messages = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
-        listed = isinstance(messages, Sequence) and messages
-        expect(listed, "messages", "a string or a list of messages", reprlib.repr(messages))
-        for message in messages:
-            valid = isinstance(message, Mapping) and message.keys() >= {"role", "content"}
-            expect(valid, "messages", "dicts with a role and a content", repr(message))
-        return self._token_ids(self._text.encode_chat(messages))
+    @cached_property
+    def _end_tokens(self) -> frozenset[int]:
+        own = self.tokenizer.eos_token_id if self._text.has_tokenizer else None
+        return self._named_ends if own is None else self._named_ends | {own}
 
-    def _token_ids(self, prompt: Any) -> list[int]:
-        ids = self._text.encode(prompt) if isinstance(prompt, str) else _integers(prompt)
-        expect(ids, "prompt", "at least one token", "none")
-        for token in (min(ids), max(ids)):
-            expect(
-                0 <= token < self._config.vocab_size, "prompt", f"token ids in [0, {self._config.vocab_size})", token
-            )
-        return ids
+    @cached_property
+    def _grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self._config.vocab_size, self._end_tokens)
 
+    def _drafter(self, speculate: Any, options: Mapping[str, Any]) -> Drafter | None:
+        if speculate is None:
+            return None
+        if isinstance(speculate, str) and speculate == "lookup":
+            return Lookup()
+        small = speculate.decoder if isinstance(speculate, LLM) else Decoder.load(speculate, **options)
+        ours, theirs = self._config.vocab_size, small._config.vocab_size
+        expect(abs(ours - theirs) <= _PADDING * ours, "vocab_size", f"about {ours}, as of the same tokenizer", theirs)
+        return SmallModel(small, ours, self._pool)
 
-def _integers(prompt: Any) -> list[int]:
-    with suppress(TypeError):
-        if not isinstance(prompt, bytes | bytearray):  # which would pass for ids
-            return [operator.index(token) for token in prompt]
-    raise AtbError(f"prompt: expected a string or a list of token ids, got {type(prompt).__name__}")
+    def _example_batch(self, tokens: int, cached: int = 0) -> Batch:
+        return batch_of([Run(list(range(blocks_for(cached + tokens))), cached, [0] * tokens)], self.decoder.device)
 
 
 def _end_tokens(folder: Path) -> frozenset[int]:
+    """A tuned model often names its turn's end in one file, and the base model's end in the other."""
+    found = set[int]()
     for name in ("generation_config.json", "config.json"):
         if (ids := read_json(folder / name, optional=True).get("eos_token_id")) is not None:
             with validating(f"{name}: eos_token_id"):
-                return TypeAdapter(frozenset[int]).validate_python(ids if isinstance(ids, list) else [ids])
-    return frozenset()
+                found |= TypeAdapter(set[int]).validate_python(ids if isinstance(ids, list) else [ids])
+    return frozenset(found)

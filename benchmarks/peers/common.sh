@@ -9,7 +9,7 @@ export CI=true NNCF_CI=1 ORT_DISABLE_TELEMETRY=1 DO_NOT_TRACK=1 HF_HUB_DISABLE_T
 
 # checkpoint MODEL: prints its folder, after a download if need be.
 checkpoint() {
-  $python -c 'import sys, atb_py.models.checkpoints.files as files; print(files.find_folder(sys.argv[1]))' "$1"
+  $python -c 'import sys, atb_py.models.checkpoints.hub as hub; print(hub.find_folder(sys.argv[1]))' "$1"
 }
 
 # environment FOLDER PACKAGE...: the converters pin different releases of transformers, so each has its own.

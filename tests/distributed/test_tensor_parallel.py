@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 import atb_py as atb
 
+from adapters import save_adapter
 from helpers import refused
 from pages import ROOT, blocks
 
@@ -55,6 +56,21 @@ def test_ranks_match_transformers_and_one_rank(on_ranks, models, family, size):
     alone = atb.LLM(folder).generate(prompts, max_new_tokens=8)
     for logits, results in on_ranks(size, work):
         assert_close(logits, model(torch.tensor([PROMPT])).logits[0], atol=1e-4, rtol=1e-4)
+        assert results == alone
+
+
+def test_ranks_split_an_adapter_and_agree_on_reuse_and_drafts(on_ranks, models, tmp_path):
+    folder, model = models["llama"]
+    adapter, merged = save_adapter(tmp_path / "adapter", model)
+    options = {"lora": [adapter, None, adapter], "max_new_tokens": 12, "repetition_penalty": 0.5}
+
+    def work(rank):
+        llm = atb.LLM(folder, tensor_parallel=2, speculate="lookup")
+        return llm.logits(PROMPT, lora=adapter), llm.generate([PROMPT] * 3, **options)
+
+    alone = atb.LLM(folder).generate([PROMPT] * 3, **options)
+    for logits, results in on_ranks(2, work):
+        assert_close(logits, merged(torch.tensor([PROMPT])).logits[0], atol=1e-4, rtol=1e-4)
         assert results == alone
 
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from atb_py.bench.peers.setting import Setting, python_worker
-from atb_py.models.checkpoints.files import find_folder
+from atb_py.models.checkpoints.hub import find_folder
 
 
 def settings(_peers: Path, model: str, int8: bool) -> Iterator[Setting]:

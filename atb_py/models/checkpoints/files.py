@@ -1,85 +1,82 @@
-"""Finds a model's folder, and reads the small files in it."""
+"""Reads the small files of a model's folder, and finds those that hold its weights."""
 
 import json
 import os
+import reprlib
 from pathlib import Path
 from typing import Any
 
 from atb_py.errors import AtbError, expect, naming
-from atb_py.models.checkpoints.config import ModelConfig
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-# Weights as safetensors and nothing that runs: no pickle, no Python.
-_DOWNLOADED = ["*.json", "model*.safetensors", "chat_template.jinja"]
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+
+_MAX_JSON_BYTES = 256 << 20
 
 
-def find_folder(model: str | os.PathLike[str]) -> Path:
-    """A folder, or a hub name. A model that is whole in the local cache needs no network."""
-    expect(isinstance(model, str | os.PathLike) and model, "model", "a hub name or a folder", repr(model))
-    path = Path(os.path.expanduser(model))
-    if path.is_dir():
-        return path
-    if not isinstance(model, str) or path.exists() or model.startswith((".", "/", "~")):
-        raise AtbError(f"{model}: expected a model's folder, got {'a file' if path.exists() else 'no such path'}")
+def weights_names(folder: Path) -> list[str]:
+    """The files that may hold or index the weights. The first that exists counts."""
+    named = read_json(folder / "config.json").get("transformers_weights")
+    return [WEIGHTS, INDEX] if named is None else [_inside("config.json: transformers_weights", named)]
 
-    from huggingface_hub import snapshot_download, try_to_load_from_cache
 
+def is_index(name: str) -> bool:
+    return name.endswith(".index.json")
+
+
+def read_index(path: Path) -> dict[str, str]:
+    """Each tensor's file."""
+    shards: Any = read_json(path).get("weight_map")
+    expect(isinstance(shards, dict) and shards, f"{path}: weight_map", "each tensor's file", reprlib.repr(shards))
+    return {tensor: _inside(f"{path}: weight_map", name) for tensor, name in shards.items()}
+
+
+def _inside(place: str, name: Any) -> str:
+    """Judged by its spelling, as the files of the hub's cache are all links that lead out of their folder."""
+    valid = isinstance(name, str) and "\0" not in name and not os.path.isabs(name) and ".." not in Path(name).parts
+    expect(valid, place, "a file within the model's folder", reprlib.repr(name))
+    return str(name)
+
+
+def weight_files(folder: Path) -> tuple[list[Path], dict[str, Path]]:
+    """The safetensors files, and where their index, if they have one, says that each tensor is."""
+    names = weights_names(folder)
+    name = next((name for name in names if os.path.exists(folder / name)), None)
+    if name is None:
+        wanted = f"neither {names[0]} nor {names[1]}" if len(names) > 1 else f"no {names[0]}"
+        raise AtbError(f"{folder}: has {wanted}; pickles (.bin, .pt) and GGUF are never loaded")
+    if not is_index(name):
+        return [folder / name], {}
+    index = {tensor: folder / shard for tensor, shard in read_index(folder / name).items()}
+    return sorted(set(index.values())), index
+
+
+def check_file(path: Path) -> None:
+    """Names what keeps a file from being read at all. A pipe, for one, would never end."""
+    if not os.path.isfile(path):
+        raise AtbError(f"{path}: {'not a plain file' if os.path.exists(path) else 'no such file'}")
     try:
-        cached = try_to_load_from_cache(model, "tokenizer.json")
-        if isinstance(cached, str) and _is_whole(Path(cached).parent):
-            return Path(cached).parent
-        # A model that we cannot run is refused before gigabytes of it arrive.
-        ModelConfig.parse(read_json(Path(snapshot_download(model, allow_patterns=["config.json"]), "config.json")))
-        return Path(snapshot_download(model, allow_patterns=_DOWNLOADED))
-    except AtbError:
-        raise
-    except Exception as error:  # the hub's own errors, and those of whichever HTTP library it uses
-        reason = " ".join(str(error).strip().splitlines()[:3])
-        raise AtbError(f"{model}: not a folder here, and not to be had from the hub: {reason}") from error
-
-
-def _is_whole(folder: Path) -> bool:
-    weights = weight_files(folder)
-    return bool(weights) and all(
-        p.exists() for p in (folder / "config.json", folder / "tokenizer_config.json", *weights)
-    )
-
-
-def weight_files(folder: Path) -> list[Path]:
-    if (folder / WEIGHTS).exists():
-        return [folder / WEIGHTS]
-    if not (folder / INDEX).exists():
-        return []
-    shards: Any = read_json(folder / INDEX).get("weight_map")
-    expect(isinstance(shards, dict) and shards, f"{folder / INDEX}: weight_map", "each tensor's file", repr(shards))
-    return [folder / name for name in sorted(set(map(str, shards.values())))]
-
-
-def unreadable(path: Path, problem: str) -> AtbError:
-    if not path.is_file():
-        return AtbError(f"{path}: no such file")
-    with path.open("rb") as file:
-        if file.read(40).startswith(b"version https://git-lfs"):
-            return AtbError(f"{path}: a Git LFS pointer, not the file itself; run `git lfs pull`")
-    return AtbError(f"{path}: {problem}")
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text("utf-8-sig")
-    except (FileNotFoundError, UnicodeError):
-        raise unreadable(path, "not valid UTF-8") from None
+        with path.open("rb") as file:
+            start = file.read(40)
+    except OSError as error:
+        raise AtbError(f"{path}: {error.strerror}") from None
+    if start.startswith(b"version https://git-lfs"):
+        raise AtbError(f"{path}: a Git LFS pointer, not the file itself; run `git lfs pull`")
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
-    if optional and not path.exists():
+    if optional and not os.path.lexists(path):
         return {}
+    check_file(path)
+    size = path.stat().st_size
+    expect(size <= _MAX_JSON_BYTES, str(path), f"at most {_MAX_JSON_BYTES} bytes", size)
     try:
         with naming(str(path)):
             content = json.loads(path.read_bytes(), object_pairs_hook=_unambiguous)
-    except (FileNotFoundError, ValueError) as error:
-        raise unreadable(path, f"not valid JSON: {error}") from None
+    except (RecursionError, ValueError) as error:
+        raise AtbError(f"{path}: not valid JSON: {error}") from None
     expect(isinstance(content, dict), str(path), "a JSON object", type(content).__name__)
     return dict(content)
 

@@ -1,26 +1,26 @@
 """The rotary frequencies of a model, with its scaling for long contexts."""
 
 import math
-from typing import Literal
+from typing import Annotated, Literal
 
 import torch
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat
 
 from atb_py.errors import expect
 
 
 class RopeConfig(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+    model_config = ConfigDict(allow_inf_nan=False, frozen=True, defer_build=True)
 
     rope_type: Literal["default", "linear", "llama3", "yarn"] = "default"
-    rope_theta: PositiveFloat = 10000.0
-    factor: PositiveFloat | None = None
-    original_max_position_embeddings: PositiveInt
+    rope_theta: Annotated[float, Field(gt=1)] = 10000.0
+    factor: Annotated[float, Field(gt=0, le=1 << 31)] | None = None
+    original_max_position_embeddings: Annotated[int, Field(gt=0, le=1 << 31)]
     low_freq_factor: PositiveFloat | None = None
     high_freq_factor: PositiveFloat | None = None
     attention_factor: float | None = None
-    beta_fast: float | None = None
-    beta_slow: float | None = None
+    beta_fast: NonNegativeFloat | None = None
+    beta_slow: NonNegativeFloat | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True

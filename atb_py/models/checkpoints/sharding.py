@@ -74,6 +74,10 @@ class Shard:
         cut: torch.Tensor = tensor.unflatten(axis, (halves, pieces, -1))
         return cut.select(axis + 1, piece).flatten(axis, axis + 1)
 
+    def cut_factors(self, name: str, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The factors of this rank's slice of b @ a, which is a change to the projection `name`."""
+        return (a, self.cut(name, b)) if _module(name) in _INWARD else (self.cut(name, a), b)
+
     def _is_vocabulary(self, name: str) -> bool:
         return self.ranks.size > 1 and _module(name) in _VOCABULARIES
 

@@ -1,7 +1,8 @@
 """A model's weights, checked against its config and offered to the graph as constants."""
 
 import re
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 
 import torch
@@ -17,8 +18,17 @@ from atb_py.tiling.base.spec import Shape, TensorSpec
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
-# Told the name of each weight as it is read, and how many there are.
-Progress = Callable[[str, int], None]
+# Told how many tensors have been read, and how many there are.
+Progress = Callable[[int, int], None]
+
+# Tables that older tools saved, and that follow from the config.
+_BUFFER = re.compile(r"rotary_emb\.|\.(position_ids|masked_bias|causal_mask)$")
+
+
+def standard_name(name: str) -> str:
+    """As in transformers, the base model's prefix may be missing or doubled, and Mixtral's block has two names."""
+    name = re.sub(r"^(model\.)*(?=(embed_tokens|layers|norm)\.)", "model.", name)
+    return name.replace("model.lm_head.", "lm_head.").replace(".block_sparse_moe.", ".mlp.")
 
 
 def weight_shapes(config: ModelConfig) -> dict[str, Shape]:
@@ -57,22 +67,26 @@ def as_constants(
 ) -> dict[str, Constant]:
     """Nothing is read until a plan needs it. Matrices take `dtype`; vectors are small, and stay in fp32."""
     config, shapes = shard.config, weight_shapes(shard.config)
-    found = tensors.shapes if isinstance(tensors, Checkpoint) else {n: tuple(t.shape) for n, t in tensors.items()}
-    tied = config.tie_word_embeddings and (HEAD not in found or _head_is_embedding(tensors))
+    given = tensors.shapes if isinstance(tensors, Checkpoint) else {n: tuple(t.shape) for n, t in tensors.items()}
+    spelled = _spellings(given)
+    found = {name: given[spelling] for name, spelling in spelled.items()}
+    tied = config.tie_word_embeddings and _head_is_embedding(tensors, spelled)
     if tied:
         del shapes[HEAD]
-    pieces = {name: stored_pieces(config.model_type, name, shape, found) for name, shape in shapes.items()}
-    if tied and HEAD in found and EMBEDDING not in found:  # of two names for one tensor, safetensors saves either
-        pieces[EMBEDDING] = {HEAD: shapes[EMBEDDING]}
-    stored = {name: shape for group in pieces.values() for name, shape in group.items()}
-    _check(config, stored, found)
+    # Of two names for one tensor, safetensors saves either.
+    renamed = {EMBEDDING: HEAD} if tied and HEAD in found and EMBEDDING not in found else {}
+    pieces = {name: _pieces(config, renamed.get(name, name), shape, found) for name, shape in shapes.items()}
+    stored = {name for group in pieces.values() for name in group}
+    _check_unused(config, found.keys() - stored - {HEAD})
+    done = set[str]()
 
     def read_stored(name: str, weight: str) -> torch.Tensor:
-        tensor = tensors[name].detach()
+        tensor = tensors[spelled[name]].detach()
         plain = tensor.is_floating_point() and tensor.element_size() > 1
         expect(plain, name, "floats of 16 bits or more, not a pre-quantized checkpoint", tensor.dtype)
         if progress:
-            progress(name, len(stored))
+            done.add(name)
+            progress(len(done), len(stored))
         return shard.cut(weight, tensor).to(dtype if tensor.dim() > 1 else torch.float32)
 
     def read(name: str) -> torch.Tensor:
@@ -86,18 +100,40 @@ def as_constants(
     return {HEAD: constants[EMBEDDING], **constants}
 
 
-def _head_is_embedding(tensors: Mapping[str, torch.Tensor]) -> bool:
+def _spellings(names: Iterable[str]) -> dict[str, str]:
+    """What the checkpoint calls each tensor, by its standard name."""
+    spelled: dict[str, str] = {}
+    for name in names:
+        if (other := spelled.setdefault(standard_name(name), name)) != name:
+            raise AtbError(f"the checkpoint has one tensor twice, as {other} and as {name}")
+    return spelled
+
+
+def _head_is_embedding(tensors: Mapping[str, torch.Tensor], spelled: Mapping[str, str]) -> bool:
     """A config may say "tied" over a head that was trained apart. As in transformers, the tensors decide."""
-    return EMBEDDING not in tensors or torch.equal(tensors[HEAD], tensors[EMBEDDING])
+    both = HEAD in spelled and EMBEDDING in spelled
+    return not both or torch.equal(tensors[spelled[HEAD]], tensors[spelled[EMBEDDING]])
 
 
-def _check(config: ModelConfig, wanted: Mapping[str, Shape], found: Mapping[str, Shape]) -> None:
-    for name, shape in wanted.items():
+def _pieces(config: ModelConfig, weight: str, shape: Shape, found: Mapping[str, Shape]) -> list[str]:
+    pieces = stored_pieces(config.model_type, weight, shape, found)
+    for name, wanted in pieces.items():
         if name not in found:
-            raise AtbError(f"the checkpoint has no tensor {name}")
-        expect(found[name] == shape, name, f"shape {list(shape)}, as config.json has it", list(found[name]))
-    for name in sorted(found.keys() - wanted.keys() - {HEAD}):
-        layer = re.match(r"model\.layers\.(\d+)\.", name)
-        cut_off = layer and int(layer[1]) >= config.num_hidden_layers
-        if not cut_off and not name.endswith("rotary_emb.inv_freq"):
+            saved = name.replace(".mlp.", ".block_sparse_moe.") if config.model_type == "mixtral" else name
+            raise AtbError(f"the checkpoint has no tensor {saved}")
+        expect(found[name] == wanted, name, f"shape {list(wanted)}, as config.json has it", list(found[name]))
+    return list(pieces)
+
+
+def _check_unused(config: ModelConfig, names: Iterable[str]) -> None:
+    """One within the model's own modules means that the config describes another model. A further head does not."""
+    others = []
+    for name in sorted(names):
+        layer = re.match(r"model\.layers\.(\d{1,9})\.", name)
+        if _BUFFER.search(name) or (layer and int(layer[1]) >= config.num_hidden_layers):
+            continue
+        if layer or name.startswith(("model.embed_tokens.", "model.norm.", "lm_head.")):
             raise AtbError(f"the checkpoint has a tensor {name}, for which its config.json has no use")
+        others.append(name)
+    if others:
+        warnings.warn(f"atb-py leaves out {len(others)} tensors of the checkpoint, such as {others[0]!r}", stacklevel=2)

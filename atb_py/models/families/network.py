@@ -11,6 +11,7 @@ from atb_py.errors import expect
 from atb_py.graphs.tracing.traced import record
 from atb_py.models.checkpoints.sharding import Shard
 from atb_py.models.checkpoints.weights import EMBEDDING, HEAD
+from atb_py.models.families.lora import LoraBatch
 from atb_py.ops.attention.paged_attention import paged_attention
 from atb_py.ops.attention.reshape_and_cache import reshape_and_cache
 from atb_py.ops.attention.rope import rope
@@ -46,7 +47,7 @@ class Network:
         self.frequencies = self.config.rope.frequencies(self.config.head_size).repeat(2).to(device)
         self.embedding_rows = shard.embedding_rows().to(device) if self.ranks.size > 1 else None
 
-    def body(self, batch: Batch, kv: KVMemory) -> Tensor:
+    def body(self, batch: Batch, kv: KVMemory, lora: LoraBatch | None = None) -> Tensor:
         layers = self.config.num_hidden_layers
         expect(len(kv) == layers, "kv", f"K and V for each of {layers} layers", len(kv))
         x = self._embed(batch.token_ids)
@@ -54,9 +55,14 @@ class Network:
         for i in range(layers):
             layer = f"model.layers.{i}"
             h = self._norm(x, f"{layer}.input_layernorm")
-            x = x + self._attention(h, f"{layer}.self_attn", batch, kv[i], tables, self.config.window(i))
+            h = self._attention(h, f"{layer}.self_attn", batch, kv[i], tables, self.config.window(i), lora)
+            x = self._add_projection(x, h, f"{layer}.self_attn.o_proj", lora)
             h = self._norm(x, f"{layer}.post_attention_layernorm")
-            x = x + (self._mixture if self.config.has_experts(i) else self._mlp)(h, f"{layer}.mlp")
+            if self.config.has_experts(i):
+                x = x + self._mixture(h, f"{layer}.mlp")
+            else:
+                gate, up = self._project_in(h, [f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"], lora)
+                x = self._add_projection(x, silu(gate) * up, f"{layer}.mlp.down_proj", lora)
         return x
 
     def head(self, hidden: Tensor) -> Tensor:
@@ -78,8 +84,10 @@ class Network:
         cache: Sequence[Tensor],
         tables: Sequence[Tensor],
         window: int | None,
+        lora: LoraBatch | None,
     ) -> Tensor:
-        q, k, v = (self._project(x, f"{name}.{p}_proj").unflatten(1, (-1, self.config.head_size)) for p in "qkv")
+        projected = self._project_in(x, [f"{name}.{p}_proj" for p in "qkv"], lora)
+        q, k, v = (y.unflatten(1, (-1, self.config.head_size)) for y in projected)
         if self.config.qk_norm:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
         q, k = rope(q, k, *tables)
@@ -93,11 +101,7 @@ class Network:
             query_start_loc=batch.query_start_loc,
             window=window,
         )
-        return self._project_out(attended.flatten(1), f"{name}.o_proj")
-
-    def _mlp(self, x: Tensor, name: str) -> Tensor:
-        gate, up = self._project(x, f"{name}.gate_proj"), self._project(x, f"{name}.up_proj")
-        return self._project_out(silu(gate) * up, f"{name}.down_proj")
+        return attended.flatten(1)
 
     def _mixture(self, x: Tensor, name: str) -> Tensor:
         logits = self._project(x, f"{name}.gate")
@@ -113,12 +117,18 @@ class Network:
     def _project(self, x: Tensor, name: str) -> Tensor:
         return linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
 
-    def _project_out(self, x: Tensor, name: str) -> Tensor:
-        """Out of a block: each rank has a part of x, and the bias goes on their sum."""
+    def _project_in(self, x: Tensor, names: Sequence[str], lora: LoraBatch | None) -> list[Tensor]:
+        projected = [self._project(x, name) for name in names]
+        return lora.add(x, names, projected) if lora else projected
+
+    def _add_projection(self, stream: Tensor, x: Tensor, name: str, lora: LoraBatch | None) -> Tensor:
+        """Out of a block, onto the residual stream. Each rank has a part of x, and the bias goes on their sum."""
         if self.ranks.size == 1:
-            return self._project(x, name)
+            stream = stream + self._project(x, name)
+            return lora.add(x, [name], [stream])[0] if lora else stream
         weight, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
-        return _exchange(LinearParallel(self.ranks), x, weight, bias)
+        stream = stream + _exchange(LinearParallel(self.ranks), x, weight, bias)
+        return stream + self._total(lora.change(x, name)) if lora and name in lora.layout.sizes else stream
 
     def _total(self, part: Tensor) -> Tensor:
         return part if self.ranks.size == 1 else _exchange(AllReduce(self.ranks), part)

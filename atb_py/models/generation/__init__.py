@@ -1,1 +1,1 @@
-"""From prompts to tokens: batching, KV memory, sampling and text."""
+"""From prompts to tokens: the running batch, its KV memory, and the choice of each token."""

@@ -1,5 +1,6 @@
-"""Chooses the next token from a row of logits, by transformers' rules: temperature, then top-k, then top-p."""
+"""Chooses the next token from a row of logits, by vLLM's rules: temperature, min-p, top-k and then top-p."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -18,15 +19,15 @@ class Sampling:
     top_k: Annotated[int, Field(ge=0)] | None = None  # 0 keeps all
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=0)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
 
     @property
     def greedy(self) -> bool:
-        return self.temperature == 0 or self == Sampling()
+        return self.temperature == 0 or self == _UNSET
 
     def choose(self, logits: Logits, random: np.random.Generator) -> int:
         best = int(logits.argmax())  # the first NaN, if there is one
-        if not np.isfinite(logits[best]):
-            raise AtbError(f"the model's logits hold {logits[best]}: its weights are damaged, or its dtype too narrow")
+        check_finite(logits[best])
         if self.greedy:
             return best
         ids, weights = self.candidates(logits, float(logits[best]))
@@ -41,6 +42,9 @@ class Sampling:
         else:
             ids = np.arange(len(logits))
         weights = np.exp((logits - peak) / np.float32(max(self.temperature or 1, 1e-30)))
+        if self.min_p:  # the likeliest token's weight is 1
+            likely = weights >= np.float32(self.min_p)
+            ids, weights = ids[likely], weights[likely]
         if self.top_p is None or self.top_p == 1:
             return ids, weights
         total = weights.sum(dtype=np.float64)
@@ -49,3 +53,20 @@ class Sampling:
         heavy = heavy[np.argsort(-weights[heavy])]
         kept = heavy[: weights[heavy].cumsum(dtype=np.float64).searchsorted(self.top_p * total) + 1]
         return ids[kept], weights[kept]
+
+
+_UNSET = Sampling()
+
+
+def check_finite(peak: float) -> None:
+    if not math.isfinite(peak):
+        raise AtbError(f"the model's logits hold {peak}: its weights are damaged, or its dtype too narrow")
+
+
+def logprobs(logits: Logits, token: int, count: int) -> dict[int, float]:
+    """Of the token, and then of the `count` likeliest, in order."""
+    shifted = logits - logits.max()
+    total = math.log(np.exp(shifted).sum(dtype=np.float64))
+    likeliest = np.argpartition(shifted, -count)[-count:].tolist() if count else []
+    likeliest.sort(key=lambda other: (-shifted[other], other))
+    return {other: float(shifted[other]) - total for other in (token, *likeliest)}

@@ -1,12 +1,11 @@
 """Runs LLM's steps. On an accelerator, a decode step is padded to a bucket's size and replays its device graph."""
 
-import threading
-
 import torch
 
 from atb_py.graphs.tracing import nesting
 from atb_py.kernels.devices import backend_for
 from atb_py.models.decoder import Decoder
+from atb_py.models.families.lora import LoraBatch
 from atb_py.models.families.network import Batch, KVMemory
 from atb_py.tiling.base.platform import power_of_two, round_up
 
@@ -14,25 +13,34 @@ _ALIGNED = 4  # int32 values in 16 bytes: Triton compiles anew for a pointer tha
 
 
 class Stepper:
+    """For one thread at a time, as a bucket has one set of tensors."""
+
     def __init__(self, decoder: Decoder, kv: KVMemory) -> None:
         self.decoder, self._kv = decoder, kv
         self._replays = backend_for(decoder.device).replays
         self._buckets: dict[tuple[int, int], _Bucket] = {}
-        self._lock = threading.Lock()  # a bucket has one set of tensors
 
-    def __call__(self, batch: Batch) -> torch.Tensor:
-        """Takes an int32 batch on the CPU, and gives the logits there, in fp32."""
+    def __call__(self, batch: Batch, lora: LoraBatch | None = None) -> torch.Tensor:
+        """Takes an int32 batch on the CPU, and gives the logits of each sequence's last token there, in fp32."""
         sequences, width = batch.block_table.shape
-        if not self._replays or len(batch.token_ids) > sequences:
-            if self._replays:
-                batch = Batch(*(tensor.to(self.decoder.device) for tensor in batch))
-            logits: torch.Tensor = self.decoder.step(batch, self._kv)
+        if not self._replays or len(batch.token_ids) > sequences or lora:
+            logits: torch.Tensor = self.decoder.step(*self._arguments(batch, lora))
             return logits.float().cpu()
         key = (power_of_two(sequences), width)
-        with self._lock, torch.inference_mode(False):
+        with torch.inference_mode(False):
             if key not in self._buckets:
                 self._buckets[key] = _Bucket(self.decoder, self._kv, *key)
             return self._buckets[key].step(batch).to("cpu", torch.float32, copy=True)
+
+    def every_logit(self, batch: Batch, lora: LoraBatch | None) -> torch.Tensor:
+        """Those of every token, on the device."""
+        logits: torch.Tensor = self.decoder.head(self.decoder.body(*self._arguments(batch, lora)))
+        return logits
+
+    def _arguments(self, batch: Batch, lora: LoraBatch | None) -> tuple[object, ...]:
+        if self._replays:
+            batch = Batch(*(tensor.to(self.decoder.device) for tensor in batch))
+        return (batch, self._kv, lora) if lora else (batch, self._kv)
 
 
 class _Bucket:

@@ -174,7 +174,8 @@ def test_each_model_is_loaded_at_the_precision(monkeypatch, tmp_path, flags, pre
     monkeypatch.setattr(model, "LLM", lambda _, **options: loaded.append(options))
     monkeypatch.setattr(model, "_rows", lambda *_: ())
     CliRunner().invoke(app, ["bench", "model", str(tmp_path), *flags])
-    assert loaded == [{"quantize": quantize, "precision": precision} for quantize in (None, "int8")]
+    common = {"precision": precision, "enable_prefix_caching": False}  # or a repeated prompt would not be read again
+    assert loaded == [{"quantize": quantize, **common} for quantize in (None, "int8")]
 
 
 def test_settings_come_only_from_a_model_run(tmp_path):

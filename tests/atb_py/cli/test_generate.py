@@ -2,6 +2,7 @@ import io
 import re
 import subprocess
 import sys
+from importlib import metadata
 
 import atb_py as atb
 from atb_py.errors import printable
@@ -34,10 +35,26 @@ def test_a_damaged_model_gets_one_line(folder, command):
     )
 
 
-def test_it_imports_neither_torchs_compiler_nor_transformers(tiny):
-    script = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from atb_py.cli import main; main()"
-    arguments = ["generate", tiny[0], "Hi", "--max-new-tokens=3"]
-    run = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True)
-    modules = set(run.stdout.splitlines()[-1].split())
-    assert "tokenizers" in modules
-    assert not modules & {"transformers", "torch._dynamo", "torch._inductor", "sympy", "triton"}
+def test_stops_and_patterns(tiny, command):
+    assert command("generate", tiny[0], "Hi", "--regex=one two", "--stop=x", "--stop=tw")[1].out == "one \n"
+
+
+def test_the_version(command):
+    assert command("--version") == (0, (f"atb-py {metadata.version('atb-py')}\n", ""))
+
+
+def test_transformers_waits_for_text_and_torchs_compiler_is_never_imported(tiny):
+    script = """
+import sys
+from atb_py.cli import main
+from atb_py import LLM
+llm = LLM(sys.argv[1])
+llm.logits([1, 2])
+print(*sys.modules)
+llm.chat("Hi", max_new_tokens=3)
+print(*sys.modules)
+"""
+    run = subprocess.run([sys.executable, "-c", script, tiny[0]], capture_output=True, text=True, check=True)
+    before, after = (set(line.split()) for line in run.stdout.splitlines())
+    assert "transformers" in after - before
+    assert not after & {"torch._dynamo", "torch._inductor", "triton"}

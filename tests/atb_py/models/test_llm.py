@@ -1,3 +1,6 @@
+import gc
+import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -7,6 +10,7 @@ from transformers import AutoTokenizer
 import atb_py as atb
 from atb_py.graphs.planning.program import Program
 from atb_py.kernels.cpu import _native
+from atb_py.models import progress
 
 PROMPTS = ["a", "Grüße, 世界", "long " * 120, "b" * 33]
 BLOCK_BYTES = 32 * 2 * 2 * 2 * 12 * 4  # tokens, layers, K and V, heads, head size, bytes
@@ -51,12 +55,12 @@ def count_calls(monkeypatch, owner, name):
 def test_a_warm_step_is_one_native_call_and_no_new_plan(tiny, monkeypatch):
     plans = count_calls(monkeypatch, atb.Plan, "__init__")
     llm = atb.LLM(tiny[0])
-    llm.generate(["abc"], max_new_tokens=1000)
+    llm.generate(["abc"], max_new_tokens=1000, ignore_eos=True)
     assert len(plans) == 5  # at loading, for the prompt, and for three widths of the block table
 
     plans.clear()
     runs = count_calls(monkeypatch, _native.Executable, "run")
-    llm.generate(["xyz"], max_new_tokens=1000)
+    llm.generate(["xyz"], max_new_tokens=1000, ignore_eos=True)
     assert (len(plans), len(runs)) == (0, 1000)
 
 
@@ -75,22 +79,39 @@ def test_a_stream_joins_up_to_the_text(tiny, llm):
     assert len(pieces) > 50
 
 
-def test_a_stream_holds_its_memory_until_it_is_dropped(tiny):
-    llm = atb.LLM(tiny[0], kv_cache_bytes=2 * BLOCK_BYTES)
-    stream = llm.stream("a", max_new_tokens=60)
-    next(stream)
-    with pytest.raises(atb.AtbError, match="held by other calls or open streams"):
-        llm.generate(["a"])
-    del stream
-    assert len(llm.generate(["a"])[0].token_ids) == 63
-
-
 def test_chat_renders_as_transformers_does(tiny, llm):
     messages = [{"role": "system", "content": "{{ 1 + 1 }} <b>"}, {"role": "user", "content": "Grüße"}]
     ids = AutoTokenizer.from_pretrained(tiny[0]).apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert llm._chat_ids(messages) == ids
+    assert llm._prompts.chat_ids(messages) == ids
     assert llm.chat(messages, max_new_tokens=9) == llm.generate([ids], max_new_tokens=9)[0]
     assert llm.chat("Grüße", max_new_tokens=9) == llm.chat(messages[1:], max_new_tokens=9)
+
+
+def test_several_conversations_give_a_list(llm):
+    conversations = ["a", [{"role": "system", "content": "b"}, {"role": "user", "content": "c"}]]
+    assert llm.chat(conversations, max_new_tokens=5) == [llm.chat(one, max_new_tokens=5) for one in conversations]
+
+
+def test_dropping_it_frees_the_weights_at_once(save_model):
+    llm = atb.LLM(save_model("llama", hidden_size=384, intermediate_size=2048)[0])
+    llm.generate([[1, 2]], max_new_tokens=2)
+    plan = llm.decoder.step.setup([llm._example_batch(1), llm._pool.memory])
+    held = [weakref.ref(part) for part in (plan._program, llm._pool.memory)]
+    gc.disable()
+    try:
+        del llm, plan
+        assert [part() for part in held] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_a_long_batch_shows_a_bar_on_a_terminal_alone(llm, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "_PATIENCE", 0)
+    llm.generate(["a", "b"], max_new_tokens=2)
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    llm.generate(["a", "b"], max_new_tokens=2)
+    assert "Generating" in capsys.readouterr().err
 
 
 def test_nothing_to_do(llm):
@@ -103,6 +124,27 @@ def test_nothing_to_do(llm):
     [
         (lambda llm: llm.generate([""]), "at least one token"),
         (lambda llm: llm.generate(None), "prompts: expected"),
+        (lambda llm: llm.generate(torch.tensor(3)), "prompts: expected"),
+        (lambda llm: llm.generate([torch.tensor(3)]), "a string or a list of token ids, got Tensor"),
+        (lambda llm: llm.generate([range(10**12)]), "context of 1024"),
+        (lambda llm: llm.generate("some words " * 100_000), "1100000 characters exceeds the model's context"),
+        (lambda llm: llm.chat("some words " * 100_000), "characters exceeds the model's context"),
+        (lambda llm: llm.generate(" " * 30_000_000), "at most 16777216 characters"),
+        (lambda llm: llm.generate("a", stop=[""]), "stop"),
+        (lambda llm: llm.generate("a", stop=[3]), "stop"),
+        (lambda llm: llm.generate("a", stop_token_ids=[260]), "stop_token_ids: expected token ids"),
+        (lambda llm: llm.generate("a", logit_bias={-1: 1}), "logit_bias: expected token ids"),
+        (lambda llm: llm.generate("a", logit_bias={1: float("nan")}), "logit_bias"),
+        (lambda llm: llm.generate("a", logit_bias=dict.fromkeys(range(260), -float("inf"))), "no token is left"),
+        (lambda llm: llm.generate("a", repetition_penalty=0), "repetition_penalty"),
+        (lambda llm: llm.generate("a", presence_penalty=3), "presence_penalty"),
+        (lambda llm: llm.generate("a", min_p=2), "min_p"),
+        (lambda llm: llm.generate("a", logprobs=261), "logprobs"),
+        (lambda llm: llm.generate("a", lora=3), "lora: expected"),
+        (lambda llm: llm.generate("a", lora=[None, None]), "one for each of the 1 prompts"),
+        (lambda llm: llm.stream("a", tools=[{}]), "a list of messages"),
+        (lambda llm: llm.chat("a", tools="f"), "tools: expected a list"),
+        (lambda llm: llm.chat("a", chat_template_kwargs={"tokenize": False}), "tokenize is not a variable"),
         (lambda llm: llm.generate([1, 2]), "a string or a list of token ids, got int"),
         (lambda llm: llm.generate([b"bytes"]), "a string or a list of token ids, got bytes"),
         (lambda llm: llm.generate([[1.5]]), "a string or a list of token ids"),
@@ -127,7 +169,16 @@ def test_a_bad_call_is_refused_by_name(llm, call, message):
 
 @pytest.mark.parametrize(
     "option",
-    [{"dtype": "int8"}, {"quantize": "int4"}, {"device": "tpu"}, {"kv_cache_bytes": 1}, {"kv_cache_bytes": 1 << 60}],
+    [
+        {"dtype": "int8"},
+        {"quantize": "int4"},
+        {"device": "tpu"},
+        {"kv_cache_bytes": 1},
+        {"kv_cache_bytes": 1 << 60},
+        {"revision": "main"},
+        {"speculate": 3},
+        {"enable_prefix_caching": "no"},
+    ],
     ids=str,
 )
 def test_a_bad_option_is_refused_by_name(tiny, option):

@@ -107,7 +107,7 @@ def test_int8_keeps_the_perplexity_and_is_near_q8_0(precision, ids, truth, q8_0_
 def test_chat_follows_the_template_and_stops_at_the_end_token(llm, tokenizer):
     prompt = tokenizer.apply_chat_template(CONVERSATION, add_generation_prompt=True)["input_ids"]
     result = llm.chat(CONVERSATION)
-    assert llm._chat_ids(CONVERSATION) == prompt
+    assert llm._prompts.chat_ids(CONVERSATION) == prompt
     assert "Paris" in result.text
     assert result.token_ids[-1] == tokenizer.eos_token_id
     assert "".join(llm.stream(CONVERSATION)) == result.text

@@ -1,15 +1,15 @@
 """Checkpoints as people have them: they give the right result, or one line that names the cause."""
 
 import json
-import shutil
+import os
 
-import huggingface_hub
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 import atb_py as atb
 
+INDEX = "model.safetensors.index.json"
 IDS = torch.arange(0, 250, 5)
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12345\n"
 EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"
@@ -46,12 +46,21 @@ def edit_weights(tiny, folder):
         {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}},
         {"num_hidden_layers": 1, "_comment": "the first layer alone"},
         {"tie_word_embeddings": True},
+        {"rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256, "finetuned": True}},
+        {"rope_scaling": {"type": "yarn", "factor": None, "original_max_position_embeddings": 256}},
+        {"architectures": ["LLaMAForCausalLM"], "sliding_window": 0, "max_window_layers": None},
     ],
     ids=str,
 )
 def test_spellings_and_edits_of_the_config(tiny, folder, edit_json, changes):
     edit_json(**changes)
     assert_as_in_transformers(folder, tiny[1])
+
+
+def test_a_mistyped_key_of_the_rope_is_named(folder, edit_json):
+    edit_json(rope_scaling={"type": "yarn", "factor": 2, "beta_fats": 16})
+    with pytest.warns(UserWarning, match="beta_fats"):
+        atb.LLM(folder)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -77,6 +86,7 @@ def test_mixed_dtypes_and_an_old_rope_buffer(tiny, folder, edit_weights):
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
 def test_any_of_several_end_tokens_ends(folder, edit_json, name):
     tokens = atb.LLM(folder).generate(["a"], max_new_tokens=9)[0].token_ids
+    edit_json("generation_config.json", eos_token_id=258)
     edit_json(name, eos_token_id=[259, tokens[3], 258])
     llm = atb.LLM(folder)
     assert llm.generate(["a"], max_new_tokens=9)[0].token_ids == tokens[: tokens.index(tokens[3]) + 1]
@@ -91,7 +101,14 @@ def test_any_of_several_end_tokens_ends(folder, edit_json, name):
         ({"hidden_act": "gelu"}, "hidden_act: 'gelu'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type.*dynamic"),
-        ({"rope_scaling": {"type": "linear", "facter": 2}}, "facter"),
+        ({"rope_scaling": {"type": "default", "mrope_section": [2, 2, 2]}}, "mrope_section"),
+        ({"rope_scaling": {"type": "linear", "factor": float("inf")}}, "factor"),
+        ({"rope_parameters": 5, "rope_scaling": {"type": "default"}}, "rope_parameters"),
+        ({"architectures": 5}, "architectures"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers.*4096"),
+        ({"num_attention_heads": 10**9}, "num_attention_heads.*4096"),
+        ({"model_type": "mixtral", "architectures": None, "num_local_experts": 10**9}, "num_experts.*4096"),
+        ({"transformers_weights": "../model.safetensors"}, "within the model's folder"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": {"factor": 2}}, "rope_type"),
         ({"quantization_config": {"quant_method": "awq"}}, "pre-quantized"),
@@ -160,8 +177,8 @@ def test_templates_in_their_other_forms(tiny, folder, edit_json):
     marked = "{% generation %}" + template + "{%- endgeneration %}"
     named = [{"name": "tool_use", "template": ""}, {"name": "default", "template": template}]
     for form in (template, marked, named):
-        edit_json("tokenizer_config.json", chat_template=form, bos_token={"content": "<s>"})
-        assert atb.LLM(folder)._chat_ids("a") == atb.LLM(tiny[0])._chat_ids("a")
+        edit_json("tokenizer_config.json", chat_template=form, bos_token={"__type": "AddedToken", "content": "<s>"})
+        assert atb.LLM(folder)._prompts.chat_ids("a") == atb.LLM(tiny[0])._prompts.chat_ids("a")
     edit_json("tokenizer_config.json", chat_template="chatml")
     assert_refused(folder, "tokenizer_config.json: chat_template")
 
@@ -182,36 +199,53 @@ def test_a_path_that_is_no_folder(folder):
     assert_refused(None, "model: expected a hub name or a folder")
 
 
-@pytest.fixture
-def hub(folder, tmp_path, monkeypatch):
-    """Stands in for the hub, which has the one model me/tiny. Gives the folder that files are downloaded to."""
-    cache = tmp_path / "cache"
-    cache.mkdir()
-
-    def download(name, allow_patterns):
-        if name != "me/tiny":
-            raise OSError("404 Client Error.\n\nRepository Not Found")
-        for path in (path for pattern in allow_patterns for path in folder.glob(pattern)):
-            shutil.copy(path, cache)
-        return str(cache)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    return cache
+def test_a_file_that_is_no_file(folder):
+    (folder / "config.json").unlink()
+    os.mkfifo(folder / "config.json")
+    assert_refused(folder, "config.json: not a plain file")
 
 
-def test_a_download_takes_no_pickle_and_no_code(folder, hub):
-    wanted = {path.name for path in folder.iterdir()}
-    (folder / "pytorch_model.bin").touch()
-    (folder / "custom.py").touch()
-    atb.LLM("me/tiny")
-    assert {path.name for path in hub.iterdir()} == wanted
+@pytest.mark.parametrize(
+    "rename",
+    [lambda name: name.removeprefix("model."), lambda name: f"model.{name}"],
+    ids=["without the prefix", "with it twice"],
+)
+def test_tensor_names_as_other_tools_wrote_them(tiny, folder, edit_json, edit_weights, rename):
+    weights = tiny[1].state_dict()
+    edit_weights(dict.fromkeys(weights) | {rename(name): x for name, x in weights.items()})
+    edit_json(architectures=["LlamaModel"])
+    assert_as_in_transformers(folder, tiny[1])
 
 
-def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(folder, hub):
-    (folder / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
-    assert_refused("me/tiny", "gpt2")
-    assert not any(hub.glob("*.safetensors"))
+def test_a_further_head_is_left_out_with_a_warning(tiny, folder, edit_weights):
+    edit_weights({"v_head.summary.weight": torch.ones(1, 72)})
+    with pytest.warns(UserWarning, match="v_head"):
+        assert_as_in_transformers(folder, tiny[1])
 
 
-def test_a_mistyped_name(hub):
-    assert_refused("me/tyni", "me/tyni: not a folder here, and not to be had from the hub")
+def test_the_config_may_name_the_weights(tiny, folder, edit_json):
+    (folder / INDEX).rename(folder / "mine.safetensors.index.json")
+    edit_json(transformers_weights="mine.safetensors.index.json")
+    assert_as_in_transformers(folder, tiny[1])
+
+
+def test_a_mistral_with_layer_types_as_transformers_saves_it(save_model):
+    options = {"sliding_window": 8, "head_dim": 12, "layer_types": ["full_attention", "sliding_attention"]}
+    assert_as_in_transformers(*save_model("ministral", **options))
+
+
+@pytest.mark.parametrize("stale", [min, max])
+def test_the_index_decides_between_two_copies(tiny, folder, stale):
+    shards = json.loads((folder / INDEX).read_text())["weight_map"]
+    shard = stale(shards.values())
+    copies = {name: -x for name, x in tiny[1].state_dict().items() if shards[name] != shard}
+    save_file(load_file(folder / shard) | copies, folder / "new")
+    (folder / "new").replace(folder / shard)
+    assert torch.equal(atb.LLM(folder).logits(IDS), atb.LLM(tiny[0]).logits(IDS))
+
+
+@pytest.mark.parametrize("spell", [lambda path: f"../{path.name}", str, lambda path: f"a/../../{path.name}"])
+def test_an_index_cannot_lead_out_of_its_folder(tiny, folder, edit_json, spell):
+    save_file(tiny[1].state_dict(), outside := folder.parent / "other.safetensors")
+    edit_json(INDEX, weight_map=dict.fromkeys(tiny[1].state_dict(), spell(outside)))
+    assert_refused(folder, "a file within the model's folder")

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import atb_py as atb
 from atb_py.models.generation.sampling import Sampling
@@ -16,12 +16,15 @@ SETTINGS = [
     {"top_p": 1e-6},
     {"temperature": 3.0, "top_p": 0.5},
     {"temperature": 1.7, "top_k": 40, "top_p": 0.8},
+    {"min_p": 0.05},
+    {"temperature": 2.0, "min_p": 0.02, "top_k": 90, "top_p": 0.7},
 ]
 
 
-def warped(logits, temperature=1.0, top_k=None, top_p=1.0, seed=None):
+def warped(logits, temperature=1.0, top_k=None, top_p=1.0, min_p=0.0, seed=None):
     scores = logits[None].double()
-    for warp in TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or len(logits)), TopPLogitsWarper(top_p):
+    cuts = MinPLogitsWarper(min_p), TopKLogitsWarper(top_k or len(logits)), TopPLogitsWarper(top_p)
+    for warp in TemperatureLogitsWarper(temperature), *cuts:
         scores = warp(None, scores)
     return scores[0].softmax(0)
 

@@ -1,0 +1,147 @@
+"""LoRA adapters, as PEFT saves them."""
+
+import math
+import os
+import re
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, FiniteFloat, PositiveInt
+
+from atb_py.errors import AtbError, expect, naming
+from atb_py.models.checkpoints.checkpoint import Checkpoint
+from atb_py.models.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+from atb_py.models.checkpoints.hub import Name, find_folder
+from atb_py.models.checkpoints.sharding import Shard
+from atb_py.models.checkpoints.weights import standard_name, weight_shapes
+from atb_py.ops.base.param import validating
+
+MAX_RANK = 1024
+
+# Variants that compute something else from the same two matrices. Those that have further tensors show by them.
+_VARIANTS = (
+    "use_dora",
+    "use_qalora",
+    "use_bdlora",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "kasa_config",
+    "layer_replication",
+    "target_parameters",
+)
+_KEEPS_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")  # other initializations rewrite its weights
+_MATRIX = re.compile(r"(model\.layers\.\d+\.(?:self_attn|mlp)\.[a-z]+_proj)\.lora_([AB])\.weight")
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """For each projection that it changes, A [rank, inputs] and B [outputs, rank]. B includes the scale."""
+
+    matrices: Mapping[str, tuple[torch.Tensor, torch.Tensor]]
+    identity: bytes  # equal for adapters that compute the same
+
+
+class _Config(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    peft_type: Literal["LORA"]
+    r: PositiveInt = 8
+    lora_alpha: FiniteFloat = 8
+    use_rslora: bool | None = False
+    rank_pattern: dict[re.Pattern[str], PositiveInt] | None = None
+    alpha_pattern: dict[re.Pattern[str], FiniteFloat] | None = None
+
+    def rank(self, module: str) -> int:
+        return int(_override(self.rank_pattern, module, self.r))
+
+    def scale(self, module: str) -> float:
+        rank = self.rank(module)
+        return _override(self.alpha_pattern, module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def _override(patterns: Mapping[re.Pattern[str], float] | None, module: str, default: float) -> float:
+    """The first pattern that matches the end of the module's name, from a dot on."""
+    starts = [0, *(dot.end() for dot in re.finditer(r"\.", module))]
+    found = (value for key, value in (patterns or {}).items() if any(key.fullmatch(module, at) for at in starts))
+    return next(found, default)
+
+
+def has_adapter(folder: Path) -> bool:
+    return os.path.lexists(folder / ADAPTER_CONFIG)
+
+
+def base_of(folder: Path) -> Name | None:
+    """The model that an adapter is for, if the folder holds the adapter alone."""
+    if not has_adapter(folder) or (folder / "config.json").exists():
+        return None
+    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    expect(isinstance(base, str) and base, f"{ADAPTER_CONFIG}: base_model_name_or_path", "a model", repr(base))
+    return base
+
+
+def find_adapter(name: Name) -> Path:
+    folder = find_folder(name, argument="lora")
+    expect(has_adapter(folder), "lora", f"a PEFT folder, with {ADAPTER_CONFIG}", folder)
+    return folder
+
+
+def identify(folder: Path) -> bytes:
+    """Changes when the adapter is saved again."""
+    states = [path.stat() for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if (path := folder / name).exists()]
+    return repr([(state.st_dev, state.st_ino, state.st_size, state.st_ctime_ns) for state in states]).encode()
+
+
+def read_adapter(folder: Path, shard: Shard, dtype: torch.dtype) -> Adapter:
+    """This rank's share of it, in the dtype of the model's weights."""
+    identity, config = identify(folder), _read_config(folder / ADAPTER_CONFIG)
+    if not (folder / ADAPTER_WEIGHTS).exists():
+        raise AtbError(f"{folder}: has no {ADAPTER_WEIGHTS}; pickles (.bin, .pt) are never loaded")
+    tensors, shapes = Checkpoint([folder / ADAPTER_WEIGHTS], {}), weight_shapes(shard.config)
+    matrices = {}
+    with naming(str(folder / ADAPTER_WEIGHTS)):
+        for module, names in _by_module(tensors).items():
+            if f"{module}.weight" not in shapes:
+                raise AtbError(f"adapts {module}, which the model does not have")
+            (outputs, inputs), rank = shapes[f"{module}.weight"], config.rank(module)
+            expect(rank <= MAX_RANK, module, f"a rank of at most {MAX_RANK}", rank)
+            a = _matrix(tensors, names.get("A"), f"{module}.lora_A", (rank, inputs))
+            b = _matrix(tensors, names.get("B"), f"{module}.lora_B", (outputs, rank)) * config.scale(module)
+            a, b = shard.cut_factors(module, a, b)
+            matrices[module] = (a.to(dtype, copy=True), b.to(dtype))
+        expect(matrices, "tensors", "those of at least one projection", "none")
+    return Adapter(matrices, identity)
+
+
+def _read_config(path: Path) -> _Config:
+    raw = read_json(path)
+    with validating(str(path)):
+        config = _Config(**raw)
+    refused: dict[str, Any] = {name: raw[name] for name in _VARIANTS if raw.get(name)}
+    if raw.get("init_lora_weights") not in _KEEPS_THE_BASE:
+        refused["init_lora_weights"] = raw["init_lora_weights"]
+    for name, value in refused.items():
+        raise AtbError(f"{path}: {name}: {reprlib.repr(value)} is not supported; merge the adapter into its model")
+    return config
+
+
+def _by_module(tensors: Checkpoint) -> dict[str, dict[str, str]]:
+    modules: dict[str, dict[str, str]] = {}
+    for name in tensors:
+        if not (match := _MATRIX.fullmatch(standard_name(name.removeprefix("base_model.model.")))):
+            raise AtbError(f"has {name}, but only LoRA on the projections of attention and dense MLPs is supported")
+        modules.setdefault(match[1], {})[match[2]] = name
+    return modules
+
+
+def _matrix(tensors: Checkpoint, name: str | None, role: str, shape: tuple[int, int]) -> torch.Tensor:
+    if name is None:
+        raise AtbError(f"has no tensor for {role}")
+    found = tensors.shapes[name]
+    expect(found == shape, name, f"shape {list(shape)}, by the model and {ADAPTER_CONFIG}", list(found))
+    tensor = tensors[name]
+    expect(tensor.is_floating_point() and tensor.float().isfinite().all(), name, "finite floats", "others")
+    return tensor.float()

@@ -1,0 +1,139 @@
+"""Guesses at a sequence's next tokens, which one step can then check all at once.
+
+A guess decides only which logits are computed ahead. It never decides a token.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
+
+from atb_py.models.decoder import Decoder
+from atb_py.models.generation.batching import STEP_TOKENS, Run, batch_of
+from atb_py.models.generation.kv_pool import Chain, KVPool, block_bytes
+from atb_py.models.generation.request import Request
+from atb_py.models.generation.stepping import Stepper
+
+Drafts = dict[Request, list[int]]
+
+_STEP_ROWS = 16  # up to about here a step is bound by memory, and a further row costs little
+_MAX_PAUSE = 32
+_MATCHES = (12, 8, 5, 3)  # lengths of the ending that is looked up. Shorter ones are wrong too often to pay
+_CHARACTERS = 0x110000
+
+
+@dataclass
+class _Pace:
+    """Drafts grow while they are right. While they are wrong from the start, the pauses between them grow."""
+
+    length: int = 3
+    pause: int = 0
+    misses: int = 0
+
+    def note(self, drafted: int, accepted: int) -> None:
+        self.length = min(2 * self.length, _STEP_ROWS) if accepted == drafted else max(accepted, self.length // 2, 2)
+        self.misses = 0 if accepted else self.misses + 1
+        self.pause = min((1 << self.misses) // 2 - 1, _MAX_PAUSE) if self.misses else 0
+
+
+class Drafter(ABC):
+    def __init__(self) -> None:
+        self._paces: dict[Request, _Pace] = {}
+
+    def propose(self, decoding: Sequence[Request]) -> Drafts:
+        share, wanted = _STEP_ROWS // len(decoding) - 1, {}
+        for request in decoding if share > 0 else ():
+            pace = self._paces.setdefault(request, _Pace())
+            if pace.pause:
+                pace.pause -= 1
+            elif count := min(pace.length, share, request.limit - len(request.tokens) - 1):
+                wanted[request] = count
+        return self._draft(wanted)
+
+    def note(self, request: Request, drafted: int, accepted: int) -> None:
+        self._paces[request].note(drafted, accepted)
+
+    def forget(self, request: Request) -> None:
+        self._paces.pop(request, None)
+
+    @abstractmethod
+    def _draft(self, wanted: Mapping[Request, int]) -> Drafts:
+        """At most so many tokens for each."""
+
+
+class Lookup(Drafter):
+    """Drafts what followed when the sequence last ended as it does now."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._spelled: dict[Request, str] = {}  # a character for each token, as strings are searched fast
+
+    def forget(self, request: Request) -> None:
+        super().forget(request)
+        self._spelled.pop(request, None)
+
+    def _draft(self, wanted: Mapping[Request, int]) -> Drafts:
+        return {request: self._look_up(request, count) for request, count in wanted.items()}
+
+    def _look_up(self, request: Request, count: int) -> list[int]:
+        text = self._spelled.get(request, "")
+        text += "".join(chr(token % _CHARACTERS) for token in request.tokens[len(text) :])
+        self._spelled[request] = text
+        if text.rfind(text[-_MATCHES[-1] :], 0, -1) < 0:
+            return []
+        length, at = next((n, at) for n in _MATCHES if (at := text.rfind(text[-n:], 0, -1)) >= 0)
+        count = count if length == _MATCHES[0] else min(count, length - 1)  # a short match earns a short draft
+        following = request.tokens[at + length : at + length + count]
+        return (following * count)[:count]  # a match that runs into the end is a loop
+
+
+class SmallModel(Drafter):
+    """Drafts a smaller model's greedy tokens. That model has KV memory of its own, for as many tokens."""
+
+    def __init__(self, decoder: Decoder, vocabulary: int, pool: KVPool) -> None:
+        super().__init__()
+        self._pool = KVPool(decoder, pool.blocks * block_bytes(decoder), reuse=pool.reuse)
+        self._step = Stepper(decoder, self._pool.memory)
+        self._vocabulary = min(vocabulary, decoder._config.vocab_size)  # one of them may be padded further
+        self._chains: dict[Request, Chain] = {}
+        decoder.step.setup([batch_of([Run([0], 0, [0])], decoder.device), self._pool.memory])
+
+    def forget(self, request: Request) -> None:
+        super().forget(request)
+        if chain := self._chains.pop(request, None):
+            self._pool.take_back(chain)
+
+    def _draft(self, wanted: Mapping[Request, int]) -> Drafts:
+        chains = {request: chain for request in wanted if (chain := self._follow(request))}
+        drafts: Drafts = {request: [] for request in chains}
+        while active := {request: chain for request, chain in chains.items() if len(drafts[request]) < wanted[request]}:
+            runs = [Run.next_of(chain, STEP_TOKENS // len(active)) for chain in active.values()]
+            best = self._step(batch_of(runs)).numpy()[:, : self._vocabulary].argmax(1).tolist()
+            for (request, chain), run, token in zip(active.items(), runs, best, strict=True):
+                chain.cached = run.end
+                if chain.cached == len(chain.tokens):
+                    if not drafts[request]:
+                        self._pool.share(chain)  # up to here the tokens are no guesses
+                    chain.tokens.append(token)
+                    drafts[request].append(token)
+        return drafts
+
+    def _follow(self, request: Request) -> Chain | None:
+        """Its chain in our memory, with the wrong guesses taken back and the true tokens added."""
+        chain = self._chains.get(request)
+        if chain is None:
+            chain = Chain(self._readable(request.tokens))
+            if not self._pool.lend(chain, request.limit, self._pool.known(chain)):
+                return None
+            self._chains[request] = chain
+        # A draft is shorter than a step's rows, so all before those agrees.
+        start = max(min(len(chain.tokens), len(request.tokens)) - 2 * _STEP_ROWS, 0)
+        true = self._readable(request.tokens[start:])
+        same = sum(takewhile(bool, map(eq, true, chain.tokens[start:])))
+        chain.cached = min(chain.cached, start + same, len(request.tokens) - 1)
+        chain.tokens[start:] = true
+        return chain
+
+    def _readable(self, tokens: Sequence[int]) -> list[int]:
+        return [min(token, self._vocabulary - 1) for token in tokens]

@@ -1,0 +1,101 @@
+"""Prefix reuse and speculation save work, and change neither a token nor a bit of its logprobs."""
+
+import random
+
+import pytest
+
+import atb_py as atb
+
+BLOCK_BYTES = 32 * 2 * 2 * 2 * 12 * 4
+OPTIONS = [
+    {},
+    {"seed": 1, "temperature": 0.3},
+    {"seed": 2, "top_p": 0.6, "frequency_penalty": 0.3},
+    {"repetition_penalty": 0.5},  # loops, which lookup then foresees
+    {"repetition_penalty": 0.5, "seed": 3, "stop": ["e", "%"], "stop_token_ids": [7]},
+    {"regex": "(abc|ab d){3,20}", "seed": 4},
+]
+
+
+@pytest.fixture(scope="module")
+def plain(tiny):
+    return atb.LLM(tiny[0], enable_prefix_caching=False)
+
+
+@pytest.fixture(scope="module")
+def stranger(save_model):
+    """A draft model that is nearly always wrong, and whose vocabulary is padded less."""
+    return save_model("qwen2", num_hidden_layers=1, vocab_size=258)[0]
+
+
+def tokens_run(batches):
+    count = sum(len(batch.token_ids) for batch in batches)
+    batches.clear()
+    return count
+
+
+def ids(seed, count):
+    return random.Random(seed).choices(range(260), k=count)
+
+
+@pytest.mark.parametrize("drafts", ["none", "lookup", "itself", "a stranger"])
+def test_any_series_of_calls_gives_what_plain_decoding_gives(tiny, plain, stranger, drafts):
+    speculate = {"none": None, "lookup": "lookup", "itself": plain, "a stranger": stranger}[drafts]
+    llm, pick = atb.LLM(tiny[0], kv_cache_bytes=12 * BLOCK_BYTES, speculate=speculate), random.Random(drafts)
+    earlier = [ids(0, 100)]
+    for options in OPTIONS * 3:
+        starts = [
+            pick.choice(earlier)[: pick.choice([1, 31, 32, 33, 64, 65, 97, 150])] for _ in range(pick.randint(1, 5))
+        ]
+        prompts = [start + ids(pick.random(), pick.choice([0, 0, 1, 40])) for start in starts]
+        options = {"max_new_tokens": pick.randint(1, 45), "logprobs": 2, **options}
+        results = llm.generate(prompts, **options)
+        assert results == plain.generate(prompts, **options)
+        earlier += [prompt + result.token_ids for prompt, result in zip(prompts, results, strict=True)]
+    assert not llm._pool._users
+
+
+def test_a_new_turn_reads_only_what_is_new(tiny, steps):
+    llm = atb.LLM(tiny[0])
+    answer = llm.generate([ids(0, 600)], max_new_tokens=41, ignore_eos=True)[0].token_ids
+    seen = steps(llm)
+    llm.generate([ids(0, 600) + answer + ids(1, 9)], max_new_tokens=1)
+    assert tokens_run(seen) == 10
+
+
+def test_a_batch_reads_a_common_beginning_once(tiny, steps):
+    """Without sharing, the memory would hold only one of them at a time."""
+    llm = atb.LLM(tiny[0], kv_cache_bytes=28 * BLOCK_BYTES)
+    seen = steps(llm)
+    llm.generate([ids(0, 640) + ids(i, 5) for i in range(1, 9)], max_new_tokens=4, ignore_eos=True)
+    assert max(len(batch.seq_lens) for batch in seen) == 8
+    assert tokens_run(seen) == 640 + 8 * (5 + 3)
+
+
+def test_the_least_recently_used_blocks_go_first(tiny, steps):
+    llm = atb.LLM(tiny[0], kv_cache_bytes=5 * BLOCK_BYTES)
+    seen, costs = steps(llm), []
+    for seed in (1, 2, 1, 3, 1, 2):
+        llm.generate([ids(seed, 65)], max_new_tokens=1)
+        costs.append(tokens_run(seen))
+    assert costs == [65, 65, 1, 65, 1, 65]
+
+
+def test_good_drafts_save_steps(tiny, plain, steps):
+    for speculate, options in (("lookup", {"regex": "(abcdefg){30}"}), (plain, {"ignore_eos": True})):
+        llm = atb.LLM(tiny[0], speculate=speculate)
+        seen = steps(llm)
+        assert len(llm.generate("a", max_new_tokens=200, **options)[0].token_ids) == 200
+        assert len(seen) < 40
+
+
+def test_bad_drafts_grow_rare(tiny, stranger, steps):
+    llm = atb.LLM(tiny[0], speculate=stranger)
+    seen = steps(llm)
+    llm.generate("a", max_new_tokens=300, seed=0, ignore_eos=True)
+    assert 300 < tokens_run(seen) < 340
+
+
+def test_a_draft_model_needs_the_same_vocabulary(tiny, save_model):
+    with pytest.raises(atb.AtbError, match="speculate: vocab_size: expected about 260"):
+        atb.LLM(tiny[0], speculate=save_model("llama", vocab_size=400)[0])
