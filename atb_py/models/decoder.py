@@ -106,6 +106,7 @@ class Decoder:
         options = Options(weights=Wishes(int8=quantize == "int8", fast=fast, compress=size > _CACHED_BYTES))
         self.body = body = FunctionGraph(network.body, options, VARYING)
         self.head = head = FunctionGraph(network.head, options, VARYING)
+        self._final_norm = FunctionGraph(network.final_norm, options, VARYING)  # what embeddings are pooled from
 
         def step(batch: Batch, kv: KVMemory, lora: LoraBatch | None = None) -> Any:
             starts = batch.query_start_loc

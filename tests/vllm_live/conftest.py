@@ -17,7 +17,8 @@ import transformers
 from atb_py.cli.serve import ENVIRONMENT
 
 _PATIENCE = 900  # seconds
-_FOR_SERVERS = {**os.environ, "VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": str(Path(__file__).parent)}
+_PATH = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+_FOR_SERVERS = {**os.environ, "VLLM_SERVER_DEV_MODE": "1", "PYTHONPATH": _PATH}
 
 # For the engines in this process. Servers get these from `atb serve`.
 os.environ.update(ENVIRONMENT, VLLM_PLUGINS="atb", VLLM_ENABLE_V1_MULTIPROCESSING="0")

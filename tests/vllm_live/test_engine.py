@@ -1,11 +1,14 @@
 """vLLM's engine in this process, which starts far sooner than a server."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from vllm import LLM, EngineArgs, SamplingParams
 
 import atb_py as atb
 
+from adapters import save_adapter
 from pages import ROOT, blocks
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,8 +51,8 @@ def test_the_manuals_script(capsys):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"enable_lora": True}, "LoRA is not supported"),
-        ({"speculative_config": {"method": "ngram", "num_speculative_tokens": 2}}, "speculative decoding"),
+        ({"speculative_config": {"model": MODEL, "num_speculative_tokens": 2}}, "other than ngram"),
+        ({"runner": "pooling", "convert": "classify"}, "other than embeddings"),
         ({"tensor_parallel_size": 2}, "expected one of 1, 3, to split 9 heads"),
         ({"kv_cache_dtype": "fp8"}, "--kv-cache-dtype"),
         ({"load_format": "dummy"}, "--load-format"),
@@ -59,3 +62,16 @@ def test_the_manuals_script(capsys):
 def test_what_we_do_not_support_is_refused_at_start_up(options, message):
     with pytest.raises((atb.AtbError, ValueError), match=message):
         EngineArgs(MODEL, **options).create_engine_config()
+
+
+def test_the_variable_for_kv_memory_counts_unless_the_flag_is_given(monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "3")
+    configs = [EngineArgs(MODEL, **options).create_engine_config() for options in ({}, SMALL)]
+    assert [config.cache_config.kv_cache_memory_bytes for config in configs] == [3 << 30, 16 << 20]
+
+
+def test_an_adapter_beside_the_checkpoint_is_not_ignored(random_model):
+    folder, model = random_model("llama")
+    save_adapter(Path(folder), model)
+    with pytest.raises((atb.AtbError, ValueError), match="has a LoRA adapter"):
+        EngineArgs(folder).create_engine_config()

@@ -17,6 +17,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import atb_py as atb
 
+from adapters import save_adapter
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "Once upon a time, there was a"
 CONTEXT, STEP_TOKENS = 256, 48
@@ -189,10 +191,83 @@ def test_it_still_serves_after_bad_clients(client, tokenizer):
     assert metric(client, "generation_tokens_total") - generated < 240
 
 
-def test_int8_weights(serve):
-    client = serve(MODEL, "--quantize", "int8", "--max-model-len", CONTEXT, "--kv-cache-memory-bytes", 16 << 20)
-    [choice] = complete(client, logprobs=0).choices
-    llm = atb.LLM(MODEL, quantize="int8")
+@pytest.fixture(scope="module")
+def adapters(reference, tmp_path_factory):
+    kinds = {"wide": {}, "narrow": {"targets": ("q_proj", "v_proj"), "r": 2, "seed": 1}}
+    return {name: save_adapter(tmp_path_factory.mktemp(name), reference, size=0.1, **kinds[name])[0] for name in kinds}
+
+
+@pytest.fixture(scope="module")
+def equipped(serve, adapters):
+    """A server with int8 weights, adapters, speculation and tools."""
+    return serve(
+        MODEL,
+        *("--quantize", "int8", "--max-model-len", CONTEXT, "--kv-cache-memory-bytes", 16 << 20),
+        *("--speculative-config", json.dumps({"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 2})),
+        *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enable-lora", "--max-loras", 2),
+        *("--lora-modules", *(f"{name}={folder}" for name, folder in adapters.items())),
+    )
+
+
+@pytest.fixture(scope="module")
+def llm():
+    return atb.LLM(MODEL, quantize="int8")
+
+
+def test_adapters_mix_in_a_batch(equipped, llm, adapters):
+    def ask(name):
+        return equipped.completions.create(model=name, prompt=PROMPT, max_tokens=12, temperature=0).choices[0].text
+
+    with ThreadPoolExecutor(3) as pool:
+        texts = list(pool.map(ask, ["m", *adapters]))
+    wanted = llm.generate([PROMPT] * 3, lora=[None, *adapters.values()], max_new_tokens=12)
+    assert texts == [result.text for result in wanted]
+    assert len(set(texts)) == 3
+
+
+def test_speculation_gives_the_tokens_and_logprobs_of_plain_decoding(equipped, llm):
+    prompts = ["one two three four, " * 3, "a = 1\nb = 2\na = 1\nb = 3\na =", "The cat and the dog. The cat and the"]
+    options = {"frequency_penalty": 0.3, "logprobs": 0}
+    names = ("spec_decode_num_accepted_tokens_total", "spec_decode_num_draft_tokens_total")
+    before = [metric(equipped, name) for name in names]
+    choices = complete(equipped, prompts, max_tokens=32, **options).choices
+    for choice, wanted in zip(choices, llm.generate(prompts, max_new_tokens=32, **options), strict=True):
+        assert choice.text == wanted.text
+        assert choice.logprobs.token_logprobs == pytest.approx([max(x.values()) for x in wanted.logprobs], abs=1e-4)
+    accepted, drafted = (metric(equipped, name) - count for name, count in zip(names, before, strict=True))
+    assert 0 < accepted < drafted
+
+
+def test_tool_calls(equipped):
+    """The model is too small to choose a tool, so a grammar has it write a call, which drafts must then obey."""
+    city = {"type": "object", "properties": {"city": {"enum": ["Paris", "Rome"]}}, "required": ["city"]}
+    tool = {
+        "type": "function",
+        "function": {"name": "weather", "strict": True, "parameters": city | {"additionalProperties": False}},
+    }
+    written = '<tool_call>{"name": "weather", "arguments": {"city": "Rome"}}</tool_call>'
+    messages = [{"role": "user", "content": 'Like {"name": "time", "arguments": {"city": "Oslo"}}, for Rome.'}]
+    for how in ({"tool_choice": tool}, {"extra_body": {"structured_outputs": {"choice": [written]}}}):
+        answer = equipped.chat.completions.create(model="m", messages=messages, tools=[tool], temperature=0, **how)
+        [call] = answer.choices[0].message.tool_calls
+        assert call.function.name == "weather"
+        assert json.loads(call.function.arguments) in [{"city": "Paris"}, {"city": "Rome"}]
+
+
+def test_embeddings(serve, random_model):
+    """Of a checkpoint without a head. The longer prompt takes two steps."""
+    folder, model = random_model("qwen2")
+    model.model.save_pretrained(folder)
+    flags = ("--dtype", "float32", "--tokenizer", MODEL, "--kv-cache-memory-bytes", 1 << 20)
+    client = serve(folder, *flags, "--max-num-batched-tokens", 32, "--max-num-seqs", 4)
+    prompts = [list(range(100, 300, 5)), [7, 8]]
+    for found, prompt in zip(client.embeddings.create(model="m", input=prompts).data, prompts, strict=True):
+        last = model.model(torch.tensor([prompt])).last_hidden_state[0, -1]
+        torch.testing.assert_close(torch.tensor(found.embedding), last / last.norm(), atol=1e-5, rtol=0)
+
+
+def test_int8_weights(equipped, llm):
+    [choice] = complete(equipped, logprobs=0).choices
     assert choice.text == llm.generate(PROMPT, max_new_tokens=12)[0].text
     best = float(llm.logits(PROMPT)[-1].log_softmax(0).max())
     assert choice.logprobs.token_logprobs[0] == pytest.approx(best, abs=1e-4)

@@ -14,9 +14,8 @@ from atb_py.errors import AtbError, expect
 NAME = "atb"
 VERSION = "0.35.0"
 QUANTIZE, PRECISION = "atb_quantize", "atb_precision"  # keys of vLLM's additional config
-ARCHITECTURES = tuple(
-    f"{family}ForCausalLM" for family in ("Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
-)
+_FAMILIES = ("Llama", "Ministral", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
+ARCHITECTURES = tuple(family + kind for kind in ("ForCausalLM", "Model") for family in _FAMILIES)  # the second embed
 
 
 def _is_chosen() -> bool:
@@ -51,10 +50,20 @@ def register() -> None:
     check_environment()
 
     from vllm import ModelRegistry
+    from vllm.config import VllmConfig
+    from vllm.model_executor.models.adapters import as_embedding_model
     from vllm.model_executor.models.config import MODELS_CONFIG_MAP
 
     from atb_py.integrations.vllm.model import AtbForCausalLM, ConfigCheck
 
+    embedding = as_embedding_model(AtbForCausalLM)
     for architecture in ARCHITECTURES:
-        ModelRegistry.register_model(architecture, AtbForCausalLM)
+        ModelRegistry.register_model(architecture, embedding if architecture.endswith("Model") else AtbForCausalLM)
         MODELS_CONFIG_MAP[architecture] = ConfigCheck
+
+    lacking = VllmConfig._get_standalone_cpu_model_runner_unsupported_features
+    VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda config: [
+        feature
+        for feature in lacking(config)
+        if feature != "speculative decoding"  # our runner adds it
+    ]

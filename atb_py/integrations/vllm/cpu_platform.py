@@ -1,13 +1,15 @@
 """vLLM's CPU platform without its compiled kernels, and the features that we refuse at start-up."""
 
+import os
 from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
 
 from atb_py.errors import AtbError, expect
 from atb_py.integrations.vllm import ARCHITECTURES
+from atb_py.models.checkpoints.files import ADAPTER_CONFIG
 
-_KV_CACHE_BYTES = 2 << 30  # vLLM's own default is nearly all of the machine's memory
+_KV_CACHE_GIB = 2  # vLLM's own default is nearly all of the machine's memory
 
 
 class AtbPlatform(CpuPlatform):
@@ -35,23 +37,34 @@ class AtbPlatform(CpuPlatform):
         vllm_config.scheduler_config.async_scheduling = False
         vllm_config.load_config.load_format = "safetensors"
         if vllm_config.cache_config.kv_cache_memory_bytes is None:
-            vllm_config.cache_config.kv_cache_memory_bytes = _KV_CACHE_BYTES
+            vllm_config.cache_config.kv_cache_memory_bytes = _kv_cache_bytes()
+
+
+def _kv_cache_bytes() -> int:
+    space = os.environ.get("VLLM_CPU_KVCACHE_SPACE") or str(_KV_CACHE_GIB)
+    expect(space.isdecimal() and int(space), "VLLM_CPU_KVCACHE_SPACE", "a whole number of GiB above 0", repr(space))
+    return int(space) << 30
 
 
 def _refuse_unsupported(config: Any) -> None:
-    """vLLM itself refuses LoRA, as the model does not declare it."""
+    from vllm.transformers_utils.repo_utils import file_or_path_exists
+
+    speculation = config.speculative_config
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     expect(
         model.architecture in ARCHITECTURES, "architecture", f"one of {', '.join(ARCHITECTURES)}", model.architecture
     )
     asked = {
-        "speculative decoding": config.speculative_config,
+        "speculative decoding other than ngram": speculation
+        and (speculation.custom_method or speculation.method) != "ngram",
+        "speculative decoding with watermarks or sampling masks": speculation
+        and (config.watermark_config or model.return_sampling_mask),
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "data parallelism": parallel.data_parallel_size > 1,
         "expert parallelism": parallel.enable_expert_parallel,
         "KV transfer and offloading": config.kv_transfer_config or cache.kv_offloading_size,
         "weight transfer": config.weight_transfer_config,
-        "pooling": model.runner_type != "generate",
+        "pooling other than embeddings": model.convert_type not in ("none", "embed"),
         "--quantization (see `atb serve --quantize`)": model.quantization,
         "--kv-cache-dtype (the cache takes --dtype)": cache.cache_dtype != "auto",
         "--gpu-memory-utilization (see --kv-cache-memory-bytes)": cache.gpu_memory_utilization,
@@ -60,3 +73,7 @@ def _refuse_unsupported(config: Any) -> None:
     }
     if refused := [feature for feature, value in asked.items() if value]:
         raise AtbError(f"the atb plug-in does not support {', '.join(refused)}")
+    if not config.lora_config and file_or_path_exists(model.model, ADAPTER_CONFIG, model.revision):
+        raise AtbError(
+            f"{model.model}: has a LoRA adapter; serve it with --enable-lora --lora-modules NAME={model.model}"
+        )

@@ -1,7 +1,7 @@
 """The decoder, behind the interface of a vLLM model."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from vllm.distributed import get_tp_group
@@ -14,6 +14,7 @@ from atb_py.integrations.vllm.cache import Cache
 from atb_py.models.checkpoints.config import ModelConfig
 from atb_py.models.checkpoints.sharding import check_split
 from atb_py.models.decoder import Batch, Decoder
+from atb_py.models.families.lora import LoraBatch
 from atb_py.tiling.base.platform import ceil_div, power_of_two
 
 _LAYER = "layers.0.cache"
@@ -28,16 +29,32 @@ class ConfigCheck(VerifyAndUpdateConfig):
 
 
 class AtbForCausalLM(torch.nn.Module):
+    """For embeddings, vLLM derives a class from it that adds a pooler."""
+
+    # By these three vLLM knows that a model takes adapters.
+    supports_lora = True
+    packed_modules_mapping: ClassVar[dict[str, list[str]]] = {}
+    embedding_modules: ClassVar[dict[str, str]] = {}
+
     def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
         super().__init__()
-        self._config = vllm_config
+        self._config, self._pools = vllm_config, vllm_config.model_config.runner_type == "pooling"
+        self.lora: LoraBatch | None = None  # of the coming step
 
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         """The tensors are mappings of their files, so a rank reads only the pages of its own slice."""
         model = self._config.model_config
+        config, tensors = model.hf_config.to_dict(), dict[str, torch.Tensor]()
+        for name, tensor in weights:
+            if tensors.setdefault(name, tensor) is not tensor:
+                raise AtbError(
+                    f"{name} is in two of the checkpoint's files, and vLLM does not say which came from where"
+                )
+        if self._pools:  # its head is never read, and may be missing
+            config["tie_word_embeddings"] = True
         self.decoder = Decoder(
-            model.hf_config.to_dict(),
-            dict(weights),
+            config,
+            tensors,
             dtype=model.dtype,
             quantize=self._config.additional_config.get(QUANTIZE),
             precision=self._config.additional_config.get(PRECISION, "fast"),
@@ -51,7 +68,8 @@ class AtbForCausalLM(torch.nn.Module):
         blocks = ceil_div(step.max_seq_len, self._config.cache_config.block_size)
         table = step.block_table_tensor[:, : power_of_two(blocks)].contiguous()
         batch = Batch(input_ids, positions, step.query_start_loc, step.seq_lens, table, step.slot_mapping)
-        return self.decoder.body(batch, self.cache.memory)
+        hidden = self.decoder.body(batch, self.cache.memory, *[self.lora] if self.lora else [])
+        return self.decoder._final_norm(hidden) if self._pools else hidden
 
     def compute_logits(self, hidden_states: torch.Tensor) -> Any:
         return self.decoder.head(hidden_states)

@@ -1,7 +1,7 @@
 """The bookkeeping around a step that vLLM's CPU runner leaves to C++, with vLLM's names and argument order.
 
 `requests` gives, for each sequence of the batch, its row in the runner's tables. `starts` is query_start_loc.
-Speculation is refused at start-up, so there are no draft tokens, and a step samples at most one token a sequence.
+Drafts are put in by the runner, after these have laid out a step as if it had none.
 """
 
 from typing import Any
@@ -70,15 +70,16 @@ def post_update(
     counts: Ints | None,
     sampled: Ints,
     sampled_counts: Ints,
-    _rejected: Ints,
+    rejected: Ints,
     starts: Ints,
     tokens: Ints,
     lengths: Ints,
 ) -> None:
-    computed[requests] += starts[1:] - starts[:-1]
-    grown, new = requests[sampled_counts > 0], sampled[sampled_counts > 0, 0]
-    last_sampled[grown, 0] = new
-    tokens[grown, lengths[grown]] = new
-    lengths[grown] += 1
-    if counts is not None:
-        counts[grown, new] += 1
+    computed[requests] += starts[1:] - starts[:-1] - rejected
+    for column in range(sampled.shape[1]):
+        grown, new = requests[sampled_counts > column], sampled[sampled_counts > column, column]
+        last_sampled[grown, 0] = new
+        tokens[grown, lengths[grown]] = new
+        lengths[grown] += 1
+        if counts is not None:
+            counts[grown, new] += 1

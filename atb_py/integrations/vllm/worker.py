@@ -8,6 +8,7 @@ from vllm import _cpu_ops
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from atb_py.integrations.vllm import sampling, steps
+from atb_py.integrations.vllm.runner import AtbRunner
 
 _CPU_OPS = (
     steps.gather_block_table,
@@ -31,11 +32,16 @@ class AtbWorker(CPUWorker):
             torch.set_num_threads(max(torch.get_num_threads() // vllm_config.parallel_config.local_world_size, 1))
         super().__init__(vllm_config, *args, **kwargs)
 
+    def init_device(self) -> None:
+        super().init_device()
+        self.model_runner = AtbRunner(self.vllm_config, self.device)
+
     def compile_or_warm_up_model(self) -> Any:
         """Planning packs the weights, which the first request should not wait for."""
         _, hidden = self.model_runner._dummy_run(1)
-        with torch.inference_mode():
-            self.model_runner.model.compute_logits(hidden)
+        if not self.model_runner.is_pooling_model:
+            with torch.inference_mode():
+                self.model_runner.model.compute_logits(hidden)
         return super().compile_or_warm_up_model()
 
 

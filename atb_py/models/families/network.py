@@ -65,8 +65,11 @@ class Network:
                 x = self._add_projection(x, silu(gate) * up, f"{layer}.mlp.down_proj", lora)
         return x
 
+    def final_norm(self, hidden: Tensor) -> Tensor:
+        return self._norm(hidden, "model.norm")
+
     def head(self, hidden: Tensor) -> Tensor:
-        logits = linear(self._norm(hidden, "model.norm"), self.weights[HEAD])
+        logits = linear(self.final_norm(hidden), self.weights[HEAD])
         if self.ranks.size == 1:
             return logits
         runs = _exchange(AllGather(self.ranks), logits[:, :-1])  # without the row of zeros

@@ -12,6 +12,7 @@ from operator import eq
 from atb_py.models.decoder import Decoder
 from atb_py.models.generation.batching import STEP_TOKENS, Run, batch_of
 from atb_py.models.generation.kv_pool import Chain, KVPool, block_bytes
+from atb_py.models.generation.lookup import look_up, spell
 from atb_py.models.generation.request import Request
 from atb_py.models.generation.stepping import Stepper
 
@@ -20,7 +21,6 @@ Drafts = dict[Request, list[int]]
 _STEP_ROWS = 16  # up to about here a step is bound by memory, and a further row costs little
 _MAX_PAUSE = 32
 _MATCHES = (12, 8, 5, 3)  # lengths of the ending that is looked up. Shorter ones are wrong too often to pay
-_CHARACTERS = 0x110000
 
 
 @dataclass
@@ -67,7 +67,7 @@ class Lookup(Drafter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._spelled: dict[Request, str] = {}  # a character for each token, as strings are searched fast
+        self._spelled: dict[Request, str] = {}
 
     def forget(self, request: Request) -> None:
         super().forget(request)
@@ -78,13 +78,10 @@ class Lookup(Drafter):
 
     def _look_up(self, request: Request, count: int) -> list[int]:
         text = self._spelled.get(request, "")
-        text += "".join(chr(token % _CHARACTERS) for token in request.tokens[len(text) :])
-        self._spelled[request] = text
-        if text.rfind(text[-_MATCHES[-1] :], 0, -1) < 0:
-            return []
-        length, at = next((n, at) for n in _MATCHES if (at := text.rfind(text[-n:], 0, -1)) >= 0)
+        text = self._spelled[request] = text + spell(request.tokens[len(text) :])
+        length, start = look_up(text, _MATCHES)
         count = count if length == _MATCHES[0] else min(count, length - 1)  # a short match earns a short draft
-        following = request.tokens[at + length : at + length + count]
+        following = request.tokens[start : start + count]
         return (following * count)[:count]  # a match that runs into the end is a loop
 
 
