@@ -18,7 +18,7 @@ from atb_py.compat.refused import (
 )
 from atb_py.compat.runtime import Prof as Prof, set_buffer_size as set_buffer_size
 from atb_py.errors import AtbError as AtbError
-from atb_py.graphs.function_graph import graph as graph
+from atb_py.graphs.torch_graph import graph as graph
 from atb_py.graphs.operation import Operation as Operation
 from atb_py.graphs.running.plan import Plan as Plan
 from atb_py.graphs.tracing.custom_op import custom_op as custom_op

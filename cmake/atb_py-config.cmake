@@ -68,7 +68,8 @@ function(atb_add_kernels NAME)
       UNITY_BUILD_UNIQUE_ID registered)  # the one name that every kernel's file declares
     # No implicit contraction: every path through a kernel must round in the same places.
     target_compile_options(${LIBRARY} PRIVATE
-      ${FLAGS_${ISA}} ${ATB_OPTIMIZE} -ffp-contract=off -fno-math-errno -fno-strict-aliasing -Wall -Wextra)
+      ${FLAGS_${ISA}} ${ATB_OPTIMIZE} -ffp-contract=off -fno-math-errno -fno-strict-aliasing -fopenmp-simd
+      -Wall -Wextra)
     # A forgotten MATMUL fails the build, and not the first call.
     target_link_options(${LIBRARY} PRIVATE LINKER:--no-undefined)
     install(TARGETS ${LIBRARY} LIBRARY DESTINATION "${ARG_DESTINATION}")

@@ -15,13 +15,15 @@ from atb_py.graphs.planning.function import Function
 from atb_py.graphs.running import run_times
 from atb_py.graphs.running.cache import PlanCache
 from atb_py.graphs.running.plan import Plan
+from atb_py.graphs.tracing.dispatch import paused
 from atb_py.graphs.tracing.traced import Traced, record, tracer_of, value_of
-from atb_py.graphs.tracing.tracer import current_tracer
+from atb_py.graphs.tracing.tracer import Tracer, current_tracer
 from atb_py.kernels.devices import find_device
 from atb_py.ops.base.param import Binding, Param, ParamError
 from atb_py.tiling.base.spec import MAX_RANK, TensorSpec
 
 _CAPACITY = 256  # plans that one operation keeps
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 class Operation:
@@ -119,12 +121,25 @@ class Operation:
 
     def _run(self, static: Hashable, tensors: Sequence[Any]) -> tuple[Any, list[Any]]:
         """The results, and how they are nested."""
+        if _dispatch_modes() and (tracer := current_tracer.get(None)) and not tracer_of(tensors):
+            return self._run_within(tracer, static, tensors)
         plan = self._plans.lookup(static, tensors)
         if plan is None:
             if tracer_of(tensors):
                 return self._inline(static, tensors, self.name)
             plan = self._plans.add(static, tensors)
         return plan._program.structure, plan._run(tensors)
+
+    def _run_within(self, tracer: Tracer, static: Hashable, tensors: Sequence[Any]) -> tuple[Any, list[Any]]:
+        """A call on real tensors alone, from a function that is being traced."""
+        given = [x for x in tensors if isinstance(x, torch.Tensor)]
+        if any(map(tracer.captures.is_written, given)):
+            return self._inline(static, tensors, self.name)
+        with paused():
+            plan = self._plans.get(static, tensors)
+            results = plan._run(tensors)
+        tracer.captures.note_eager(given, [x for x in results if not any(x is other for other in given)])
+        return plan._program.structure, results
 
     def _inline(self, static: Hashable, tensors: Sequence[Any], name: str) -> tuple[Any, list[Any]]:
         """Adds this operation's nodes to the graph being traced, where they fuse with the rest."""

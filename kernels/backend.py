@@ -1,7 +1,7 @@
 """A Backend answers every question about one device, so that nothing above it compares a device's name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -39,7 +39,7 @@ class Backend(ABC):
         """Emits other launches in place of this one, if that is how the device runs it."""
 
     @abstractmethod
-    def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, *, swiglu: bool) -> Packing | None:
+    def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, *, gated: bool) -> Packing | None:
         """How to hold a constant [rows, depth] or [experts, rows, depth]. None leaves it as it is."""
 
     @abstractmethod
@@ -73,6 +73,10 @@ class Backend(ABC):
 
     @abstractmethod
     def empty(self, shape: Shape, dtype: torch.dtype) -> torch.Tensor: ...
+
+    @abstractmethod
+    def sampler(self, ranges: Sequence[tuple[torch.Tensor, int]]) -> Callable[[], object]:
+        """A function that reads a little from each range: so many bytes, from the start of a tensor."""
 
     @abstractmethod
     def memory_size(self) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from atb_py.tiling.base.spec import DType
-from atb_py.tiling.formats import GROUP, PANEL, Format, Scales
+from atb_py.tiling.formats import GROUP, MIN_BFLOAT12_LANES, PANEL, Format, Scales
 
 
 class Dot(IntEnum):
@@ -63,9 +63,10 @@ class Processor:
         """Activations in int8 spend the accuracy that scales for each group of the weight win back."""
         if int8:
             return Format.INT8_GROUPED if fast and Dot.INT8 in self.dots else Format.INT8
-        # Narrower vectors spend more on unpacking than memory saves.
-        if compress and dtype == DType.BFLOAT16 and self.lanes == 16:
+        if compress and dtype == DType.BFLOAT16 and self.lanes >= MIN_BFLOAT12_LANES:
             return Format.BFLOAT12
+        if fast and dtype == DType.FLOAT32 and Dot.BFLOAT16 in self.dots:
+            return Format.BFLOAT16
         return Format.holding(dtype)
 
     def multiplier(self, x: DType, weights: Format, *, fast: bool = False) -> Multiplier:

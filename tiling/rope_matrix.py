@@ -46,6 +46,7 @@ class RopeMatrixTiling(RangeTiling):
         padded = round_up(width, PANEL)
         format = Format.BFLOAT16 if self.y.dtype == DType.BFLOAT16 else Format.FLOAT32
         multiplier = platform.processor.multiplier(self.x.dtype, format)
+        row_bytes = multiplier.row_bytes(width)
         rows = max(min(positions, _TILE_ROWS), 1)
         return self.split(
             platform,
@@ -53,8 +54,8 @@ class RopeMatrixTiling(RangeTiling):
             rows * width,
             tile_rows=rows,
             multiplier=multiplier,
-            row_bytes=multiplier.row_bytes(width),
-            x_buffer=multiplier.tile_rows * multiplier.row_bytes(width),
+            row_bytes=row_bytes,
+            x_buffer=multiplier.tile_rows * row_bytes,
             turned_buffer=multiplier.tile_rows * padded,
             sin_buffer=rows * padded,
             cos_buffer=rows * padded,

@@ -17,13 +17,11 @@ from atb_py.calls.schemas import schema_of
 from atb_py.errors import expect, naming
 from atb_py.graphs.ir.constants import Snapshots
 from atb_py.graphs.ir.graph import Value
+from atb_py.graphs.tracing.table import ROWS
 from atb_py.graphs.tracing.traced import Traced
 from atb_py.graphs.tracing.tracer import Tracer
 from atb_py.ops.base.call import Operator, UnitCall
 from atb_py.tiling.base.spec import TensorSpec
-
-# For each operator: its unit call, taking the operator's arguments.
-UNIT_CALLS: dict[OpOverload, Callable[..., Any]] = {}
 
 _library = torch.library.Library("atb_py", "FRAGMENT")
 
@@ -48,7 +46,7 @@ def _define(schema: str, operator: Operator, function: Callable[..., Any], resul
     _library.impl(operator.name, kernels.run, "CompositeExplicitAutograd")
     _library.impl(operator.name, kernels.fake, "Meta")
     _library.impl(operator.name, partial(without_gradient, overload), "Autograd")
-    UNIT_CALLS[overload] = kernels.run
+    ROWS[overload] = kernels.run
     return overload
 
 

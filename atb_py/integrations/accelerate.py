@@ -1,4 +1,4 @@
-"""`atb.accelerate` and `atb.restore`. Neither library is imported unless the model is one of its own."""
+"""`atb.accelerate` and `atb.restore`. No library is imported unless the model is one of its own."""
 
 import importlib
 from types import ModuleType
@@ -10,14 +10,18 @@ from atb_py.errors import AtbError
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 
-_INTEGRATIONS = {"transformers": "transformers.forward", "diffusers": "diffusers.processors"}
+_INTEGRATIONS = {
+    "transformers": "transformers.models",
+    "sentence_transformers": "sentence_transformers",
+    "diffusers": "diffusers.blocks",
+}
 
 
 def accelerate(model: _Model) -> _Model:
-    """Makes a transformers language model or a diffusers transformer run on atb-py, in place, and gives it back.
+    """Makes a model of transformers, sentence-transformers or diffusers run on atb-py, in place, and gives it back.
 
-    Only this instance changes, and its parameters stay as they are. Call it again after editing a weight
-    through `.data`, which torch gives no way to notice.
+    Only this instance changes, and its parameters stay as they are. Later changes to them are followed. Call it again
+    after editing a few values of a weight through `.data`, which torch gives no way to notice.
     """
     _integration("accelerate", model).accelerate(model)
     return model
@@ -35,6 +39,6 @@ def _integration(action: str, model: object) -> ModuleType:
     if not name or not isinstance(model, torch.nn.Module):
         raise AtbError(
             f"{action}: expected a model of transformers or diffusers (of a pipeline, its .model or .transformer), "
-            f"got {type(model).__name__}"
+            f"or a SentenceTransformer, got {type(model).__name__}"
         )
     return importlib.import_module(f"{__package__}.{name}")

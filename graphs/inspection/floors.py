@@ -52,10 +52,10 @@ def work_of(tiling: Tiling, operands: Mapping[str, torch.Tensor]) -> Work:
     if isinstance(tiling, AttentionTiling):
         return _attention_work(tiling, operands, sum(sizes.values()) - sizes["k"] - sizes["v"])
     if isinstance(tiling, LinearTiling):
-        products = tiling.x.shape[0] * tiling.x.shape[1] * tiling.out.shape[2] * (1 + tiling.swiglu) * tiling.depth
+        products = tiling.x.shape[0] * tiling.x.shape[1] * tiling.out.shape[2] * (1 + tiling.gated) * tiling.depth
         if tiling.format:  # its spec has room for more escapes than there are
             sizes["weight"] = (
-                tiling.matrices * tiling.groups * (1 + tiling.swiglu) * tiling.format.panel_bytes(tiling.depth)
+                tiling.matrices * tiling.groups * (1 + tiling.gated) * tiling.format.panel_bytes(tiling.depth)
             )
         if tiling.experts:
             sizes["weight"] = sizes["weight"] // max(tiling.matrices, 1) * len(operands["experts"].unique())

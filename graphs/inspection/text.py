@@ -19,6 +19,7 @@ def describe_plan(plan: Plan) -> str:
         lines.append(f"compiled for these sizes alone, as symbolic ones gave {plan._program.fixed_because}")
     lines += _section("fused", note_lines(report.fused))
     lines += _section("not fused", note_lines(report.declined))
+    lines += _section("torch steps", plan._program.torch_steps)
     lines += _section("launches", _launch_lines(plan._schedule))
     return printable("\n".join([*lines, memory_line(plan)]))
 

@@ -130,6 +130,12 @@ class Graph:
         if value.producer:
             self.dag.add_edge(value.producer, node)
 
+    def add_input(self, node: Node, name: str, value: Value) -> None:
+        """Gives a node one of its optional inputs, which must not depend on it."""
+        node.inputs[node.op.input_names.index(name)] = value
+        self._use(value, node)
+        self.raise_ranks([node])
+
     def remove(self, node: Node) -> None:
         self.dag.remove_node(node)
         for value in node.given:

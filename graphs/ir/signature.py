@@ -1,6 +1,6 @@
 """From the tensors of a call to the keys that plans are cached under, and the checks made on a new key."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,15 @@ def describe(tensors: Sequence[Any]) -> list[Any]:
         else (type(t), t.shape, t.stride(), t.dtype, t.is_cpu or t.device, t.requires_grad, t.is_conj(), t.is_neg())
         for t in tensors
     ]
+
+
+def recognizer(tensors: Tensors) -> Callable[..., bool]:
+    """Says yes only to tensors that `describe` would describe like these, in a fifth of its time."""
+    if not tensors or any(tensor is None for tensor in tensors):
+        return lambda *_: False
+    # What torch's own compiled code is guarded with.
+    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    return guards.check
 
 
 def check_tensor(name: str, tensor: Any) -> None:
@@ -42,6 +51,15 @@ def check_storages(names: Sequence[str], tensors: Sequence[torch.Tensor], extent
         if extents[i] and tensor.storage_offset() * tensor.itemsize + extents[i] > tensor.untyped_storage().nbytes():
             got = "one whose storage was freed or shrunk"
             raise AtbError(f"{names[i]}: expected a tensor that holds its values, got {got}")
+
+
+def is_in_memory(tensor: torch.Tensor) -> bool:
+    """Whether it passes `check_tensor`, and has values to read."""
+    try:
+        check_tensor("", tensor)
+    except AtbError:
+        return False
+    return not tensor.is_meta
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:

@@ -8,11 +8,13 @@ call only if all of its guards still hold. So ops and users' functions are writt
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from typing import Any, cast
 
+import torch
+
+from atb_py.graphs.ir.symbol_node import SymbolNode, larger, smaller, unwrapped
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import Tiling
+from atb_py.tiling.base.struct import Tiling, changed
 
 # A polynomial: pairs of a product of symbols and its coefficient.
 _Terms = tuple[tuple[tuple[int, ...], int], ...]
@@ -59,6 +61,8 @@ def _pinning(function: Callable[..., Any], reflected: bool = False) -> Callable[
     """An operator that has no symbolic form, and so ties the program to the present value."""
 
     def method(self: "Size", *others: Any) -> Any:
+        if any(isinstance(other, torch.Tensor) for other in others):
+            return NotImplemented  # the tensor's own method takes a symbol
         return function(*others, int(self)) if reflected else function(int(self), *others)
 
     return method
@@ -68,18 +72,26 @@ def _comparing(relation: _Relation, sign: int = 1, negated: bool = False) -> Cal
     def method(self: "Size", other: Any) -> Any:
         if isinstance(other, float):
             return relation(sign * int(self), sign * other) != negated  # type: ignore[arg-type]
-        if not isinstance(other, int | Size):
+        if not isinstance(other := unwrapped(other), int | Size):
             return NotImplemented
         return self.symbols.decide(_terms((self - other) * sign), relation) != negated
 
     return method
 
 
-class Size:
-    __slots__ = ("symbols", "terms")
+# For mypy, SymInt's methods are stubs that no subclass could match.
+_Base: Any = torch.SymInt
+
+
+class Size(_Base):  # type: ignore[misc]
+    """To torch it is a SymInt, which torch's functions take without asking for its value."""
 
     def __init__(self, symbols: Symbols, terms: _Terms) -> None:
         self.symbols, self.terms = symbols, terms
+
+    @property
+    def node(self) -> SymbolNode:
+        return SymbolNode(self)
 
     def _collect(self, terms: Sequence[tuple[tuple[int, ...], int]]) -> Any:
         sums: dict[tuple[int, ...], int] = {}
@@ -89,11 +101,13 @@ class Size:
         return Size(self.symbols, kept) if any(product for product, _ in kept) else sums.get((), 0)
 
     def __add__(self, other: Any) -> Any:
-        return self._collect(self.terms + _terms(other)) if isinstance(other, int | Size) else int(self) + other
+        if not isinstance(other := unwrapped(other), int | Size):
+            return _pinning(operator.add)(self, other)
+        return self._collect(self.terms + _terms(other))
 
     def __mul__(self, other: Any) -> Any:
-        if not isinstance(other, int | Size):
-            return int(self) * other
+        if not isinstance(other := unwrapped(other), int | Size):
+            return _pinning(operator.mul)(self, other)
         return self._collect([(tuple(sorted(p + q)), a * b) for p, a in self.terms for q, b in _terms(other)])
 
     def __neg__(self) -> Any:
@@ -142,6 +156,9 @@ class Size:
     def __repr__(self) -> str:
         return " + ".join("*".join([str(factor), *(f"s{i}" for i in product)]) for product, factor in self.terms)
 
+    __int__ = __index__
+    __float__, __abs__, __round__ = map(_pinning, (float, abs, round))
+    __sym_max__, __sym_min__, __sym_float__ = larger, smaller, __float__
     __radd__, __rmul__ = __add__, __mul__
     __eq__, __ne__ = _comparing(operator.eq), _comparing(operator.eq, negated=True)
     __lt__, __ge__ = _comparing(operator.lt), _comparing(operator.lt, negated=True)
@@ -163,8 +180,16 @@ def evaluate_spec(spec: TensorSpec, values: Sequence[int] | None = None) -> Tens
     return TensorSpec(shape, spec.dtype, strides)
 
 
+def are_same(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Whether two shapes are equal in every call. Unlike `==`, it adds no guard."""
+    return list(map(_terms, first)) == list(map(_terms, second))
+
+
 def is_static(spec: TensorSpec) -> bool:
     return all(isinstance(size, int) for size in spec.shape)
+
+
+_MAPPED = (TensorSpec, tuple, Size)
 
 
 def map_fields(tiling: Tiling, on_tensor: Callable[[Any], TensorSpec], values: Sequence[int] | None = None) -> Tiling:
@@ -177,4 +202,5 @@ def map_fields(tiling: Tiling, on_tensor: Callable[[Any], TensorSpec], values: S
             return tuple(map(mapped, value))
         return _evaluate(value.terms, values) if isinstance(value, Size) and values is not None else value
 
-    return replace(tiling, **{name: mapped(value) for name, value in vars(tiling).items()})
+    fields = vars(tiling).items()
+    return changed(tiling, **{name: mapped(value) for name, value in fields if isinstance(value, _MAPPED)})

@@ -12,6 +12,7 @@ from atb_py.graphs.passes import (
     norm_rope_concat,
     pack_weights,
     pad_first,
+    plain_attention,
     plain_rms_norm,
     plain_rope,
     plain_swiglu,
@@ -22,8 +23,9 @@ from atb_py.graphs.passes import (
     sibling_projections,
     trig,
 )
-from atb_py.graphs.passes.cleanup import fold_constants, remove_dead, remove_repeated
+from atb_py.graphs.passes.cleanup import fold_constants, remove_dead, remove_idle, remove_repeated
 from atb_py.graphs.passes.rewriting import Report, Rule, Target, apply_rule
+from atb_py.graphs.passes.skip_padding import skip_padding
 from atb_py.graphs.tracing.tracer import MAX_NODES
 from atb_py.kernels.packing import Wishes
 
@@ -34,10 +36,13 @@ class Options:
     reuse_memory: bool = True
     weights: Wishes = Wishes()  # noqa: RUF009 (it is a tuple)
     max_nodes: int = MAX_NODES
+    strict: bool = False  # refuses whatever would run in torch
 
 
 # Large patterns go before the small ones that would take their parts.
 _FUSIONS = (
+    projection_epilogue.regroup,
+    plain_attention.plain_attention,
     plain_rms_norm.formula,
     plain_rms_norm.weight,
     plain_rope.plain_rope,
@@ -46,9 +51,11 @@ _FUSIONS = (
     trig.trig,
     projection_epilogue.bias,
     projection_epilogue.gate_and_up,
+    projection_epilogue.halves,
     plain_swiglu.plain_swiglu,
     projection_epilogue.swiglu,
     sibling_projections.sibling_projections,
+    projection_epilogue.activation,
     projection_epilogue.residual,
     residual_norm.residual_norm,
     rope_and_cache.rope_and_cache,
@@ -68,6 +75,7 @@ def _extension_rules() -> list[Rule]:
 def optimize(graph: Graph, target: Target, options: Options) -> Report:
     report = Report(len(graph.dag))
     rules: list[Rule] = []
+    remove_idle(graph)
     fold_constants(graph)
     if options.fuse:
         remove_repeated(graph)
@@ -77,11 +85,15 @@ def optimize(graph: Graph, target: Target, options: Options) -> Report:
         rules += [fast_attention.fast_attention] * options.weights.fast
     else:
         # After a library's product, the residual would cost a launch of its own, which the next norm spares.
-        rules = [rule for rule in rules if rule is not projection_epilogue.residual] + [narrow_bias.narrow_bias]
+        # An activation would too, which an element-wise chain may share.
+        apart = (projection_epilogue.residual, projection_epilogue.activation)
+        rules = [rule for rule in rules if rule not in apart] + [narrow_bias.narrow_bias]
     rules += pack_weights.projections(target.backend, options.weights)
     remove_dead(graph)
     for rule in rules:
         apply_rule(graph, rule, target, report)
     fold_constants(graph)
     remove_dead(graph)
+    if options.fuse and target.backend.own_products:
+        skip_padding(graph, report)
     return report

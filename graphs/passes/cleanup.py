@@ -1,4 +1,4 @@
-"""Removes the nodes that need not run: dead ones, repeated ones, and those of constants alone."""
+"""Removes the nodes that need not run: dead ones, idle ones, repeated ones, and those of constants alone."""
 
 from collections.abc import Hashable
 from functools import partial
@@ -7,10 +7,13 @@ import torch
 
 from atb_py.graphs.ir.constants import Undo, derive
 from atb_py.graphs.ir.graph import Graph, Node, Value
-from atb_py.graphs.ir.sizes import is_static
+from atb_py.graphs.ir.sizes import are_same, is_static
+from atb_py.graphs.passes.matching import op_of
 from atb_py.kernels.schedule import TORCH_DTYPES
-from atb_py.ops.base.op import Op
-from atb_py.ops.movement.reshape import Expand
+from atb_py.ops.base.op import Op, ViewOp
+from atb_py.ops.movement.as_strided import Strided, Windows
+from atb_py.ops.movement.copy import Copy
+from atb_py.ops.movement.reshape import Expand, Reshape
 from atb_py.ops.movement.slice import Narrow
 from atb_py.ops.movement.transpose import Transpose
 from atb_py.tiling.base.spec import FLOATS, DType
@@ -24,6 +27,28 @@ def remove_dead(graph: Graph) -> None:
 
 def _is_function_of_inputs(node: Node) -> bool:
     return not node.has_effects and not any(value.root.is_written for value in node.given + node.outputs)
+
+
+def remove_idle(graph: Graph) -> None:
+    """Copies that no write makes necessary, and views that end where they began."""
+    for node in graph.nodes():
+        if isinstance(node.op, Copy | ViewOp) and (source := _same_values(node)):
+            graph.redirect(node.outputs[0], source)
+            graph.remove(node)
+
+
+def _same_values(node: Node) -> Value | None:
+    [x], [result], op = node.given, node.outputs, node.op
+    if isinstance(op, Copy):
+        return None if x.root.is_written or result.is_written else x
+    earlier = x.producer if x.producer and type(x.producer.op) is type(op) else None
+    if isinstance(op, Transpose):
+        order = op.perm if not earlier else tuple(op_of(earlier, Transpose).perm[axis] for axis in op.perm)
+        return (earlier or node).given[0] if order == tuple(range(len(order))) else None
+    if isinstance(op, Reshape | Expand | Narrow):
+        sources = [x, *(earlier.given if earlier and isinstance(op, Reshape) else ())]
+        return next((source for source in sources if are_same(source.shape, result.shape)), None)
+    return None
 
 
 def remove_repeated(graph: Graph) -> None:
@@ -50,7 +75,7 @@ def fold_constants(graph: Graph) -> None:
 
 def _is_foldable(node: Node) -> bool:
     # Slices and broadcasts are free as views, and would cost memory as constants. Indices are checked by kernels.
-    if isinstance(node.op, Expand | Narrow) or not all(value.constant for value in node.given):
+    if isinstance(node.op, Expand | Narrow | Strided | Windows) or not all(value.constant for value in node.given):
         return False
     floats = all(value.dtype in FLOATS for value in node.given)
     has_reference = type(node.op).reference is not Op.reference

@@ -6,36 +6,51 @@ from dataclasses import replace
 from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.matching import op_of
 from atb_py.graphs.passes.rewriting import Rewrite, rule
-from atb_py.ops.elementwise.elementwise import Elementwise
-from atb_py.tiling.base.spec import FLOATS
+from atb_py.ops.elementwise.elementwise import TESTS, Elementwise
+from atb_py.tiling.base.spec import FLOATS, DType
 from atb_py.tiling.base.view import is_unit
 from atb_py.tiling.elementwise.elementwise import MAX_INPUTS, MAX_INSTRUCTIONS, Instruction, Opcode
 
-_COSTLY = frozenset(Opcode(code) for code in range(Opcode.SQRT, Opcode.GELU_TANH + 1)) - {Opcode.RELU}
+_COSTLY = frozenset(Opcode(code) for code in range(Opcode.SQRT, Opcode.LOG1P + 1)) - {Opcode.RELU}
 
 
 @rule("element-wise chain", Elementwise, backwards=True)
 def elementwise_chain(root: Node, rewrite: Rewrite) -> None:
-    group = _gather(root) if _on_floats(root) else [root]
+    group = _gather(root)
     if len(group) == 1:
         return
     rewrite.take(*group)
     inputs = _inputs(group)
-    registers = {value: i for i, value in enumerate(inputs)}
-    program: list[Instruction] = []
-    for node in reversed(group):
-        local = [registers[value] for value in node.given]
-        for instruction in op_of(node, Elementwise).program:
-            program.append(replace(instruction, a=local[instruction.a], b=local[instruction.b]))
-            local.append(len(inputs) + len(program) - 1)
-        registers[node.outputs[0]] = local[-1]
-    op = Elementwise(len(inputs), tuple(program), root.outputs[0].dtype, floating=True)
+    op = Elementwise(len(inputs), joined_program(group[::-1], inputs), root.outputs[0].dtype, floating=on_floats(root))
     rewrite.replace(root.outputs, rewrite.emit(op, *inputs))
 
 
-def _on_floats(node: Node) -> bool:
+def joined_program(nodes: Sequence[Node], inputs: Sequence[Value]) -> tuple[Instruction, ...]:
+    """One program for element-wise nodes, each of which comes after its producers."""
+    registers = {value: i for i, value in enumerate(inputs)}
+    program: list[Instruction] = []
+    for node in nodes:
+        local = [registers[value] for value in node.given]
+        for step in op_of(node, Elementwise).program:
+            program.append(replace(step, **{name: local[i] for name, i in zip("abc", step.operands, strict=False)}))
+            local.append(len(inputs) + len(program) - 1)
+        registers[node.outputs[0]] = local[-1]
+    return tuple(program)
+
+
+def on_floats(node: Node) -> bool:
     floats = any(value.dtype in FLOATS for value in node.given)
     return isinstance(node.op, Elementwise) and not node.op.on_integers(floats)
+
+
+def _stays_in_a_register(node: Node, root: Node) -> bool:
+    """Whether the root's kind of register holds the node's result just as its own dtype would."""
+    if not isinstance(node.op, Elementwise) or on_floats(node) != on_floats(root):
+        return False
+    dtype = node.outputs[0].dtype
+    if dtype == DType.BOOL:
+        return node.op.program[-1].opcode in TESTS
+    return dtype in FLOATS if on_floats(root) else dtype == DType.INT64
 
 
 def _gather(root: Node) -> list[Node]:
@@ -45,7 +60,7 @@ def _gather(root: Node) -> list[Node]:
     for member in group:
         for value in member.given:
             node = value.producer
-            if not node or node in members or not _on_floats(node) or value.dtype not in FLOATS:
+            if not node or node in members or not _stays_in_a_register(node, root):
                 continue
             if value.is_output or not members.issuperset(value.users) or _would_repeat_work(node, root):
                 continue

@@ -4,6 +4,8 @@ from typing import TypeVar
 
 from atb_py.graphs.ir.graph import Node, Value
 from atb_py.ops.base.op import Op
+from atb_py.ops.elementwise.elementwise import Elementwise, with_scalar
+from atb_py.tiling.elementwise.elementwise import Opcode
 
 _O = TypeVar("_O", bound=Op)
 
@@ -23,3 +25,13 @@ def either_way(node: Node) -> list[tuple[Value, Value]]:
     """The two inputs of a commutative node, in both orders."""
     a, b = node.given
     return [(a, b), (b, a)]
+
+
+def scalar_of(node: Node, opcode: Opcode) -> float | None:
+    """The number, if the node is `x opcode number` on floats, or the reverse where that is the same."""
+    if not isinstance(node.op, Elementwise):
+        return None
+    number = node.op.program[0].constant
+    orders = (False, True) if opcode in (Opcode.ADD, Opcode.MUL) else (False,)
+    spellings = (number, int(number)) if number.is_integer() else (number,)
+    return number if node.op in [with_scalar(opcode, n, scalar_first=o) for n in spellings for o in orders] else None

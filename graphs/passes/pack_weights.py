@@ -42,13 +42,13 @@ def _pack(backend: Backend, wishes: Wishes, node: Node, rewrite: Rewrite) -> Non
     given = dict(zip(op.input_names, node.inputs, strict=True))
     x, weight = node.given[:2]
     constant = _packable(weight, 3 if given.get("experts") else 2)
-    if not constant or not (packing := backend.packing(weight.spec, x.dtype, wishes, swiglu=op.swiglu)):
+    if not constant or not (packing := backend.packing(weight.spec, x.dtype, wishes, gated=op.gated)):
         return
     given["weight"], given["scales"] = (
         _value(constant, packing.weight),
         packing.scales and _value(constant, packing.scales),
     )
-    packed = PackedLinear(op.name, weight.shape, packing.format, out.dtype, op.swiglu, wishes.fast)
+    packed = PackedLinear(op.name, weight.shape, packing.format, out.dtype, op.activation, op.gated, wishes.fast)
     rewrite.replace([out], rewrite.emit(packed, *map(given.get, packed.inputs)))
 
 
@@ -56,7 +56,7 @@ def _embed(backend: Backend, wishes: Wishes, node: Node, rewrite: Rewrite) -> No
     table, indices = node.given
     if node.op != Gather() or not (constant := _packable(table, 2)):
         return
-    if not (packing := backend.packing(table.spec, DType.FLOAT32, wishes, swiglu=False)):
+    if not (packing := backend.packing(table.spec, DType.FLOAT32, wishes, gated=False)):
         return
     user = node.outputs[0].only_user
     if user and user.op == cast(DType.FLOAT32):

@@ -1,13 +1,14 @@
 """An RMSNorm that is spelled out, as x * rsqrt(mean(x * x) + eps) * weight, becomes RmsNorm."""
 
 from atb_py.graphs.ir.graph import Node, Value
-from atb_py.graphs.passes.matching import either_way, made_by, op_of
+from atb_py.graphs.passes.matching import either_way, made_by, op_of, scalar_of
 from atb_py.graphs.passes.rewriting import Rewrite, rule
-from atb_py.ops.elementwise.elementwise import Elementwise, cast, plain, with_scalar
-from atb_py.ops.norms.mean import Mean
+from atb_py.ops.elementwise.elementwise import Elementwise, cast, plain
+from atb_py.ops.elementwise.reduce import Reduce
 from atb_py.ops.norms.rms_norm import RmsNorm
 from atb_py.tiling.base.spec import FLOATS, DType
 from atb_py.tiling.elementwise.elementwise import Opcode
+from atb_py.tiling.elementwise.reduce import Reduction
 
 _WIDEN = cast(DType.FLOAT32)
 
@@ -22,9 +23,9 @@ def formula(node: Node, rewrite: Rewrite) -> None:
         return
     for x, root in candidates:
         add = root and root.given[0].producer
-        if not add or (eps := _added_scalar(add)) is None:
+        if not add or (eps := scalar_of(add, Opcode.ADD)) is None:
             continue
-        mean = made_by(add.given[0], Mean(x.spec.rank - 1))
+        mean = made_by(add.given[0], Reduce(Reduction.MEAN, (x.spec.rank - 1,), keep=True))
         square = mean and made_by(mean.given[0], plain(Opcode.MUL))
         if not square or square.given[0] is not square.given[1]:
             continue
@@ -33,15 +34,6 @@ def formula(node: Node, rewrite: Rewrite) -> None:
             rewrite.take(root, add, mean, square)
             rewrite.replace(node.outputs, rewrite.emit(RmsNorm(eps), squared))
             return
-
-
-def _added_scalar(node: Node) -> float | None:
-    if not isinstance(node.op, Elementwise):
-        return None
-    scalar = node.op.program[0].constant
-    return (
-        scalar if node.op in [with_scalar(Opcode.ADD, scalar, scalar_first=first) for first in (False, True)] else None
-    )
 
 
 def _plain_norm(value: Value) -> Node | None:

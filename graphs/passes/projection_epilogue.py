@@ -1,15 +1,33 @@
-"""What follows a projection is done while its sums are still in cache: bias, SwiGLU, residual."""
+"""What follows a projection is done while its sums are still in cache: bias, activation, gating, residual."""
+
+from dataclasses import replace
 
 from atb_py.graphs.ir.graph import Node, Value
-from atb_py.graphs.passes.matching import either_way, made_by
+from atb_py.graphs.passes.activations import activation_of
+from atb_py.graphs.passes.matching import either_way, made_by, op_of
 from atb_py.graphs.passes.rewriting import Rewrite, rule
-from atb_py.graphs.passes.stacking import is_plain_linear, stack_projections
+from atb_py.graphs.passes.stacking import is_plain_linear, stack_projections, swap_halves
 from atb_py.ops.elementwise.elementwise import Elementwise, plain
 from atb_py.ops.elementwise.swiglu import Swiglu
 from atb_py.ops.linear.linear import Linear
+from atb_py.ops.movement.reshape import Reshape
+from atb_py.ops.movement.slice import Narrow
 from atb_py.tiling.base.spec import FLOATS
 from atb_py.tiling.base.view import is_unit
-from atb_py.tiling.elementwise.elementwise import Opcode
+from atb_py.tiling.elementwise.elementwise import SILU, Opcode
+
+
+@rule("rows regrouped before the projection", Reshape)
+def regroup(node: Node, rewrite: Rewrite) -> None:
+    """`addmm` needs its input flattened and its result restored, which would hide what follows it."""
+    [y], [result] = node.given, node.outputs
+    linear = made_by(y, Linear())
+    if not linear or y.only_user is not node or y.spec.rank != 2 or result.shape[-1:] != y.shape[-1:]:
+        return
+    flattening = made_by(linear.given[0], Reshape)
+    if flattening and not linear.input("residual") and flattening.given[0].shape[:-1] == result.shape[:-1]:
+        rewrite.take(linear)
+        rewrite.replace(node.outputs, rewrite.emit(linear.op, *flattening.given, *linear.inputs[1:]))
 
 
 def _sums_with_linear(node: Node) -> list[tuple[Node, Value]]:
@@ -47,18 +65,47 @@ def swiglu(node: Node, rewrite: Rewrite) -> None:
     linear = node.given[0].producer
     if linear and is_plain_linear(linear):
         rewrite.take(linear)
-        rewrite.replace(node.outputs, rewrite.emit(Linear(swiglu=True), *linear.inputs))
+        rewrite.replace(node.outputs, rewrite.emit(Linear(SILU, gated=True), *linear.inputs))
 
 
-@rule("gate, up and SwiGLU into one projection", Elementwise)
-def gate_and_up(node: Node, rewrite: Rewrite) -> None:
-    for activated, other in either_way(node) if node.op == plain(Opcode.MUL) else ():
-        silu = made_by(activated, plain(Opcode.SILU))
-        gate, up = silu and silu.given[0].producer, other.producer
-        if not (gate and up and is_plain_linear(gate) and is_plain_linear(up)):
-            continue
-        if gate.given[0] is up.given[0] and gate.outputs[0].spec == up.outputs[0].spec:
-            rewrite.take(silu, gate, up)
-            weights = stack_projections([gate, up])
-            rewrite.replace(node.outputs, rewrite.emit(Linear(swiglu=True), gate.given[0], *weights))
+@rule("activation into the projection", Linear)
+def activation(node: Node, rewrite: Rewrite) -> None:
+    if is_plain_linear(node) and (found := activation_of(node.outputs[0])):
+        rewrite.take(*found.nodes)
+        rewrite.replace([found.result], rewrite.emit(Linear(found.program), *node.inputs))
+
+
+def _factor(value: Value) -> tuple[Node, Value] | None:
+    """The product that alone reads the value, and its other factor."""
+    node = value.only_user
+    return (node, dict(either_way(node))[value]) if node and node.op == plain(Opcode.MUL) else None
+
+
+@rule("gate, up and activation into one projection", Linear)
+def gate_and_up(gate: Node, rewrite: Rewrite) -> None:
+    found = is_plain_linear(gate) and activation_of(gate.outputs[0])
+    if not found or not (gating := _factor(found.result)):
+        return
+    product, up = gating[0], gating[1].producer
+    if up and is_plain_linear(up) and gate.given[0] is up.given[0] and gate.outputs[0].spec == up.outputs[0].spec:
+        rewrite.take(*found.nodes, product, up)
+        weights = stack_projections([gate, up])
+        rewrite.replace(product.outputs, rewrite.emit(Linear(found.program, gated=True), gate.given[0], *weights))
+
+
+@rule("gated halves into the projection", Linear)
+def halves(linear: Node, rewrite: Rewrite) -> None:
+    [y] = linear.outputs
+    if not is_plain_linear(linear) or len(y.users) != 2 or not all(isinstance(user.op, Narrow) for user in y.users):
+        return
+    first, second = sorted(y.users, key=lambda user: op_of(user, Narrow).start)
+    half = Narrow(y.spec.rank - 1, 0, first.outputs[0].shape[-1])
+    if (first.op, second.op, y.shape[-1]) != (half, replace(half, start=half.size), 2 * half.size):
+        return
+    for gate, up in ((first, second), (second, first)):
+        found = activation_of(gate.outputs[0])
+        if found and (gating := _factor(found.result)) and gating[1] is up.outputs[0]:
+            rewrite.take(gate, up, *found.nodes, gating[0])
+            weights = linear.inputs[1:3] if gate is first else swap_halves(linear)
+            rewrite.replace(gating[0].outputs, rewrite.emit(Linear(found.program, True), linear.given[0], *weights))
             return

@@ -31,6 +31,19 @@ def stack_projections(linears: Sequence[Node]) -> tuple[Value, Value | None]:
     return Value.of(weight), Value.of(bias)
 
 
+def swap_halves(linear: Node) -> list[Value | None]:
+    """The weight and the bias of a plain Linear node, for one whose two halves have changed places."""
+    weight, bias = linear.given[1], linear.input("bias")
+    if not all(value.constant for value in linear.given[1:]) or weight.spec.rank != 2:
+        raise Decline("weights that are given at the call would have to be copied on every call")
+
+    def swapped(value: Value, axis: int) -> Value:
+        swap = partial(torch.roll, shifts=value.shape[axis] // 2, dims=axis)
+        return Value.of(derive(("swap", axis), _constants([value]), value.spec, swap, lambda whole, _: swap(whole)))
+
+    return [swapped(weight, 0), bias and swapped(bias, -1)]
+
+
 def _constants(values: Sequence[Value | None]) -> list[Constant]:
     return [value.constant for value in values if value and value.constant]
 

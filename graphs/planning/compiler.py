@@ -10,7 +10,7 @@ from atb_py.graphs.ir.signature import Specs
 from atb_py.graphs.planning.function import Function
 from atb_py.graphs.planning.program import Program
 from atb_py.graphs.planning.symbolic import History, SymbolicSpecs
-from atb_py.graphs.tracing import traced
+from atb_py.graphs.tracing import table
 from atb_py.graphs.tracing.tracer import Tracer
 from atb_py.kernels.devices import backend_for
 
@@ -48,12 +48,12 @@ def _compile_with_symbols(function: Function, specs: Specs, device: torch.device
 
 
 def _is_the_functions_own(error: Exception) -> bool:
-    """Whether it came while the function ran, and neither from an op nor from a method of a traced tensor."""
+    """Whether it came while the function ran, and neither from an op nor from a row of the table."""
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
     running = {frame.f_code for frame in frames}
     in_tracer = Tracer.emit.__code__ in running or Tracer.finish.__code__ in running
-    in_method = frames[-1].f_globals is vars(traced)
-    return Function.trace.__code__ in running and not in_tracer and not in_method
+    in_table = frames[-1].f_globals.get("__name__", "").startswith(table.__name__)
+    return Function.trace.__code__ in running and not in_tracer and not in_table
 
 
 def _compile(

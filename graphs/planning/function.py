@@ -9,6 +9,7 @@ import torch
 from atb_py.graphs import passes
 from atb_py.graphs.ir.constants import Snapshots
 from atb_py.graphs.ir.signature import Specs
+from atb_py.graphs.tracing.dispatch import tracing
 from atb_py.graphs.tracing.traced import Traced, value_of
 from atb_py.graphs.tracing.tracer import Tracer
 
@@ -28,7 +29,9 @@ class Function:
     def trace(self, specs: Specs, device: torch.device) -> tuple[Tracer, Any]:
         tracer = Tracer(device, self.snapshots, self.options.max_nodes)
         inputs = [Traced(tracer, value) if value else None for value in map(tracer.add_input, specs)]
-        with torch.no_grad(), tracer.as_current(), tracer.eager:
+        with tracing(tracer):
             structure, results = self.body(inputs)
-        tracer.finish([value_of(tracer, result) for result in results])
+        outputs = [value_of(tracer, result) for result in results]
+        del results  # a tensor that the function made is the graph's own, unless something else keeps it
+        tracer.finish(outputs)
         return tracer, structure

@@ -14,6 +14,7 @@ from atb_py.graphs.ir.graph import Graph, Node, Value
 from atb_py.graphs.ir.sizes import map_fields
 from atb_py.graphs.passes.rewriting import Target
 from atb_py.graphs.planning.memory import Buffer
+from atb_py.graphs.planning.placement import Placement
 from atb_py.kernels.backend import Backend
 from atb_py.kernels.schedule import HostTask
 from atb_py.ops.base.op import Op, ViewOp
@@ -36,6 +37,10 @@ def buffer_of(view: View) -> Buffer:
 
 def _bare(view: TensorSpec) -> TensorSpec:
     return TensorSpec(view.shape, view.dtype, view.strides)
+
+
+def _temporary(spec: TensorSpec) -> View:
+    return View(spec.dense(), Buffer(spec.nbytes))
 
 
 class _NoKernel(Exception):
@@ -67,6 +72,8 @@ class Lowerer:
         self._views: dict[Value, View] = {}
         self._constants: dict[Constant, Buffer] = {}
         self._label = "the graph"
+        self._placement = Placement(_temporary)
+        self.torch_steps: list[Node] = []
         for value, spec in zip(graph.inputs, specs, strict=True):
             if value and spec:
                 self.inputs.append(Buffer(spec.nbytes, tensor=len(self.inputs), written=value.is_written))
@@ -95,14 +102,14 @@ class Lowerer:
         view = self._view(value) if value.constant else self._views[value]
         buffer = buffer_of(view)
         for value, op in reversed(path):
-            view = op.view(self, view)
+            view = op.restride(view) or cast(View, op.restride(self._dense(view)))
             if view.buffer is buffer:
                 self._views[value] = view
         return view
 
     def _lower(self, node: Node) -> None:
         op, inputs = node.op, [self._view(value) if value else None for value in node.inputs]
-        outputs = [self.temporary(value.spec) for value in node.outputs]
+        outputs = [self._place(node, value) for value in node.outputs]
         self._views.update(zip(node.outputs, outputs, strict=True))
         stand_ins = []
         for name in op.writes:
@@ -113,9 +120,14 @@ class Lowerer:
                 stand_ins += [] if usable.buffer is view.buffer else [(usable, view)]
         inputs = self._apart_from_writes(op, inputs) if op.writes else inputs
         if not self.try_kernels(op, *inputs, *outputs):
+            self.torch_steps.append(node)
             self.call(f"torch: {op.name}", _Reference(op), *inputs, *outputs)
         for stand_in, view in stand_ins:
             self.copy(stand_in, view)
+
+    def _place(self, node: Node, value: Value) -> View:
+        """A library's product, and a kernel compiled for aligned results, each want memory of their own."""
+        return self._placement.place(node, value) if self.backend.own_products else self.temporary(value.spec)
 
     def try_kernels(self, op: Op, *views: View | None) -> bool:
         """Adds the op's launches, or none at all if the device lacks a kernel or a mode that one of them needs."""
@@ -172,7 +184,7 @@ class Lowerer:
         self.launches.append(Launch(task, operands, (), self._label))
 
     def temporary(self, spec: TensorSpec) -> View:
-        return View(spec.dense(), Buffer(spec.nbytes))
+        return _temporary(spec)
 
     def copy(self, x: View, out: View) -> None:
         if self.backend.supports(tiling := StridedCopyTiling(x=x, out=out)):

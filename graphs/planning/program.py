@@ -4,20 +4,27 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from atb_py.errors import AtbError, printable
 from atb_py.graphs import passes
 from atb_py.graphs.ir.constants import hold_all, settle
+from atb_py.graphs.ir.graph import Node
 from atb_py.graphs.ir.signature import spec_of
 from atb_py.graphs.ir.sizes import evaluate, evaluate_spec, map_fields
 from atb_py.graphs.planning.function import Function
 from atb_py.graphs.planning.lowering import Launch, Lowerer, buffer_of, target_for
 from atb_py.graphs.planning.memory import Arena, Buffer
 from atb_py.graphs.planning.symbolic import History, SymbolicSpecs
+from atb_py.graphs.tracing.torch_step import TorchStep
 from atb_py.graphs.tracing.tracer import Tracer
 from atb_py.kernels.backend import Backend
 from atb_py.kernels.schedule import Address, HostTask, Schedule, Step
 from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.struct import Tiling
 from atb_py.tiling.base.view import View
+
+
+def _described(node: Node) -> str:
+    return f"{node.op.name}, at {node.op.source}" if isinstance(node.op, TorchStep) else node.label
 
 
 class Program:
@@ -37,7 +44,12 @@ class Program:
         self.graph, self.state, self.structure = traced.graph, traced.state, structure
         inputs.symbols.tracing = False
         self.report = passes.optimize(self.graph, target_for(backend), function.options)
-        self._lay_out(Lowerer(self.graph, [*inputs.specs, *map(spec_of, self.state)], backend))
+        lowered = Lowerer(self.graph, [*inputs.specs, *map(spec_of, self.state)], backend)
+        self.torch_steps = list(dict.fromkeys(map(_described, lowered.torch_steps)))
+        if function.options.strict and self.torch_steps:
+            steps = "".join(f"\n  {step}" for step in self.torch_steps)
+            raise AtbError(printable(f"{function.name}: strict: these would run as torch steps:{steps}"))
+        self._lay_out(lowered)
         settle(traced.constants)
         inputs.symbols.close()
 

@@ -10,14 +10,16 @@ from typing import Any, TypeVar
 import torch
 
 from atb_py.errors import naming
-from atb_py.graphs.ir.signature import Specs, common_device, describe, is_flagged, resolved, spec_of
+from atb_py.graphs.ir.signature import Specs, common_device, describe, is_flagged, recognizer, resolved, spec_of
 from atb_py.graphs.planning.compiler import compile_program
 from atb_py.graphs.planning.function import Function
 from atb_py.graphs.planning.program import Program
 from atb_py.graphs.planning.symbolic import flatten, is_dense
 from atb_py.graphs.running.plan import Plan
+from atb_py.graphs.tracing.traced import tracer_of
 
 _T = TypeVar("_T")
+_Entry = tuple[Plan, Callable[..., bool]]
 
 _MAX_PROGRAMS = 32  # for one device, dtypes and ranks
 
@@ -35,14 +37,22 @@ class PlanCache:
 
     def __init__(self, make_function: Callable[[Any], Function], capacity: int) -> None:
         self._make_function, self._capacity = make_function, capacity
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, _Entry] = {}
+        self._latest: dict[Hashable, _Entry] = {}  # for each static part: most calls are like the one before
         self._programs: dict[Hashable, list[Program]] = {}  # the newest first
 
     def lookup(self, static: Hashable, tensors: Sequence[Any]) -> Plan | None:
+        key = (static, torch.get_num_threads())
         try:
-            return self._plans.get((static, torch.get_num_threads(), *describe(tensors)))
+            latest = self._latest.get(key)
+            if latest and latest[1](*tensors):
+                return latest[0]
+            found = None if tracer_of(tensors) else self._plans.get((key, *describe(tensors)))
         except (AttributeError, RuntimeError, TypeError):  # not plain tensors: `add` says which and why
             return None
+        if found and latest:
+            self._latest[key] = found
+        return found[0] if found else None
 
     def get(self, static: Hashable, tensors: Sequence[Any]) -> Plan:
         return self.lookup(static, tensors) or self.add(static, tensors)
@@ -57,7 +67,9 @@ class PlanCache:
         find = partial(PlanCache.get, weakref.proxy(self), static)
         with _planning:
             plan = Plan(*self._program(static, function, specs, device), specs, find, flagged=flagged)
-            self._keep(self._plans, (static, torch.get_num_threads(), *describe(tensors)), plan)
+            key, entry = (static, torch.get_num_threads()), (plan, recognizer(tensors))
+            self._keep(self._plans, (key, *describe(tensors)), entry)
+            self._keep(self._latest, key, entry)
         return plan
 
     def plan(self, static: Hashable, function: Function, specs: Specs, device: torch.device) -> Plan:

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from atb_py.errors import AtbError, expect, naming
+from atb_py.graphs.ir.overlaps import overlapping, repeats_elements, share_elements
 from atb_py.graphs.ir.signature import Specs, Tensors, check_storages, check_tensor, describe, is_lazy, spec_of
 from atb_py.graphs.ir.sizes import evaluate_spec
 from atb_py.graphs.planning.program import Program
-from atb_py.graphs.running.aliasing import overlapping, repeats_elements, share_elements
 from atb_py.graphs.running.gradients import NO_GRADIENT
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.tiling.base.spec import TensorSpec

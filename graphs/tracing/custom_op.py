@@ -10,6 +10,7 @@ import torch
 from atb_py.errors import AtbError, expect
 from atb_py.graphs.ir.signature import check_tensor
 from atb_py.graphs.tracing import nesting
+from atb_py.graphs.tracing.dispatch import paused
 from atb_py.graphs.tracing.traced import record, tracer_of
 from atb_py.ops.base.op import Op
 from atb_py.tiling.base.spec import FLOATS, TensorSpec
@@ -85,12 +86,12 @@ def custom_op(function: Callable[..., Any] | None = None, *, infer: Callable[...
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         tensors: list[Any] = []
         arguments = nesting.flatten((args, kwargs), tensors)
-        if not (tracer := tracer_of(tensors)):
+        if not tracer_of(tensors):
             return function(*args, **kwargs)
         if infer:
             structure, specs = _call(infer, arguments, [TensorSpec(x.shape, x.dtype) for x in tensors])
         else:
-            with tracer.eager.paused():
+            with paused():
                 structure, specs = _rehearse(function, arguments, tensors)
         op = _Custom(function, arguments, len(tensors), specs)
         for path, leaf in nesting.leaves(structure, "result"):

@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import torch
@@ -21,6 +21,8 @@ from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import DType, Shape, TensorSpec
 from atb_py.tiling.base.struct import Tiling
 from atb_py.tiling.linear.linear import LinearTiling
+
+_SAMPLES = 64  # bytes of each weight
 
 
 class AcceleratorBackend(Backend):
@@ -53,7 +55,7 @@ class AcceleratorBackend(Backend):
         lower_product(emit, tiling, self.vendor)
         return True
 
-    def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, *, swiglu: bool) -> Packing | None:
+    def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, *, gated: bool) -> Packing | None:
         return int8_rows(weight, x) if wishes.int8 and weight.rank == 2 else None
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
@@ -61,6 +63,15 @@ class AcceleratorBackend(Backend):
 
     def tile(self, tiling: Tiling, platform: Platform) -> Tiling:
         return tiling.tile_accelerator(platform)
+
+    def sampler(self, ranges: Sequence[tuple[torch.Tensor, int]]) -> Callable[[], object]:
+        """One launch and one wait for all of them. An odd step meets every byte of a value in turn."""
+        views = [torch.empty(0, dtype=torch.uint8, device=self.device)]
+        for tensor, size in ranges:
+            start = int(tensor.storage_offset()) * tensor.itemsize
+            whole = views[0].new_empty(0).set_(tensor.untyped_storage(), start, (size,), (1,))
+            views.append(whole[:: size // _SAMPLES | 1])
+        return lambda: torch.cat(views).cpu().numpy().tobytes()
 
     def memory_size(self) -> int:
         return int(self.vendor.runtime.mem_get_info(self.device)[0])

@@ -3,14 +3,14 @@
 import os
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
 
 from atb_py.errors import AtbError
 from atb_py.kernels.backend import Backend
-from atb_py.kernels.cpu import isa, limits, memory
+from atb_py.kernels.cpu import _native, isa, limits, memory
 from atb_py.kernels.cpu.executable import CpuExecutable
 from atb_py.kernels.cpu.packing import packing_as
 from atb_py.kernels.cpu.self_check import first_difference
@@ -60,14 +60,17 @@ class CpuBackend(Backend):
     def expand(self, tiling: Tiling, emit: Lowering) -> bool:
         return False
 
-    def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, *, swiglu: bool) -> Packing:
-        return packing_as(self, weight, self.processor.weight_format(weight.dtype, **wishes._asdict()), 1 + swiglu)
+    def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, *, gated: bool) -> Packing:
+        return packing_as(self, weight, self.processor.weight_format(weight.dtype, **wishes._asdict()), 1 + gated)
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32
 
     def tile(self, tiling: Tiling, platform: Platform) -> Tiling:
         return tiling.tile(platform)
+
+    def sampler(self, ranges: Sequence[tuple[torch.Tensor, int]]) -> Callable[[], object]:
+        return _native.Samples([(tensor.data_ptr(), size) for tensor, size in ranges])
 
     def memory_size(self) -> int:
         return limits.memory_size()

@@ -7,16 +7,13 @@ namespace atb {
 namespace {
 
 struct ColwiseMul : ColwiseMulArguments {
-  static constexpr int64_t kLead = 256;  // floats
-
   void run(Block block) const {
     block.for_pieces(tiling, mat.size(1), per_block, [&](int64_t i, int64_t j, int64_t n) {
       const float *const factor = vec.row(i).as<float>(), *const z = mat.row(i, j).as<float>();
       const Vec real(factor[0]), imaginary(factor[1]);
       float* const product = out.row(i, j).as<float>();
       write(product, 2 * n, [=](auto at) ATB_FORMULA {
-        __builtin_prefetch(z + at.index + kLead);
-        __builtin_prefetch(product + at.index + kLead);
+        at.fetch_ahead(z, product);
         return fma(turn_pairs(at(z)), imaginary, at(z) * real);
       });
     });

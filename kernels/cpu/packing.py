@@ -9,6 +9,7 @@ from atb_py.kernels.backend import Backend
 from atb_py.kernels.cpu import panels
 from atb_py.kernels.packing import Derived, Packing
 from atb_py.kernels.quantizing import row_scales
+from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.tiling.base.spec import DType, Shape, TensorSpec
 from atb_py.tiling.formats import ESCAPE_BYTES, Format, Scales
 from atb_py.tiling.linear.compress import CompressTiling
@@ -19,12 +20,13 @@ def packing_as(backend: Backend, weight: TensorSpec, format: Format, parts: int)
     shape = (math.prod(matrices), parts, rows // parts, depth)
     most_escapes = format.steps(depth) * ESCAPE_BYTES * format.has_escapes
     spec = TensorSpec((panels.panel_count(shape) * (format.panel_bytes(depth) + most_escapes),), DType.UINT8)
+    floats = format.scales is Scales.NONE
 
     def compute(values: torch.Tensor) -> torch.Tensor:
-        values = values.reshape(shape)
+        values = values.reshape(shape).to(TORCH_DTYPES[format.dtype] if floats else values.dtype)
         return _compress(backend, values, spec) if format.has_escapes else panels.pack(values, format)
 
-    undo = partial(_unpack, format, shape, weight.shape) if format.scales is Scales.NONE else None
+    undo = partial(_unpack, format, shape, weight.shape) if floats and format.dtype == weight.dtype else None
     scales = Derived("int8 scales", TensorSpec(weight.shape[:-1], DType.FLOAT32), row_scales)
     by_column = format.scales is Scales.BY_COLUMN
     return Packing(format, Derived((format, parts), spec, compute, undo), scales if by_column else None)

@@ -9,7 +9,7 @@ from atb_py.ops.attention.attending import Attending
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.call import Call, unit_call
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.view import View
+from atb_py.tiling.base.view import View, is_unit
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,9 @@ class Attention(Attending):
 
     def reference(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> list[Tensor]:
         return [self.attend(q, k, v, mask)]
+
+    def can_write(self, out: View) -> bool:
+        return is_unit(out.strides[-1])
 
     def lower(self, emit: Lowering, q: View, k: View, v: View, mask: View | None, out: View) -> None:
         if mask:

@@ -42,8 +42,12 @@ class Op:
         """The op in plain torch, in fp32 or wider. The caller rounds the results."""
         raise NotImplementedError
 
+    def can_write(self, out: View) -> bool:
+        """Whether `lower` could put a result straight there, as into its part of a concatenation."""
+        return out.is_dense
+
     def lower(self, emit: Lowering, *views: Any, **_: Any) -> None:
-        """Emits the launches. The outputs are contiguous; a written input has a unit last stride."""
+        """Emits the launches. Outputs are as `can_write` allows; a written input has a unit last stride."""
         raise NotImplementedError
 
 
@@ -53,7 +57,8 @@ class ViewOp(Op):
 
     inputs = ("x",)
 
-    def view(self, emit: Lowering, x: View) -> View:
+    def restride(self, x: View) -> View | None:
+        """The output's place in the memory of x. None if the strides do not allow it, and a dense copy is needed."""
         raise NotImplementedError
 
 

@@ -6,10 +6,14 @@ import torch
 from pydantic import Field
 
 from atb_py.errors import expect
+from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.op import Op, wide
 from atb_py.ops.base.param import Binding, Param
+from atb_py.ops.elementwise.reduce import launch_along
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
+from atb_py.tiling.base.view import View
+from atb_py.tiling.elementwise.reduce import ReduceTiling, Reduction
 
 
 class CumsumParam(Param):
@@ -28,6 +32,7 @@ class CumsumParam(Param):
 @dataclass(frozen=True)
 class Cumsum(Op):
     inputs = ("x",)
+    kernel = ReduceTiling
 
     axis: int
 
@@ -38,3 +43,6 @@ class Cumsum(Op):
 
     def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
         return [(wide(x) if x.is_floating_point() else x).cumsum(self.axis)]
+
+    def lower(self, emit: Lowering, x: View, out: View) -> None:
+        launch_along(emit, Reduction.CUMSUM, [self.axis % x.rank], x, out)

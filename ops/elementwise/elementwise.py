@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.ops.base import checks as check
@@ -25,11 +26,13 @@ _FORMULAS: dict[Opcode, Callable[..., torch.Tensor]] = {
     Opcode.EQUAL: torch.eq,
     Opcode.AND: torch.logical_and,
     Opcode.OR: torch.logical_or,
+    Opcode.SELECT: lambda condition, a, b: torch.where(condition != 0, a, b),
 }  # the others have torch's names
-_TESTS = (Opcode.NOT, Opcode.LESS, Opcode.GREATER, Opcode.EQUAL, Opcode.AND, Opcode.OR)
-_EXACT = (Opcode.CONSTANT, Opcode.COPY, Opcode.NEG, Opcode.ABS, Opcode.RELU, Opcode.ADD, Opcode.SUB, Opcode.MUL)
+TESTS = (Opcode.NOT, Opcode.LESS, Opcode.GREATER, Opcode.EQUAL, Opcode.AND, Opcode.OR)
+_EXACT = {Opcode.CONSTANT, Opcode.COPY, Opcode.NEG, Opcode.ABS, Opcode.RELU, Opcode.ADD, Opcode.SUB, Opcode.MUL}
+_EXACT |= {*TESTS, *(opcode for opcode in Opcode if opcode >= Opcode.MAXIMUM)}
 _ROUNDINGS = {DType.FLOAT16: Opcode.ROUND_FLOAT16, DType.BFLOAT16: Opcode.ROUND_BFLOAT16}
-_REAL = [dtype for dtype in DType if dtype not in (DType.NONE, DType.COMPLEX64, DType.UINT64)]
+REAL = [dtype for dtype in DType if dtype not in (DType.NONE, DType.COMPLEX64, DType.UINT64, DType.FLOAT64)]
 
 
 @dataclass(frozen=True)
@@ -50,16 +53,23 @@ class Elementwise(Op):
     def input_names(self) -> tuple[str, ...]:
         return ("x", "y")[: self.arity] if self.arity <= 2 else tuple(f"x{i}" for i in range(self.arity))
 
+    @property
+    def is_cast(self) -> bool:
+        return self.dtype is not None and self == cast(self.dtype)
+
     def on_integers(self, any_float_input: bool) -> bool:
-        exact = all(i.opcode in _EXACT or i.opcode in _TESTS for i in self.program)
+        exact = all(i.opcode in _EXACT for i in self.program)
         return exact and not (any_float_input or self.floating or self.dtype in FLOATS)
 
     def infer(self, *inputs: TensorSpec) -> list[TensorSpec]:
-        check.dtypes(_REAL, **dict(zip(self.input_names, inputs, strict=True)))
-        return [TensorSpec(check.broadcast(self.input_names, inputs), self.dtype or self._promote(inputs))]
+        expect(self.dtype in (None, *REAL), "the result", "a real type of a kernel", self.dtype)
+        return [TensorSpec(check.broadcast(self.input_names, inputs), self.result_dtype(inputs))]
 
-    def _promote(self, inputs: Sequence[TensorSpec]) -> DType:
-        if self.program[-1].opcode in _TESTS:
+    def result_dtype(self, inputs: Sequence[TensorSpec]) -> DType:
+        check.dtypes(REAL, **dict(zip(self.input_names, inputs, strict=True)))
+        if self.dtype:
+            return self.dtype
+        if self.program[-1].opcode in TESTS:
             return DType.BOOL
         floats = [spec for spec in inputs if spec.dtype in FLOATS]
         if not floats and not self.on_integers(False):
@@ -85,10 +95,12 @@ class Elementwise(Op):
                 result = registers[0].new_full((), step.integer if integers else step.constant)
             else:
                 formula = _FORMULAS.get(step.opcode) or getattr(torch, step.opcode.name.lower())
-                operands = (step.a, step.b) if step.opcode >= Opcode.ADD else (step.a,)
-                result = formula(*(registers[i] for i in operands))
+                result = formula(*(registers[i] for i in step.operands))
             registers.append(result.to(registers[0].dtype))
         return [registers[-1]]
+
+    def can_write(self, out: View) -> bool:
+        return out.has_even_rows
 
     def lower(self, emit: Lowering, *views: View) -> None:
         *inputs, out = views
@@ -103,9 +115,8 @@ class Elementwise(Op):
 
 
 def plain(opcode: Opcode, dtype: DType | None = None) -> Elementwise:
-    """One instruction, on one tensor or two."""
-    arity = 2 if opcode >= Opcode.ADD else 1
-    return Elementwise(arity, (Instruction(opcode, 0, arity - 1),), dtype)
+    """One instruction, on as many tensors as it reads."""
+    return Elementwise(opcode.arity, (Instruction(opcode, *range(opcode.arity)),), dtype)
 
 
 def constant(value: float) -> Instruction:

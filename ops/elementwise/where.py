@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Op
+from atb_py.ops.base.op import Composed, Emitter, Value
 from atb_py.ops.base.param import Binding, Param
-from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
+from atb_py.ops.elementwise.elementwise import plain
+from atb_py.tiling.base.spec import FLOATS, DType
+from atb_py.tiling.elementwise.elementwise import Opcode
 
 FLAGS = (DType.BOOL, DType.INT8, DType.UINT8)
 NUMBERS = (*FLOATS, DType.INT8, DType.INT32, DType.INT64)
@@ -21,14 +21,12 @@ class WhereParam(Param):
 
 
 @dataclass(frozen=True)
-class Where(Op):
+class Where(Composed):
     inputs = ("cond", "x", "y")
 
-    def infer(self, cond: TensorSpec, x: TensorSpec, y: TensorSpec) -> list[TensorSpec]:
-        check.dtypes(FLAGS, cond=cond)
-        check.dtypes(NUMBERS, x=x)
-        check.dtypes([x.dtype], y=y)
-        return [TensorSpec(check.broadcast(self.inputs, (cond, x, y)), x.dtype)]
-
-    def reference(self, cond: torch.Tensor, x: torch.Tensor, y: torch.Tensor) -> list[torch.Tensor]:
-        return [torch.where(cond.bool(), x, y)]
+    def compose(self, emit: Emitter, cond: Value, x: Value, y: Value) -> list[Value]:
+        check.dtypes(FLAGS, cond=cond.spec)
+        check.dtypes(NUMBERS, x=x.spec)
+        check.dtypes([x.dtype], y=y.spec)
+        check.broadcast(self.inputs, (cond.spec, x.spec, y.spec))
+        return emit(plain(Opcode.SELECT, x.dtype), cond, x, y)

@@ -14,6 +14,7 @@ from atb_py.ops.base.op import Composed, Emitter, Op, Value, wide
 from atb_py.ops.experts.weighted_sum import WeightedSum
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.view import View
+from atb_py.tiling.elementwise.elementwise import SILU, Instruction
 from atb_py.tiling.linear.linear import LinearTiling
 
 
@@ -24,6 +25,14 @@ class GroupedLinear(Op):
 
     swiglu: bool = False
     dtype: DType | None = None  # by default x's
+
+    @property
+    def activation(self) -> tuple[Instruction, ...]:
+        return SILU if self.swiglu else ()
+
+    @property
+    def gated(self) -> bool:
+        return self.swiglu
 
     def infer(self, x: TensorSpec, weight: TensorSpec, experts: TensorSpec) -> list[TensorSpec]:
         check.floats(x=x, weight=weight)
@@ -54,7 +63,8 @@ class GroupedLinear(Op):
                 out=out,
                 depth=weight.shape[2],
                 matrices=weight.shape[0],
-                swiglu=self.swiglu,
+                activation=self.activation,
+                gated=self.gated,
             )
         )
 

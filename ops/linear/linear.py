@@ -3,7 +3,6 @@
 import math
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from atb_py.errors import expect
@@ -13,10 +12,12 @@ from atb_py.ops.base.call import Call, unit_call
 from atb_py.ops.base.enums import AclDataType, dtype_of
 from atb_py.ops.base.op import Composed, Emitter, Op, Value, wide
 from atb_py.ops.base.param import Binding, Choice, Param, present, unsupported
+from atb_py.ops.elementwise.elementwise import Elementwise
 from atb_py.ops.linear.int8_linear import Int8Linear
 from atb_py.ops.movement.transpose import Transpose
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.view import View, is_unit
+from atb_py.tiling.elementwise.elementwise import Instruction
 from atb_py.tiling.linear.linear import LinearTiling
 
 
@@ -107,7 +108,8 @@ class Linear(Op):
     optional = inputs[2:]
     kernel = LinearTiling
 
-    swiglu: bool = False
+    activation: tuple[Instruction, ...] = ()
+    gated: bool = False  # the first half of the columns is activated, and the second multiplies it
 
     def infer(
         self, x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None, residual: TensorSpec | None
@@ -119,7 +121,7 @@ class Linear(Op):
         outputs = weight.shape[-2]
         if bias and not (batch and bias.shape == (*batch, outputs)):
             check.parameter("bias", bias, outputs)
-        shape = (*x.shape[:-1], outputs // 2 if self.swiglu else outputs)
+        shape = (*x.shape[:-1], outputs // 2 if self.gated else outputs)
         check.shape("residual", residual, *shape)
         return [TensorSpec(shape, x.dtype)]
 
@@ -127,10 +129,14 @@ class Linear(Op):
         y = wide(x) @ wide(weight).mT
         if bias is not None:
             y = y + (bias.flatten() if bias.numel() == y.shape[-1] else bias.unsqueeze(-2))
-        if self.swiglu:
-            gate, up = y.tensor_split(2, -1)
-            y = torch.nn.functional.silu(gate) * up
+        y, *up = y.tensor_split(1 + self.gated, -1)
+        if self.activation:
+            [y] = Elementwise(1, self.activation).reference(y)
+        y = math.prod(up, start=y)
         return [y if residual is None else y + residual]
+
+    def can_write(self, out: View) -> bool:
+        return out.has_even_rows
 
     def lower(self, emit: Lowering, x: View, weight: View, bias: View | None, residual: View | None, out: View) -> None:
         batch, (outputs, depth) = math.prod(weight.shape[:-2]), weight.shape[-2:]
@@ -147,7 +153,8 @@ class Linear(Op):
                 out=emit.rows(out, batch, rows, columns),
                 depth=depth,
                 matrices=batch,
-                swiglu=self.swiglu,
+                activation=self.activation,
+                gated=self.gated,
             )
         )
 

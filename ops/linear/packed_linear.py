@@ -9,6 +9,7 @@ from atb_py.ops.base.op import Op
 from atb_py.ops.experts.grouped_linear import for_each_choice
 from atb_py.tiling.base.spec import DType, Shape, TensorSpec
 from atb_py.tiling.base.view import View
+from atb_py.tiling.elementwise.elementwise import Instruction
 from atb_py.tiling.formats import Format
 from atb_py.tiling.linear.embedding import EmbeddingTiling
 from atb_py.tiling.linear.linear import LinearTiling
@@ -18,7 +19,7 @@ from atb_py.tiling.linear.linear import LinearTiling
 class PackedLinear(Op):
     """Linear or, given experts, GroupedLinear. Without a format the weight is plain rows, as a library takes them."""
 
-    inputs = ("x", "weight", "scales", "bias", "residual", "experts")
+    inputs = ("x", "weight", "scales", "bias", "residual", "live", "experts")
     optional = inputs[2:]
     kernel = LinearTiling
 
@@ -26,7 +27,8 @@ class PackedLinear(Op):
     shape: Shape  # of the weight before it was packed
     format: Format
     dtype: DType
-    swiglu: bool
+    activation: tuple[Instruction, ...]
+    gated: bool
     fast: bool
 
     @property
@@ -35,10 +37,13 @@ class PackedLinear(Op):
 
     def infer(self, x: TensorSpec, *others: TensorSpec | None) -> list[TensorSpec]:
         rows = experts.shape if (experts := others[-1]) else x.shape[:-1]
-        return [TensorSpec((*rows, self.shape[-2] // (1 + self.swiglu)), self.dtype)]
+        return [TensorSpec((*rows, self.shape[-2] // (1 + self.gated)), self.dtype)]
+
+    def can_write(self, out: View) -> bool:
+        return out.has_even_rows
 
     def lower(self, emit: Lowering, *views: Any) -> None:
-        x, weight, scales, bias, residual, experts, out = views
+        x, weight, scales, bias, residual, live, experts, out = views
         matrices, (outputs, depth) = math.prod(self.shape[:-2]), self.shape[-2:]
         rows = experts.shape if experts else (1, math.prod(x.shape[:-1]))
         emit.launch(
@@ -48,12 +53,14 @@ class PackedLinear(Op):
                 scales=emit.rows(scales, matrices, outputs),
                 bias=emit.rows(bias, 1, outputs),
                 residual=emit.rows(residual, *rows, out.shape[-1]),
+                live=live and emit.reshape(live, *rows),
                 experts=experts,
                 out=emit.rows(out, *rows, out.shape[-1]),
                 depth=depth,
                 matrices=matrices,
                 format=self.format,
-                swiglu=self.swiglu,
+                activation=self.activation,
+                gated=self.gated,
                 fast=self.fast,
             )
         )

@@ -7,7 +7,7 @@ from pydantic import Field
 
 from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
-from atb_py.ops.base.op import Op
+from atb_py.ops.base.op import Op, ViewOp
 from atb_py.ops.base.param import Binding, Param
 from atb_py.tiling.base.spec import Shape, TensorSpec
 from atb_py.tiling.base.view import View
@@ -51,3 +51,45 @@ class AsStrided(Op):
 
     def lower(self, emit: Lowering, x: View, out: View) -> None:
         emit.copy(emit.rows(x, x.numel).strided(self.shape, self.strides, self.offset), out)
+
+
+@dataclass(frozen=True)
+class Strided(ViewOp):
+    """The same as a view, which only tracing makes."""
+
+    shape: Shape
+    strides: Shape
+    offset: int
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        expect(min([*self.shape, *self.strides, self.offset]) >= 0, "as_strided", "no negative number", self)
+        return AsStrided(self.shape, self.strides, self.offset).infer(x)
+
+    def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
+        x = x.contiguous()
+        return [x.as_strided(self.shape, self.strides, x.storage_offset() + self.offset)]
+
+    def restride(self, x: View) -> View | None:
+        return x.strided(self.shape, self.strides, self.offset) if x.is_dense else None
+
+
+@dataclass(frozen=True)
+class Windows(ViewOp):
+    """Torch's unfold: `axis` counts windows that begin `step` apart, and a new last axis runs through each."""
+
+    axis: int
+    size: int
+    step: int
+
+    def infer(self, x: TensorSpec) -> list[TensorSpec]:
+        shape = list(x.shape)
+        expect(0 <= self.size <= shape[self.axis] and self.step > 0, "x", f"room for windows of {self.size}", x)
+        shape[self.axis] = (shape[self.axis] - self.size) // self.step + 1
+        return [TensorSpec((*shape, self.size), x.dtype)]
+
+    def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
+        return [x.unfold(self.axis, int(self.size), int(self.step))]
+
+    def restride(self, x: View) -> View | None:
+        strides = [stride * self.step if axis == self.axis else stride for axis, stride in enumerate(x.strides)]
+        return x.strided(self.infer(x)[0].shape, (*strides, x.strides[self.axis]))

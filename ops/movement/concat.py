@@ -13,7 +13,7 @@ from atb_py.ops.base.call import Call, unit_call
 from atb_py.ops.base.op import Op
 from atb_py.ops.base.param import Binding, Param
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.view import View
+from atb_py.tiling.base.view import View, is_unit
 from atb_py.tiling.movement.strided_copy import StridedCopyTiling
 
 
@@ -51,11 +51,15 @@ class Concat(Op):
     def reference(self, *parts: Tensor) -> list[Tensor]:
         return [torch.cat(parts, self.axis)]
 
+    def can_write(self, out: View) -> bool:
+        return is_unit(out.strides[-1])
+
     def lower(self, emit: Lowering, *views: View) -> None:
         *parts, out = views
         start = 0
         for part in parts:
-            emit.copy(part, out.narrow(self.axis, start, part.shape[self.axis]))
+            if part.buffer is not out.buffer:  # or its producer has written it there
+                emit.copy(part, out.narrow(self.axis, start, part.shape[self.axis]))
             start += part.shape[self.axis]
 
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 
 from atb_py.errors import expect
-from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.op import ViewOp
 from atb_py.tiling.base.spec import Shape, TensorSpec
@@ -28,8 +27,8 @@ class Reshape(ViewOp):
     def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
         return [x.reshape([int(size) for size in self.shape])]
 
-    def view(self, emit: Lowering, x: View) -> View:
-        return emit.reshape(x, *self.infer(x)[0].shape)
+    def restride(self, x: View) -> View | None:
+        return x.reshaped(self.infer(x)[0].shape)
 
 
 @dataclass(frozen=True)
@@ -44,5 +43,5 @@ class Expand(ViewOp):
     def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
         return [x.expand([int(size) for size in self.shape])]
 
-    def view(self, emit: Lowering, x: View) -> View:
+    def restride(self, x: View) -> View | None:
         return x.expand(self.shape)

@@ -7,7 +7,6 @@ from pydantic import Field
 from torch import Tensor
 
 from atb_py.errors import expect
-from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base.call import Call, frozen, unit_call
 from atb_py.ops.base.op import Composed, Emitter, Value, ViewOp
 from atb_py.ops.base.param import Binding, Param
@@ -66,7 +65,7 @@ class Narrow(ViewOp):
         start, stop = int(self.start), int(self.start + self.size * self.step)
         return [x.movedim(self.axis, 0)[start : stop : self.step].movedim(0, self.axis)]
 
-    def view(self, emit: Lowering, x: View) -> View:
+    def restride(self, x: View) -> View | None:
         return x.narrow(self.axis, self.start, self.size, self.step)
 
 

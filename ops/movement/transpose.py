@@ -7,7 +7,6 @@ from pydantic import Field
 from torch import Tensor
 
 from atb_py.errors import expect
-from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.call import Call, Operator, frozen, unit_call
 from atb_py.ops.base.op import ViewOp
@@ -49,7 +48,7 @@ class Transpose(ViewOp):
     def reference(self, x: Tensor) -> list[Tensor]:
         return [x.permute(self.perm)]
 
-    def view(self, emit: Lowering, x: View) -> View:
+    def restride(self, x: View) -> View | None:
         return x.permute(*self.perm)
 
 

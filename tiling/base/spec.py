@@ -28,6 +28,7 @@ class DType(IntEnum):
     BOOL = 10
     COMPLEX64 = 11
     UINT64 = 13  # only carries ATB's packed scales: no kernel computes with it
+    FLOAT64 = 14  # only torch steps compute with it
 
     @classmethod
     def of(cls, dtype: object) -> "DType":
@@ -48,7 +49,7 @@ class DType(IntEnum):
     __repr__ = __str__
 
 
-ITEMSIZES = (0, 4, 2, 2, 1, 1, 2, 4, 4, 8, 1, 8, 0, 8)  # 12 is no dtype, and pickles hold the numbers
+ITEMSIZES = (0, 4, 2, 2, 1, 1, 2, 4, 4, 8, 1, 8, 0, 8, 8)  # 12 is no dtype, and pickles hold the numbers
 
 FLOATS = (DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16)
 INDICES = (DType.INT32, DType.INT64, DType.UINT32)

@@ -8,14 +8,16 @@ A scratch array is its offset, in bytes.
 import struct
 import zlib
 from collections.abc import Callable, Container, Iterator
-from dataclasses import MISSING, dataclass, fields, is_dataclass, replace
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from enum import IntEnum
 from functools import cache
 from itertools import zip_longest
-from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeAlias, TypeVar, get_args, get_origin, get_type_hints
 
 from atb_py.tiling.base.platform import Platform, ceil_div, round_up
 from atb_py.tiling.base.spec import MAX_RANK, DType, TensorSpec
+
+_T = TypeVar("_T", bound="Tiling")
 
 WORD = 8
 TENSOR_WORDS = 2 + 2 * MAX_RANK
@@ -89,7 +91,7 @@ class Tiling:
 
     def with_variant(self, blocks: int, **variant: Any) -> Self:
         """Each variant is compiled anew, so it follows from widths, dtypes and modes, never from a count of tokens."""
-        return replace(self, blocks=blocks, variant=tuple(variant.items()))
+        return changed(self, blocks=blocks, variant=tuple(variant.items()))
 
     def operands(self) -> Iterator[Operand]:
         """One for each pointer that the kernel receives."""
@@ -120,6 +122,15 @@ class Tiling:
         return offsets | {"scratch": end}
 
 
+def changed(tiling: _T, **values: Any) -> _T:
+    """`dataclasses.replace` in a tenth of its time, which every new plan pays several times for each launch."""
+    copy = object.__new__(type(tiling))
+    vars(copy).update(vars(tiling), **values)
+    if len(vars(copy)) != len(vars(tiling)):
+        raise TypeError(f"{type(tiling).__name__} has no field {min(vars(copy).keys() - vars(tiling).keys())!r}")
+    return copy
+
+
 @dataclass(frozen=True, kw_only=True)
 class RangeTiling(Tiling):
     """For kernels whose work is one range of equal items: block b takes the b-th run of `per_block`."""
@@ -129,7 +140,7 @@ class RangeTiling(Tiling):
 
     def split(self, platform: Platform, items: int, item_work: int, multiple: int = 1, **rest: Any) -> Self:
         per_block = platform.share(items, item_work, multiple=multiple)
-        return replace(self, items=items, per_block=per_block, blocks=ceil_div(items, per_block), **rest)
+        return changed(self, items=items, per_block=per_block, blocks=ceil_div(items, per_block), **rest)
 
 
 def _serialized_types(struct_type: Any) -> dict[str, Any]:
@@ -183,26 +194,37 @@ def _field_words(field: Field) -> int:
 _TENSOR = struct.Struct(f"<{TENSOR_WORDS}q")
 _FLOAT32_MAX = 3.4028235677973366e38  # the least value that rounds to infinity
 
+_Serializer = Callable[[Any], bytes]
 
-def _serialize(kind: Any, value: Any) -> bytes:
-    if kind is TensorSpec:
-        if value is None:
-            return bytes(_TENSOR.size)
-        unused = (0,) * (MAX_RANK - value.rank)
-        return _TENSOR.pack(value.dtype, value.rank, *value.shape, *unused, *value.strides, *unused)
-    if kind is float:
-        return struct.pack("<f4x", value * float("inf") if abs(value) >= _FLOAT32_MAX else value)
-    if issubclass(kind, int):
-        return struct.pack("<q", value)
-    return _serialize_struct(kind, vars(value))
+
+def _serialize_tensor(spec: TensorSpec | None) -> bytes:
+    if spec is None:
+        return bytes(_TENSOR.size)
+    unused = (0,) * (MAX_RANK - len(spec.shape))
+    return _TENSOR.pack(spec.dtype, len(spec.shape), *spec.shape, *unused, *spec.strides, *unused)
+
+
+def _serialize_float(value: float) -> bytes:
+    return struct.pack("<f4x", value * float("inf") if abs(value) >= _FLOAT32_MAX else value)
 
 
 def _serialize_struct(kind: Any, values: dict[str, Any]) -> bytes:
-    return b"".join([_serialize_field(field, values[field.name]) for field in layout(kind)])
+    return b"".join([serialize(values[name]) for name, serialize in _serializers(kind)])
 
 
-def _serialize_field(field: Field, value: Any) -> bytes:
+def _serializer(kind: Any) -> _Serializer:
+    if is_dataclass(kind) and kind is not TensorSpec:
+        return lambda value: _serialize_struct(kind, vars(value))
+    return {TensorSpec: _serialize_tensor, float: _serialize_float}.get(kind) or struct.Struct("<q").pack
+
+
+def _field_serializer(field: Field) -> _Serializer:
+    item, count, size = _serializer(field.type), _serializer(int), WORD * _field_words(field)
     if not field.capacity:
-        return _serialize(field.type, value)
-    data = b"".join([_serialize(int, len(value)), *(_serialize(field.type, item) for item in value)])
-    return data.ljust(WORD * _field_words(field), b"\0")
+        return item
+    return lambda values: b"".join([count(len(values)), *map(item, values)]).ljust(size, b"\0")
+
+
+_serializers: Callable[[Any], list[tuple[str, _Serializer]]] = cache(
+    lambda kind: [(field.name, _field_serializer(field)) for field in layout(kind)]
+)

@@ -1,5 +1,6 @@
 """A tensor's place in a plan's memory, and the rearrangements that cost no copy."""
 
+import math
 from collections.abc import Hashable, Sequence
 
 from atb_py.tiling.base.spec import Shape, TensorSpec, dense_strides
@@ -40,6 +41,14 @@ class View(TensorSpec):
     def is_dense(self) -> bool:
         axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
         return all(is_unit(size) or stride == dense for size, stride, dense in axes)
+
+    @property
+    def has_even_rows(self) -> bool:
+        """Whether it is a matrix of contiguous rows, whatever the gaps between them."""
+        if self.is_dense:
+            return True
+        contiguous = is_unit(self.strides[-1]) and self.shape[-1] != 1  # kernels take a single column for a row
+        return contiguous and bool(self.reshaped((math.prod(self.shape[:-1]), self.shape[-1])))
 
     def reshaped(self, shape: Shape) -> "View | None":
         """None if the strides do not allow it."""

@@ -36,6 +36,10 @@ class Opcode(IntEnum):
     RELU = auto()
     GELU = auto()
     GELU_TANH = auto()
+    ERF = auto()
+    LOG1P = auto()
+    FLOOR = auto()
+    CEIL = auto()
     NOT = auto()
     # From here on, opcodes read b too.
     ADD = auto()
@@ -47,6 +51,19 @@ class Opcode(IntEnum):
     EQUAL = auto()
     AND = auto()
     OR = auto()
+    MAXIMUM = auto()
+    MINIMUM = auto()
+    # These take integers alone.
+    FLOOR_DIVIDE = auto()  # by a positive number
+    BITWISE_AND = auto()
+    BITWISE_OR = auto()
+    BITWISE_XOR = auto()
+    # b where a is not zero, else c.
+    SELECT = auto()
+
+    @property
+    def arity(self) -> int:
+        return sum(self >= first for first in (Opcode.COPY, Opcode.ADD, Opcode.SELECT))
 
 
 @dataclass(frozen=True)
@@ -56,8 +73,16 @@ class Instruction:
     opcode: Opcode
     a: int = 0
     b: int = 0
+    c: int = 0
     constant: float = 0.0
     integer: int = 0  # the constant, in an integer program
+
+    @property
+    def operands(self) -> tuple[int, ...]:
+        return (self.a, self.b, self.c)[: self.opcode.arity]
+
+
+SILU = (Instruction(Opcode.SILU),)
 
 
 @dataclass(frozen=True, kw_only=True)

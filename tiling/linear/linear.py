@@ -1,20 +1,22 @@
 """The one projection: dense, grouped and integer. A block takes some rows and a run of column groups.
 
-A group is the PANEL output columns that end together: one panel of the weight, or two with SwiGLU. The reduction goes
+A group is the PANEL output columns that end together: one panel of the weight, or two if gated. The reduction goes
 in slabs fixed by position. Each is summed on its own and they are added in order, so no split changes a result's bits.
 """
 
 import math
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
+from typing import Annotated, Self
 
 from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, round_up
 from atb_py.tiling.base.spec import DType, TensorSpec
-from atb_py.tiling.base.struct import OptionalIndices, Scratch, Tiling
+from atb_py.tiling.base.struct import OptionalIndices, Scratch, Tiling, changed
+from atb_py.tiling.elementwise.elementwise import Instruction
 from atb_py.tiling.formats import GROUP, PANEL, Format
 from atb_py.tiling.processors import Multiplier
 
 MAX_INT8_DEPTH = 2**17 - 1  # one more product of -128 and -128 would overflow int32
+MAX_ACTIVATION = 16  # instructions
 
 _SLAB = 1024
 _STREAMS = 3  # one row reads the panels of up to this many groups at once
@@ -24,7 +26,7 @@ _MAX_GROUPS = 16  # of a block whose sums wait for the next slab, or that takes 
 
 @dataclass(frozen=True, kw_only=True)
 class LinearTiling(Tiling):
-    """out = gate(x @ weight^T * scales + bias) + residual.
+    """out = activation(x @ weight^T * scales + bias) + residual.
 
     For an int8 x: out = (x @ weight^T + bias) * scales * row_scales, with the sum in exact integers.
     With `experts`, a batch entry is a token, a row is one of its choices, and each has the matrix that it chose.
@@ -37,11 +39,13 @@ class LinearTiling(Tiling):
     row_scales: TensorSpec | None = None  # fp32 [batch, rows]
     residual: TensorSpec | None = None  # like out
     experts: OptionalIndices = None  # [batch, rows]
+    live: TensorSpec | None = None  # bool [batch, rows]; the other rows are not computed, and give zeros
     out: TensorSpec  # [batch, rows, columns]
     depth: int
     matrices: int = 1
     format: Format = Format.NONE
-    swiglu: bool = False
+    activation: Annotated[tuple[Instruction, ...], MAX_ACTIVATION] = ()  # a program, with the sum in register 0
+    gated: bool = False  # the weight's second half gives factors for what its first half gives
     fast: bool = False  # x may be rounded to bf16
 
     multiplier: Multiplier = Multiplier()  # noqa: RUF009 (it is frozen)
@@ -64,7 +68,7 @@ class LinearTiling(Tiling):
 
     @property
     def group_width(self) -> int:
-        return PANEL * (1 + self.swiglu)
+        return PANEL * (1 + self.gated)
 
     def tile(self, platform: Platform) -> Self:
         multiplier = platform.processor.multiplier(self.x.dtype, self._panel_format(), fast=self.fast)
@@ -74,11 +78,11 @@ class LinearTiling(Tiling):
         rows = self.experts.numel if self.experts else self.x.shape[1]
         block_rows = min(even_pieces(rows, min(room // slab_row, _MAX_ROWS)), max(rows, 1))
         whole_rows = min(max(room // whole_row, 1), block_rows)
-        tiled = replace(self, multiplier=multiplier, slab=_SLAB, block_rows=block_rows, whole_rows=whole_rows)
+        tiled = changed(self, multiplier=multiplier, slab=_SLAB, block_rows=block_rows, whole_rows=whole_rows)
         tiled = tiled._by_experts(platform) if self.experts else tiled._by_rows(platform)
 
         waiting = ceil_div(self.groups, tiled.column_blocks) if whole_rows < block_rows else 1
-        return replace(
+        return changed(
             tiled,
             whole_row_bytes=whole_row,
             slab_row_bytes=slab_row,
@@ -104,15 +108,20 @@ class LinearTiling(Tiling):
         busy = min(choices, self.matrices)
         share = platform.share(busy * self.groups, self._work(ceil_div(choices, busy or 1)))
         column_blocks = ceil_div(self.groups, min(share, _MAX_GROUPS))
-        return replace(self, blocks=busy * column_blocks, column_blocks=column_blocks or 1, grain=1)
+        return changed(self, blocks=busy * column_blocks, column_blocks=column_blocks or 1, grain=1)
 
     def _by_rows(self, platform: Platform) -> Self:
         batch, rows, _ = self.x.shape
         row_blocks = batch * ceil_div(rows, self.block_rows)
         if not row_blocks * self.groups:
-            return replace(self, column_blocks=1)
+            return changed(self, column_blocks=1)
         wanted = platform.blocks(row_blocks * self.groups, self._work(self.block_rows))
-        if row_blocks == 1 and wanted >= platform.cores and self._slabs_balance_better(platform.cores):
+        if (
+            row_blocks == 1
+            and not self.live
+            and wanted >= platform.cores
+            and self._slabs_balance_better(platform.cores)
+        ):
             return self._by_slabs(platform.cores)
 
         column_blocks = ceil_div(wanted, row_blocks)
@@ -122,7 +131,7 @@ class LinearTiling(Tiling):
             column_blocks = round_up(column_blocks, platform.cores // math.gcd(platform.cores, row_blocks))
         column_blocks = min(column_blocks, self.groups)
         streams = rows == 1 and self.groups >= 8 * _STREAMS * platform.cores and self.groups >= _STREAMS * column_blocks
-        return replace(
+        return changed(
             self, blocks=row_blocks * column_blocks, column_blocks=column_blocks, grain=_STREAMS if streams else 1
         )
 
@@ -134,7 +143,7 @@ class LinearTiling(Tiling):
     def _by_slabs(self, cores: int) -> Self:
         """For many cores and few groups: a block takes a run of the groups' slabs, and finish blocks add them up."""
         pieces, finish_blocks = self.groups * ceil_div(self.depth, _SLAB), min(cores, self.groups)
-        return replace(
+        return changed(
             self,
             blocks=min(cores, pieces),
             finish_blocks=finish_blocks,

@@ -15,19 +15,29 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from atb_py.errors import expect, printable
+from atb_py.graphs.passes import Options
+from atb_py.graphs.torch_graph import wishes_for
 from atb_py.integrations.compile.nodes import GRADIENTS, example, is_alias, name_of, objection, tensors_of
 from atb_py.integrations.compile.region import Region
 from atb_py.integrations.compile.sizes import detach_sizes
 
-_OPTIONS = {"explain": False, "pack_weights": True}
+_OPTIONS = {"explain": False, "pack_weights": True, "quantize": None, "precision": "exact"}
 # These change a tensor's layout in place, after which Dynamo's record no longer says what it was before.
 _RESHAPING = {"as_strided_", "resize_", "resize_as_", "set_", "squeeze_", "swapaxes_", "swapdims_", "t_"}
 _RESHAPING |= {"transpose_", "unsqueeze_", "setattr"}
 
 
-def backend(module: GraphModule, _inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None) -> Any:
+def backend(
+    module: GraphModule, _inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
+) -> Any:
+    """`mode` tells Inductor how long to tune, and whether to replay CUDA graphs. It changes nothing here."""
     options = _OPTIONS | dict(options or {})
-    expect(options.keys() == _OPTIONS.keys(), "torch.compile: options", " or ".join(_OPTIONS), list(options)[2:])
+    expect(
+        options.keys() == _OPTIONS.keys(),
+        "torch.compile: options",
+        " or ".join(_OPTIONS),
+        list(options)[len(_OPTIONS) :],
+    )
     source = copy.deepcopy(module.graph)
     detach_sizes(source)
     cutter = _Cutter(options)
@@ -56,6 +66,7 @@ def _is_number(node: Node) -> bool:
 class _Cutter:
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options, self._graph = options, Graph()
+        self._planning = Options(weights=wishes_for(options["quantize"], options["precision"]))
         self._copies: dict[Node, Any] = {}
         self.region: dict[Node, None] = {}  # the region being gathered
         self._taken: list[tuple[str, list[Node]]] = []
@@ -94,7 +105,9 @@ class _Cutter:
 
     def _call(self, nodes: list[Node], results: list[Node]) -> None:
         name = f"region {len(self._taken) + 1}"
-        region = Region(name, nodes, results, pack=self._options["pack_weights"], loud=self._options["explain"])
+        region = Region(
+            name, nodes, results, self._planning, pack=self._options["pack_weights"], loud=self._options["explain"]
+        )
         self._taken.append((name, nodes))
         call = self._graph.call_function(region.run, tuple(map(self._outside, region.arguments)))
         places = iter(range(len(tensors_of(*results))))

@@ -1,7 +1,7 @@
 """What a node of Dynamo's graph is, and how it is applied to traced tensors."""
 
-import operator
-from collections.abc import Container
+from collections.abc import Collection
+from itertools import islice
 from typing import Any
 
 import torch
@@ -10,19 +10,17 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves, tree_map
 
-from atb_py.calls.operators import UNIT_CALLS, stand_in
+from atb_py.calls.operators import stand_in
 from atb_py.errors import AtbError
 from atb_py.graphs.ir.constants import Snapshots
-from atb_py.graphs.tracing.traced import Traced
+from atb_py.graphs.tracing.dispatch import tracing
+from atb_py.graphs.tracing.torch_step import TorchStep
 from atb_py.graphs.tracing.tracer import Tracer
 from atb_py.kernels.devices import find_device
+from atb_py.ops.movement.as_strided import Strided
 
-_OPERATORS = (
-    *(operator.add, operator.sub, operator.mul, operator.truediv, operator.pow, operator.matmul),
-    *(operator.neg, operator.getitem),
-)
-# Functions are traced by name, and only in these modules does a name mean what tracing takes it to.
-_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn")
+# Whatever else Dynamo has put in its graph may do more than call operators.
+_MODULES = ("torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._C._linalg", "_operator")
 
 
 def example(node: Node) -> Any:
@@ -43,32 +41,24 @@ def is_alias(node: Node) -> bool:
     return any(tensor.untyped_storage() in storages for tensor in tensors_of(node))
 
 
-def _operator(node: Node) -> Any:
-    found = getattr(node.target, "default", node.target)
-    return found if isinstance(found, torch._ops.OpOverload) else None
+def _is_torchs(node: Node) -> bool:
+    operator = isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    module = getattr(node.target, "__module__", None)
+    return node.op == "call_method" or node.target is getattr or operator or module in _MODULES
 
 
 def apply(node: Node, values: Any) -> Any:
     """`values` gives the traced tensor or the size that stands for an argument."""
     args, kwargs = map_arg((node.args, node.kwargs), values)
     target: Any = node.target
-    if custom := _operator(node):
-        if custom in UNIT_CALLS and not custom._schema.is_mutable:
-            return UNIT_CALLS[custom](*args, **kwargs)
-    elif node.op == "call_method":
-        if not target.startswith("__"):
-            return getattr(args[0], target)(*args[1:], **kwargs)
-    elif target in _OPERATORS or (target is getattr and args[1] == "T"):
-        return target(*args)
-    elif getattr(target, "__module__", None) in _MODULES:
-        return Traced.__torch_function__(target, (), args, kwargs)
-    raise AtbError("not supported")
+    return getattr(args[0], target)(*args[1:], **kwargs) if node.op == "call_method" else target(*args, **kwargs)
 
 
-def objection(node: Node, inside: Container[Node]) -> str | None:
+def objection(node: Node, inside: Collection[Node]) -> str | None:
     """Why torch has to run the node, if it has. It is tried alone, and must give the shapes and dtypes torch gave."""
-    results, given = tensors_of(node), tensors_of(*node.all_input_nodes)
-    if node.op not in ("call_function", "call_method") or not results or not given:
+    # A node without tensors, such as `arange`, cannot begin a region, which takes its device from its inputs.
+    results, given = tensors_of(node), tensors_of(*node.all_input_nodes) or tensors_of(*islice(inside, 1))
+    if not _is_torchs(node) or not results or not given:
         return "not supported"
     if any(type(tensor) is not FakeTensor or tensor.layout != torch.strided for tensor in results + given):
         return "not plain tensors"
@@ -78,15 +68,21 @@ def objection(node: Node, inside: Container[Node]) -> str | None:
         return "picks from the results of a node that torch runs"
     if len({tensor.device for tensor in results + given}) > 1:
         return "tensors on several devices"
-    if not (_operator(node) or all(tensor.is_floating_point() for tensor in results) or is_alias(node)):
-        return "not on floats"
     try:
-        tracer = Tracer(find_device(given[0].device), Snapshots())
-        traced = tree_leaves(apply(node, lambda argument: _stand_in(tracer, argument)))
-        ours = [(x.shape, x.dtype) for x in traced]
-        theirs = [(tuple(map(_hint, x.shape)), x.dtype) for x in results]
-    except (AtbError, TypeError, ValueError, LookupError, AttributeError) as error:
+        return _try(node, Tracer(find_device(given[0].device), Snapshots()))
+    except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
         return str(error).partition(";")[0]
+
+
+def _try(node: Node, tracer: Tracer) -> str | None:
+    with tracing(tracer):
+        traced = tree_leaves(apply(node, lambda argument: _stand_in(tracer, argument)))
+    if tracer.written:
+        return "writes in place"
+    if any(isinstance(step.op, TorchStep | Strided) for step in tracer.graph.dag):
+        return "no kernel serves it"
+    ours = [(tuple(x.shape), x.dtype) for x in traced]
+    theirs = [(tuple(map(_hint, x.shape)), x.dtype) for x in tensors_of(node)]
     return None if ours == theirs else "torch gives it another dtype or shape"
 
 

@@ -11,13 +11,15 @@ from torch.utils._pytree import tree_leaves
 
 from atb_py.graphs.inspection.text import describe_plan
 from atb_py.graphs.ir.constants import Constant
+from atb_py.graphs.passes import Options
 from atb_py.graphs.planning.function import Function
 from atb_py.graphs.running.cache import PlanCache
+from atb_py.graphs.running.stamps import Stamp
 from atb_py.graphs.tracing import nesting
 from atb_py.graphs.tracing.traced import Traced, value_of
+from atb_py.graphs.tracing.tracer import current_tracer
 from atb_py.integrations.compile.nodes import apply, example, tensors_of
 from atb_py.integrations.compile.sizes import Formula, expression, is_size
-from atb_py.integrations.stamps import stamp
 from atb_py.tiling.base.spec import TensorSpec
 
 _CAPACITY = 256  # plans for one region and one set of weights
@@ -31,7 +33,7 @@ class _Weights:
     """
 
     def __init__(self, key: Hashable, parameters: Sequence[torch.Tensor]) -> None:
-        self.stamp = stamp(parameters)
+        self.stamp = Stamp(parameters)
         self.constants = [Constant(TensorSpec(p.shape, p.dtype), p.detach().detach) for p in parameters]
         self.plans: dict[Region, PlanCache] = {}
         self._watchers = [weakref.ref(p, partial(_weights.pop, key)) for p in parameters]
@@ -55,8 +57,10 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
 class Region:
     """Called with the values of `arguments`, it gives the tensors of `results`, laid out as torch would have."""
 
-    def __init__(self, name: str, nodes: Sequence[Node], results: Sequence[Node], *, pack: bool, loud: bool) -> None:
-        self.name, self._loud = name, loud
+    def __init__(
+        self, name: str, nodes: Sequence[Node], results: Sequence[Node], options: Options, *, pack: bool, loud: bool
+    ) -> None:
+        self.name, self._options, self._loud = name, options, loud
         inside = set(nodes)
         given = list({argument: None for node in nodes for argument in node.all_input_nodes if argument not in inside})
         self._weights = [node for node in given if pack and _is_weight(node)]
@@ -99,7 +103,7 @@ class Region:
             return self._unweighted
         key = tuple(map(id, parameters))
         weights = _weights.get(key)
-        if not weights or weights.stamp != stamp(parameters):
+        if not weights or not weights.stamp.holds(parameters):
             weights = _weights[key] = _Weights(key, parameters)
         if self not in weights.plans:
             weights.plans[self] = PlanCache(partial(self._function, weights.constants), _CAPACITY)
@@ -108,10 +112,16 @@ class Region:
     def _function(self, constants: Sequence[Constant], static: nesting.Structure) -> Function:
         numbers = nesting.unflatten(static, iter(())) if self._numbers else ()
         varying = {name: {axis: str(size) for axis, size in axes.items()} for name, axes in self._axes.items()}
-        return Function(self.name, list(self._axes), partial(self._trace, constants, numbers), varying=varying)
+        return Function(
+            self.name,
+            list(self._axes),
+            partial(self._trace, constants, numbers),
+            options=self._options,
+            varying=varying,
+        )
 
     def _trace(self, constants: Sequence[Constant], numbers: Sequence[Any], inputs: Sequence[Traced]) -> Any:
-        tracer = inputs[0].tracer
+        tracer = current_tracer.get()
         weights = [Traced(tracer, value_of(tracer, constant)) for constant in constants]
         values = dict(zip(self.arguments, [*weights, *inputs, *numbers], strict=True))
         symbols = {

@@ -18,7 +18,6 @@ from diffusers.models.transformers.transformer_wan import WanAttnProcessor
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from atb_py.errors import expect
 from atb_py.integrations.diffusers.prologue import UnservedError, prepare
 
 
@@ -224,13 +223,12 @@ def _swap(model: torch.nn.Module, classes: dict[type, Any]) -> list[Any]:
     return made
 
 
-def accelerate(model: torch.nn.Module) -> None:
-    restore(model)
-    processors, warned = _swap(model, _OURS), set[str]()
-    wanted = "the stock attention processors of Flux, SD3, HunyuanVideo, Qwen-Image, CogVideoX or Wan"
-    expect(processors, "accelerate: model", wanted, f"a {type(model).__name__} with none")
+def install(model: torch.nn.Module, warned: set[str]) -> bool:
+    """Whether the model had any processor to replace."""
+    processors = _swap(model, _OURS)
     for processor in processors:
         processor._warned = warned
+    return bool(processors)
 
 
 def restore(model: torch.nn.Module) -> None:

@@ -11,7 +11,8 @@ import transformers
 from atb_py.errors import AtbError, expect
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.passes import Options
-from atb_py.integrations.stamps import stamp
+from atb_py.graphs.running.stamps import Stamp
+from atb_py.integrations.graphed import is_intercepted
 from atb_py.integrations.transformers.cache import PADDING, Pages
 from atb_py.kernels.devices import backend_for
 from atb_py.models.checkpoints.config import ModelConfig
@@ -25,7 +26,6 @@ _TORCH_PARTS = (torch.nn.Linear, torch.nn.Embedding, torch.nn.ModuleList, torch.
 _MIN_TABLE_WIDTH = 64
 
 _VARYING = {**VARYING, "memory": {2: "pages"}, "wanted": {0: "rows of logits"}}
-_CAPTURING = "transformers.utils.output_capturing"
 
 
 class Watch:
@@ -35,7 +35,7 @@ class Watch:
         self._modules = list(model.modules())
         self._config = copy.deepcopy(vars(model.config))
         self.tensors = self._tensors()  # also keeps their ids from being reused
-        self._state = self._read()
+        self._state, self._stamp = self._read(), Stamp(self.tensors)
 
     def _tensors(self) -> list[torch.Tensor]:
         groups = [group for module in self._modules for group in (module._parameters, module._buffers) if group]
@@ -43,18 +43,11 @@ class Watch:
 
     def _read(self) -> Any:
         children = [child for module in self._modules if module._modules for child in module._modules.values()]
-        return children, list(filter(_is_intercepted, self._modules[1:])), stamp(self._tensors())
+        return children, list(filter(is_intercepted, self._modules[1:])), list(map(id, self._tensors()))
 
     def holds(self) -> bool:
-        return bool(vars(self._modules[0].config) == self._config and self._read() == self._state)
-
-
-def _is_intercepted(module: torch.nn.Module) -> bool:
-    """By anyone but transformers, whose hooks lie idle unless hidden states or attentions are asked for."""
-    if module._forward_pre_hooks or "forward" in module.__dict__:
-        return True
-    hooks = module._forward_hooks
-    return bool(hooks) and any(getattr(hook, "__module__", "") != _CAPTURING for hook in hooks.values())
+        same = vars(self._modules[0].config) == self._config and self._read() == self._state
+        return bool(same) and self._stamp.holds(self.tensors)
 
 
 class Engine:
@@ -122,7 +115,7 @@ def _check_modules(model: Any) -> None:
         kind = type(module)
         known = kind in _TORCH_PARTS or (kind.__module__, kind.__name__) in own
         expect(known, name, "the module that transformers made", f"{kind.__module__}.{kind.__name__}")
-        expect(not _is_intercepted(module), name, "a module without hooks", "a hook, or a forward of its own")
+        expect(not is_intercepted(module), name, "a module without hooks", "a hook, or a forward of its own")
 
 
 def _check_rope(rotary: Any, config: ModelConfig) -> None:

@@ -132,14 +132,14 @@ struct Attention : Sequences {
   // Reduces chunk c to one Partial for each row. Column j of the scores is position c * chunk + j.
   void attend(const Work& work, int64_t c, float* partial) const {
     const int64_t origin = c * chunk;
-    const Span keys = work.keys.within({origin, origin + chunk});
+    const Span keys = unmasked(work, work.keys.within({origin, origin + chunk}));
+    if (keys.empty()) return for_rows(work, [&](int64_t row, auto...) { Partial(partial, row, padded).total = 0; });
     float* const scores = score_buffer - origin;
     score(work, keys, scores);
     for_rows(work, [&](int64_t row, int64_t query, int64_t head) {
       const Span seen = visible(work.sequence, query).within(keys);
-      const int64_t mask_row = mask_by_token ? work.sequence.first_token + query : query;
       const Row hiding = slopes ? alibi(work.sequence, query, head, seen, mask_buffer)
-                                : mask.row(work.sequence.index, head, mask_row, seen.begin);
+                                : mask_of(work.sequence, query, head) + seen.begin;
       soften(scores + row * chunk, keys, seen, hiding, {partial, row, padded});
     });
     weigh(work, keys, scores, work.rows, partial);
@@ -153,6 +153,27 @@ struct Attention : Sequences {
       if (!std::isnan(sum(padded, [=](auto at) ATB_FORMULA { return at(values); }))) return;
       weigh(work, seen, scores + row * chunk, 1, values);
     });
+  }
+
+  Row mask_of(const Sequence& sequence, int64_t query, int64_t head) const {
+    return mask.row(sequence.index, head, mask_by_token ? sequence.first_token + query : query);
+  }
+
+  // Without the keys at either end that a boolean mask hides from every row, as it hides padding.
+  Span unmasked(const Work& work, Span keys) const {
+    if (mask.dtype() != DType::BOOL || keys.empty()) return keys;
+    uint8_t* const shown = reinterpret_cast<uint8_t*>(mask_buffer);
+    int64_t first = 0, end = keys.size();
+    std::fill_n(shown, end, 0);
+    for_rows(work, [&](int64_t, int64_t query, int64_t head) {
+      if (shown[0] && shown[end - 1]) return;
+      const uint8_t* const row = mask_of(work.sequence, query, head).as<uint8_t>() + keys.begin;
+#pragma omp simd
+      for (int64_t i = 0; i < end; ++i) shown[i] |= row[i];
+    });
+    while (first < end && !shown[first]) ++first;
+    while (first < end && !shown[end - 1]) --end;
+    return {keys.begin + first, keys.begin + end};
   }
 
   // A row of the mask that the slopes stand for.

@@ -34,6 +34,12 @@ ATB_INLINE Vec exp_any(Vec x) {
 
 ATB_INLINE Vec log_any(Vec x) { return select(isnan(x), x, log(x)); }
 
+// What rounding 1 + x loses, the quotient gives back.
+ATB_INLINE Vec log1p_any(Vec x) {
+  const Vec sum = x + 1.f;
+  return select((sum == 1.f) | (x == kInfinity), x, log_any(sum) * (x / (sum - 1.f)));
+}
+
 // 1 + exp(-x).
 ATB_INLINE Vec logistic_divisor(Vec x) {
   const auto [whole, r] = split_power(x * -1.44269504f);
@@ -44,6 +50,14 @@ ATB_INLINE Vec logistic_divisor(Vec x) {
 ATB_INLINE Vec sigmoid(Vec x) { return 1.f / logistic_divisor(x); }
 
 ATB_INLINE Vec silu(Vec x) { return x / logistic_divisor(x); }
+
+// The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, which is within 7.5e-8.
+ATB_INLINE Vec gelu(Vec x) {
+  const Vec t = 1.f / fma(abs(x), Vec(0.2316419f), Vec(1.f));
+  const Vec series = t * polynomial(t, 0.127414796f, -0.142248368f, 0.710706871f, -0.726576013f, 0.530702714f);
+  const Vec tail = series * exp_negative(x * x * -0.5f);
+  return x * select(x < 0.f, tail, 1.f - tail);
+}
 
 struct SinCos {
   Vec sin, cos;

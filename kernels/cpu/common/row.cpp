@@ -14,6 +14,7 @@ T saturate(float value) {
 
 void widen_into(float* buffer, Row row, int64_t n) {
   if (row.dtype == DType::INT8) return write(buffer, n, [=](auto at) ATB_FORMULA { return at(row.as<int8_t>()); });
+  if (row.dtype == DType::BOOL) return widen_into(buffer, {row.data, DType::INT8}, n);
   if (!is_float(row.dtype)) return visit_integers(row, [&](auto* in) { std::copy_n(in, n, buffer); });
   visit(row, [&](auto* in) { write(buffer, n, [=](auto at) ATB_FORMULA { return at(in); }); });
 }
@@ -26,6 +27,16 @@ void narrow(Row out, const float* values, int64_t n) {
   } else {
     visit_integers(out, [&]<class T>(T* typed) { std::transform(values, values + n, typed, saturate<T>); });
   }
+}
+
+const int64_t* widen(Row row, int64_t n, int64_t* buffer) {
+  visit_integers(row, [&](auto* in) { std::copy_n(in, n, buffer); });
+  return buffer;
+}
+
+void narrow(Row out, const int64_t* values, int64_t n) {
+  if (out.dtype == DType::BOOL) return void(std::copy_n(values, n, out.as<bool>()));
+  visit_integers(out, [&](auto* typed) { std::copy_n(values, n, typed); });
 }
 
 void convert(Row out, Row in, int64_t n, float* buffer) {

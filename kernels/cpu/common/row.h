@@ -75,6 +75,10 @@ inline const float* widen(Row row, int64_t n, float* buffer) {
 // Writes n values as any real type. Integers truncate and saturate.
 void narrow(Row out, const float* values, int64_t n);
 
+// The same two for integers, which wrap.
+const int64_t* widen(Row row, int64_t n, int64_t* buffer);
+void narrow(Row out, const int64_t* values, int64_t n);
+
 // Copies n values; through `buffer` if the types differ.
 void convert(Row out, Row in, int64_t n, float* buffer);
 

@@ -1,7 +1,7 @@
-// What becomes of a group's sums while they are still in cache: scales, bias, gating and the residual.
+// What becomes of a group's sums while they are still in cache: scales, bias, activation, gating and the residual.
 #pragma once
 
-#include "common/functions.h"
+#include "elementwise/instructions.h"
 #include "tiling/linear.h"
 
 namespace atb {
@@ -11,14 +11,14 @@ struct Rows {
   int64_t batch, matrix, count;
 };
 
-// The sums of one group: kPanel for each row, and `to_up` further on those of SwiGLU's second panel.
+// The sums of one group: kPanel for each row, and `to_up` further on those of a gate's second panel.
 struct GroupSums {
   float* data;
   int64_t to_up;
 };
 
 struct Epilogue : LinearArguments {
-  const int64_t columns = out.size(2), parts = swiglu ? 2 : 1;
+  const int64_t columns = out.size(2), parts = gated ? 2 : 1;
   const bool integers = x.dtype() == DType::INT8;
 
   void store_group(const Rows& rows, int64_t group, GroupSums sums) const {
@@ -26,19 +26,34 @@ struct Epilogue : LinearArguments {
     for (int64_t part = 0; part < parts && (scales || bias); ++part) {
       scale_and_shift(rows, part * columns + column, n, sums.data + part * sums.to_up);
     }
+    if (activation.size) activate(sums.data, rows.count * kPanel);
     const Row skips = residual.row(rows.batch, 0, column);
     const int64_t out_stride = out.stride(1), skip_stride = residual.stride(1);
     visit(out.row(rows.batch, 0, column), [&](auto* first) ATB_FORMULA {
       float buffer[kPanel];
       for (int64_t r = 0; r < rows.count; ++r) {
-        const float *const y = sums.data + r * kPanel, *const up = swiglu ? y + sums.to_up : nullptr;
+        const float *const y = sums.data + r * kPanel, *const up = gated ? y + sums.to_up : nullptr;
         const float* const skip = widen(skips + chosen[r] * skip_stride, n, buffer);
         write(first + chosen[r] * out_stride, n, [=](auto at) ATB_FORMULA {
-          const Vec gated = up ? silu(at(y)) * at(up) : at(y);
-          return skip ? gated + at(skip) : gated;
+          const Vec result = up ? at(y) * at(up) : at(y);
+          return skip ? result + at(skip) : result;
         });
       }
     });
+  }
+
+  void activate(float* sums, int64_t count) const {
+    constexpr int64_t kTile = 8 * kPanel, kSteps = std::extent_v<decltype(activation.items)>;
+    alignas(64) float results[kSteps][kTile];
+    const float* registers[1 + kSteps];
+    for (int64_t first = 0; first < count; first += kTile) {
+      registers[0] = sums + first;
+      for (int64_t i = 0; i < activation.size; ++i) {
+        float* const place = i + 1 < activation.size ? results[i] : sums + first;
+        execute(activation[i], place, registers, std::min(kTile, count - first));
+        registers[1 + i] = place;
+      }
+    }
   }
 
   void scale_and_shift(const Rows& rows, int64_t column, int64_t n, float* sums) const {

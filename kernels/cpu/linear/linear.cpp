@@ -1,4 +1,6 @@
 // The driver of every projection: finds a block's rows, walks its panels, and hands the sums to the epilogue.
+#include <utility>
+
 #include "common/checks.h"
 #include "linear/epilogue.h"
 #include "matmul/matmul.h"
@@ -31,7 +33,9 @@ struct Linear : Epilogue {
     const int64_t row_block = block.index / column_blocks;
     const Range mine = Range::share(groups, block.index % column_blocks, column_blocks, grain);
     if (experts) return run_expert(expert_of(row_block), mine);
-    project(dense_rows(row_block), mine, block.previous >= 0 && block.previous / column_blocks == row_block);
+    Rows rows = dense_rows(row_block);
+    if (live) keep_live(rows, mine);
+    if (rows.count) project(rows, mine, block.previous >= 0 && block.previous / column_blocks == row_block);
   }
 
   // `again` if the scratch may still hold the activations of these rows.
@@ -116,6 +120,18 @@ struct Linear : Epilogue {
     const int64_t first = row_block % row_blocks * block_rows, count = std::min(block_rows, x.size(1) - first);
     for (int64_t r = 0; r < count; ++r) chosen[r] = first + r;
     return {batch, batch, count};
+  }
+
+  void keep_live(Rows& rows, Range mine) const {
+    const int64_t first = mine.begin * kPanel, width = std::min(mine.end * kPanel, columns) - first;
+    const int64_t count = std::exchange(rows.count, 0);
+    for (int64_t r = 0; r < count; ++r) {
+      if (*live.row(rows.batch, chosen[r]).as<uint8_t>()) {
+        chosen[rows.count++] = chosen[r];
+      } else if (width > 0) {
+        write_zeros(out.row(rows.batch, chosen[r], first), width);
+      }
+    }
   }
 
   // An expert that nobody chose is not read.

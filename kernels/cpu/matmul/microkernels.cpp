@@ -72,7 +72,7 @@ constexpr Table make_table() {
   ATB_ROW(INT16, Dot::INT16);
   ATB_ROW(INT8, Dot::INT16, kFew);
   if constexpr (kBf16) ATB_ROW(BFLOAT16, Dot::BFLOAT16);
-  if constexpr (L::kLanes == 16) {
+  if constexpr (L::kLanes >= kMinBfloat12Lanes) {
     ATB_ROW(BFLOAT12, Dot::FLOAT32, kFew);
     ATB_ROW(BFLOAT12, Dot::BFLOAT16, kFew);
   }

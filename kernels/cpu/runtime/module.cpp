@@ -13,6 +13,7 @@
 
 #include "runtime/executable.h"
 #include "runtime/features.h"
+#include "runtime/fingerprints.h"
 
 namespace nb = nanobind;
 
@@ -92,6 +93,17 @@ void advise_huge_pages(uintptr_t pointer, size_t bytes) {
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 }
 
+// Changes when any of the dicts comes to hold another object.
+uint64_t identities(const nb::list& dicts) {
+  Fingerprint fingerprint;
+  for (const nb::handle dict : dicts) {
+    PyObject* value;
+    for (Py_ssize_t at = 0; PyDict_Next(dict.ptr(), &at, nullptr, &value);) fingerprint.add(uintptr_t(value));
+    fingerprint.add(0);
+  }
+  return fingerprint.value;
+}
+
 // A forked child inherits libgomp's record of its threads but not the threads, and would wait for them
 // forever. Dismissing them first lets parent and child each start their own.
 void dismiss_threads() { omp_pause_resource_all(omp_pause_soft); }
@@ -107,6 +119,10 @@ NB_MODULE(_native, module) {
   module.def("processor_features", processor_features);
   module.def("load_kernels", load_kernels);
   module.def("advise_huge_pages", advise_huge_pages);
+  module.def("identities", identities);
+  nb::class_<Samples>(module, "Samples")
+      .def(nb::init<const std::vector<std::pair<uintptr_t, size_t>>&>())
+      .def("__call__", &Samples::fingerprint);
   nb::class_<Executable>(module, "Executable")
       .def("__init__", construct)
       .def_prop_ro("memory_size", &Executable::memory_size)

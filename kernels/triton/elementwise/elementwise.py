@@ -35,6 +35,7 @@ _FORMULAS = {
     Opcode.RELU: "tl.where({a} < 0, 0, {a})",
     Opcode.GELU: "{a} * 0.5 * (1 + tl.erf({a} * 0.7071067811865476))",
     Opcode.GELU_TANH: "{a} * sigmoid({a} * (1.5957691216057308 + 0.07135481627260025 * {a} * {a}))",
+    Opcode.ERF: "tl.erf({a})",
     Opcode.NOT: "{a} == 0",
     Opcode.ADD: "{a} + {b}",
     Opcode.SUB: "{a} - {b}",
@@ -45,6 +46,9 @@ _FORMULAS = {
     Opcode.EQUAL: "{a} == {b}",
     Opcode.AND: "tl.where({a} == 0, 0, tl.where({b} == 0, 0, 1))",
     Opcode.OR: "tl.where(({a} == 0) & ({b} == 0), 0, 1)",
+    Opcode.MAXIMUM: "tl.where({a} < {b}, {b}, tl.where({b} == {b}, {a}, {b}))",
+    Opcode.MINIMUM: "tl.where({a} > {b}, {b}, tl.where({b} == {b}, {a}, {b}))",
+    Opcode.SELECT: "tl.where({a} == 0, {c}, {b})",
 }
 
 _TEMPLATE = """\
@@ -71,7 +75,7 @@ def _source(tiling: ElementwiseTiling) -> str:
             integer, real = f"tl.load(t + {start + _INSTRUCTION.integer})", f"real(t, {start + _INSTRUCTION.constant})"
             values.append(integer if tiling.integers else real)
         else:
-            values.append(_FORMULAS[step.opcode].format(a=f"r{step.a}", b=f"r{step.b}"))
+            values.append(_FORMULAS[step.opcode].format(a=f"r{step.a}", b=f"r{step.b}", c=f"r{step.c}"))
     register, last = "tl.int64" if tiling.integers else "tl.float32", f"r{len(values) - 1}"
     return _TEMPLATE.format(
         inputs=", ".join(f"inputs_{i}" for i in range(count)),

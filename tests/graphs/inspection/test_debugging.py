@@ -43,7 +43,7 @@ def spoil(monkeypatch, tiling, change):
 
 
 def test_a_fault_in_a_fused_kernel_is_named(monkeypatch):
-    spoil(monkeypatch, LinearTiling, lambda tiling: replace(tiling, bias=None) if tiling.swiglu else tiling)
+    spoil(monkeypatch, LinearTiling, lambda tiling: replace(tiling, bias=None) if tiling.gated else tiling)
     first, gate, up, bias = randn(23, 23), randn(32, 23), randn(32, 23), randn(32)
 
     @atb.graph

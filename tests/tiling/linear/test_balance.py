@@ -24,7 +24,7 @@ PROJECTIONS = [
 def tiled(platform, rows, columns, depth, swiglu):
     x, out = (TensorSpec((1, rows, n), DType.FLOAT32) for n in (depth, columns))
     weight = TensorSpec((1,), DType.UINT8)
-    return LinearTiling(x=x, weight=weight, out=out, depth=depth, format=Format.BFLOAT12, swiglu=swiglu).tile(platform)
+    return LinearTiling(x=x, weight=weight, out=out, depth=depth, format=Format.BFLOAT12, gated=swiglu).tile(platform)
 
 
 def busiest_core(tiling, cores):

@@ -1,0 +1,38 @@
+"""Finds an activation, however it is spelled: the element-wise nodes that compute a function of one value alone."""
+
+from typing import NamedTuple
+
+from atb_py.graphs.ir.graph import Node, Value
+from atb_py.graphs.passes.elementwise_chain import joined_program, on_floats
+from atb_py.graphs.passes.matching import op_of
+from atb_py.ops.elementwise.elementwise import Elementwise
+from atb_py.tiling.base.spec import DType
+from atb_py.tiling.elementwise.elementwise import Instruction
+from atb_py.tiling.linear.linear import MAX_ACTIVATION
+
+
+class Activation(NamedTuple):
+    nodes: list[Node]
+    program: tuple[Instruction, ...]
+    result: Value
+
+
+def activation_of(x: Value) -> Activation | None:
+    """The longest whose result is all that anyone needs of x."""
+    nodes: list[Node] = []
+    known, length = [x], 0
+    for value in known:
+        for user in value.users:
+            if user not in nodes and on_floats(user) and all(given in known for given in user.given):
+                length += len(op_of(user, Elementwise).program)
+                if length <= MAX_ACTIVATION and user.outputs[0].dtype in (x.dtype, DType.BOOL, DType.FLOAT32):
+                    nodes.append(user)
+                    known += user.outputs
+    while nodes:
+        *inner, result = known
+        private = all(not v.is_output and not v.is_written and set(nodes).issuperset(v.users) for v in inner)
+        if private and result.dtype == x.dtype:
+            return Activation(nodes, joined_program(nodes, [x]), result)
+        nodes.pop()
+        known.pop()
+    return None

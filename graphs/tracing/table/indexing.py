@@ -1,0 +1,78 @@
+"""Operators that pick values by index. Each becomes a Gather, whose kernel checks the indices."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from atb_py.graphs.tracing.table.rows import apply, axis_of, decline_if, row
+from atb_py.graphs.tracing.traced import Traced
+from atb_py.ops.elementwise.arange import Arange
+from atb_py.ops.movement.gather import Gather
+
+
+@row("embedding")
+def _embedding(weight: Tensor, indices: Tensor, *_for_gradients: Any) -> Tensor:
+    decline_if(weight.ndim != 2)
+    return apply(Gather(), weight, indices)
+
+
+@row("index_select")
+def _index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    decline_if(index.ndim > 1 or not x.ndim)
+    return apply(Gather(axis_of(x, dim)), x, index.reshape(index.numel()))
+
+
+@row("flip")
+def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
+    axes = {axis_of(x, dim) for dim in dims}
+    decline_if(len(axes) != len(dims))
+    for axis in axes if x.ndim else ():
+        x = apply(Gather(axis), x, apply(Arange(x.shape[axis] - 1, x.shape[axis], -1)))
+    return x
+
+
+@row("gather")
+def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    decline_if(x.ndim != index.ndim or not x.ndim)
+    x, index = x.movedim(dim, -1), index.movedim(dim, -1)
+    for axis, size in enumerate(index.shape[:-1]):
+        x = x.narrow(axis, 0, size)
+    return apply(Gather(x.ndim - 1, x.ndim - 1), x, index).movedim(-1, dim)
+
+
+@row("index.Tensor")
+def _index(x: Tensor, indices: Sequence[Traced | None]) -> Tensor:
+    given = {axis: index for axis, index in enumerate(_without_masks(x, indices)) if index is not None}
+    decline_if(
+        not given or max(given) >= x.ndim or any(i.dtype not in (torch.int32, torch.int64) for i in given.values())
+    )
+    # Indices that stand apart put their axes first, as in numpy.
+    axes, sizes = list(given), [x.shape[axis] for axis in given]
+    first = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    x = x.movedim(axes, list(range(first, first + len(axes))))
+    x = x.reshape(*x.shape[:first], math.prod(sizes), *x.shape[first + len(axes) :])
+    return apply(Gather(first), x, _flat_index([index.long() for index in given.values()], sizes))
+
+
+def _without_masks(x: Tensor, indices: Sequence[Traced | None]) -> list[Tensor | None]:
+    """A captured mask stands for the places where it is set. Any other would decide the result's shape."""
+    result: list[Tensor | None] = []
+    for index in indices:
+        if index is None or index.dtype != torch.bool or index.source is None:
+            result.append(index)
+        else:
+            decline_if(index.shape != x.shape[len(result) : len(result) + index.ndim])
+            result += index.source.nonzero().unbind(1)
+    return result
+
+
+def _flat_index(indices: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
+    """Negative indices count from the end. One that is out of range must not pass for a place in the next row."""
+    flat, *rest = (torch.where(index < 0, index + size, index) for index, size in zip(indices, sizes, strict=True))
+    flat = torch.where(flat < sizes[0], flat.clamp(min=-1), -1) if rest else flat
+    for index, size in zip(rest, sizes[1:], strict=True):
+        flat = torch.where((index > -1) & (index < size) & (flat > -1), flat * size + index, -1)
+    return flat
