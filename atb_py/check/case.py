@@ -25,6 +25,7 @@ class Case:
     """`function(*tensors, **options)` is a unit call, a graph, or a Param, which takes its tensors in a list.
 
     `quantized` allows an int8 result to be one step off, as a value next to a tie may round either way.
+    `written` numbers the tensors that a Param writes and does not give, so that they are compared too.
     """
 
     def __init__(
@@ -34,16 +35,19 @@ class Case:
         *tensors: torch.Tensor | None,
         exact: bool = False,
         quantized: bool = False,
+        written: Sequence[int] = (),
         **options: Any,
     ) -> None:
         self.name, self.tensors, self.exact, self.quantized = name, tensors, exact, quantized
         self.param = function if isinstance(function, Param) else None
-        self.function: Callable[..., Any] = partial(function, **options) if callable(function) else _forward(function)
+        self.function: Callable[..., Any] = (
+            partial(function, **options) if callable(function) else _forward(function, written)
+        )
 
 
-def _forward(param: Param) -> Callable[..., Any]:
+def _forward(param: Param, written: Sequence[int]) -> Callable[..., Any]:
     operation = Operation(param)
-    return lambda *tensors: operation.forward(tensors)
+    return lambda *tensors: [*operation.forward(tensors), *(tensors[i] for i in written)]
 
 
 @dataclass
@@ -70,6 +74,13 @@ class Tensors:
 
     def below(self, limit: int, *shape: int, dtype: torch.dtype = torch.int32) -> torch.Tensor:
         return self.ints(torch.randint(limit, shape, generator=self.random), dtype)
+
+    def int8s(self, *shape: int) -> torch.Tensor:
+        return self.ints(torch.randint(-128, 128, shape, generator=self.random), torch.int8)
+
+    def scales(self, size: float, *shape: int) -> torch.Tensor:
+        """In fp32, between `size` and twice that."""
+        return self.place(size * (1 + torch.rand(shape, generator=self.random)))
 
     def place(self, values: torch.Tensor) -> torch.Tensor:
         if self.layout == "dense" or values.dim() == 0:

@@ -89,11 +89,15 @@ def _collective_cases(params: Sequence[type[Param]]) -> Iterator[Case]:
     """These cannot run without a process group, and so are not in the list, but they can be traced."""
     for kind in params:
         if issubclass(kind, CollectiveParam):
-            param = kind(rank_size=1)
-            matrix, number = torch.zeros(1, 1), torch.zeros(1, dtype=torch.int64)
-            yield Case(
-                kind.__name__, param, *(matrix if n in ("x", "weight") else number for n in param._bind().inputs)
-            )
+            lists = {name: [1, 1] for name, value in kind() if isinstance(value, list)}
+            param = kind(rank=0, rank_size=2, **lists)
+            yield Case(kind.__name__, param, *map(_stand_in, param._bind().inputs))
+
+
+def _stand_in(name: str) -> torch.Tensor:
+    if name in ("x", "weight"):
+        return torch.zeros(2, 2)
+    return torch.zeros(1 if name.endswith("_count") else 2, dtype=torch.int64)
 
 
 def _trace(param: Param, tensors: Sequence[torch.Tensor | None]) -> Mode:

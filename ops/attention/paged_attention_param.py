@@ -6,23 +6,32 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from atb_py.errors import expect
-from atb_py.ops.attention.paged_attention import Int8PagedAttention, PagedAttention
+from atb_py.ops.attention.layouts import SWAP_HEADS, head_counts, latent_values, scales_by_sequence
+from atb_py.ops.attention.paged_attention import PagedAttention
+from atb_py.ops.attention.sequence_attention import Modes
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.enums import AclDataType, AttentionQuantType, AttentionScaleType, InputLayout
+from atb_py.ops.base.enums import AclDataType, AttentionQuantType, AttentionScaleType, InputLayout, float_dtype_of
 from atb_py.ops.base.op import Composed, Emitter, Value
 from atb_py.ops.base.param import Binding, Choice, Param, present, unsupported
-from atb_py.ops.movement.reshape import Expand, Reshape
-from atb_py.ops.movement.transpose import Transpose
+from atb_py.ops.elementwise.elementwise import with_scalar
+from atb_py.ops.movement.reshape import Expand
+from atb_py.ops.movement.views import reshaped
+from atb_py.tiling.attention.attention import MaskRows, Rounding
+from atb_py.tiling.elementwise.elementwise import Opcode
+
+_ROUNDINGS = {
+    AttentionQuantType.TYPE_QUANT_QKV_OFFLINE: Rounding.TIMES_SCALE,
+    AttentionQuantType.TYPE_QUANT_QKV_ONLINE: Rounding.BY_PEAK,
+}
 
 
 class PagedAttentionParam(Param):
-    """q [T, H, D], key_cache, value_cache, block_tables [B, any], context_lens [B], {mask}, {scales}, {q_lens}.
+    """q [T, H, D], key_cache, {value_cache}, block_tables [B, any], context_lens [B], {mask}, {batch_run_status},
+    {k_descale, {k_offset}, v_descale, {v_offset}}, {q_lens}, {razor_offset}, {p_scale}, {logn} -> [T, H, Dv].
 
-    Gives [T, H, Dv]. As in ATB, there is no implicit 1/sqrt(D) and no implicit causality. The caches are
-    [blocks, block size, G, D], or [blocks, G, block size, D] with TYPE_BNSD. Masks are added to the scores:
-    NORM [B, 1, S], ALIBI [B, H, 1, S] or [H, 1, S], SPEC [T, S]. CALC_TYPE_SPEC takes q_lens [B].
-    TYPE_DEQUANT_FUSION reads int8 caches as (cache + offset) * descale, and takes k_descale, {k_offset},
-    v_descale, {v_offset}, each [G * D].
+    As in ATB, there is no implicit 1/sqrt(D) and no implicit causality. The caches are [blocks, block size, G, D], or
+    [blocks, G, block size, D] with TYPE_BNSD. With `mla_v_head_size`, the values are the start of the keys. Masks are
+    added to the scores: NORM [B, 1, S], [1, S] or [S, S], ALIBI [B, H, 1, S] or [H, 1, S], SPEC [T, S].
     """
 
     class MaskType(Choice):
@@ -30,6 +39,8 @@ class PagedAttentionParam(Param):
         MASK_TYPE_NORM = 1
         MASK_TYPE_ALIBI = 2
         MASK_TYPE_SPEC = 3
+        MASK_TYPE_MASK_FREE = 4
+        MASK_TYPE_NORM_COMPRESS = 5
 
     class CompressType(Choice):
         COMPRESS_TYPE_UNDEFINED = 0
@@ -58,27 +69,48 @@ class PagedAttentionParam(Param):
     input_layout: InputLayout = InputLayout.TYPE_BSND
     causal: bool = Field(default=False, kw_only=True)
     window: int | None = Field(default=None, kw_only=True)
+    mla_v_head_size: int = 0
+    q_scale: float = 0.0
 
     def _bind(self) -> Binding:
-        self._only_default("batch_run_status_enable", "out_data_type", "compress_type", "scale_type")
-        expect(self.head_num > 0, "head_num", "at least 1", self.head_num)
-        expect(self.kv_head_num >= 0, "kv_head_num", "at least 0", self.kv_head_num)
-        int8 = self.quant_type == AttentionQuantType.TYPE_DEQUANT_FUSION
-        if not int8:
-            self._only_default("quant_type")
-            self._only_default("has_quant_offset", within=self.quant_type.name)
+        for name in ("compress_type", "scale_type"):
+            if (value := getattr(self, name)).name.endswith("_MAX"):
+                raise unsupported(name, value)
+        expect(self.mla_v_head_size >= 0, "mla_v_head_size", "at least 0", self.mla_v_head_size)
         several = self.calc_type == self.CalcType.CALC_TYPE_SPEC
-        if self.mask_type == (self.MaskType.MASK_TYPE_ALIBI if several else self.MaskType.MASK_TYPE_SPEC):
+        if self.mask_type == (_Mask.MASK_TYPE_ALIBI if several else _Mask.MASK_TYPE_SPEC):
             raise unsupported("mask_type", self.mask_type, self.calc_type.name)
-        ordered = self.mask_type or self.causal or self.window
+        ordered = self.mask_type or self.causal or self.window or self.mla_v_head_size
         expect(ordered or not several, "mask_type", "NORM or SPEC with CALC_TYPE_SPEC, or causal=True", "UNDEFINED")
 
-        attention = (Int8PagedAttention if int8 else PagedAttention)(self.qk_scale, self.causal, self.window)
-        heads_first = self.input_layout == InputLayout.TYPE_BNSD
-        op = AtbPagedAttention(attention, self.head_num, self.kv_head_num or self.head_num, self.mask_type, heads_first)
-        offsets = self.has_quant_offset
-        scales = present(k_descale=int8, k_offset=offsets, v_descale=int8, v_offset=offsets)
-        return Binding(op, op.inputs[:5] + present(mask=self.mask_type) + scales + present(q_lens=several))
+        rounding = _ROUNDINGS.get(self.quant_type, Rounding.NONE)
+        attention = PagedAttention(
+            scale=self.qk_scale * (self.q_scale or 1),
+            causal=self.causal or self.mask_type in _CAUSAL,
+            window=self.window,
+            rounding=rounding,
+            dtype=float_dtype_of("out_data_type", self.out_data_type) if rounding else None,
+            tables_by_head=bool(self.compress_type),
+        )
+        heads, heads_first = head_counts(self.head_num, self.kv_head_num), self.input_layout == InputLayout.TYPE_BNSD
+        op = AtbPagedAttention(attention, *heads, self.mask_type, heads_first, self.mla_v_head_size, self.q_scale or 1)
+        return Binding(op, self._inputs())
+
+    def _inputs(self) -> tuple[str, ...]:
+        offsets = self.has_quant_offset and self.quant_type == AttentionQuantType.TYPE_DEQUANT_FUSION
+        if self.quant_type in _ROUNDINGS:
+            self._only_default("has_quant_offset", within=self.quant_type.name)
+        return (
+            *present(q=True, key_cache=True, value_cache=not self.mla_v_head_size, block_tables=True),
+            *present(context_lens=True, mask=self.mask_type, batch_run_status=self.batch_run_status_enable),
+            *present(k_descale=self.quant_type, k_offset=offsets, v_descale=self.quant_type, v_offset=offsets),
+            *present(q_lens=self.calc_type, razor_offset=self.compress_type.name.endswith("ROPE")),
+            *present(p_scale=self.quant_type == AttentionQuantType.TYPE_QUANT_QKV_OFFLINE, logn=self.scale_type),
+        )
+
+
+_Mask = PagedAttentionParam.MaskType
+_CAUSAL = (_Mask.MASK_TYPE_MASK_FREE, _Mask.MASK_TYPE_NORM_COMPRESS)  # their masks are fixed tiles
 
 
 @dataclass(frozen=True)
@@ -86,46 +118,66 @@ class AtbPagedAttention(Composed):
     """ATB's head counts, layouts and mask shapes, around PagedAttention."""
 
     inputs = (
-        *("q", "key_cache", "value_cache", "block_tables", "context_lens"),
-        *("mask", "q_lens", "k_descale", "k_offset", "v_descale", "v_offset"),
+        *("q", "key_cache", "value_cache", "block_tables", "context_lens", "mask", "batch_run_status"),
+        *("q_lens", "razor_offset", "p_scale", "logn", "k_descale", "k_offset", "v_descale", "v_offset"),
     )
-    optional = inputs[5:]
+    optional = ("value_cache", *inputs[5:])
 
     attention: PagedAttention
     heads: int
     kv_heads: int
-    mask_type: PagedAttentionParam.MaskType
+    mask_type: _Mask
     heads_first: bool
+    latent_width: int  # without a value cache, the values are this many columns of the keys
+    q_scale: float  # which is part of the attention's scale
 
     @property
     def name(self) -> str:
         return "PagedAttention"
 
     def compose(self, emit: Emitter, *inputs: Any) -> list[Value]:
-        q, key_cache, value_cache, block_tables, context_lens, mask, q_lens, *scales = inputs
+        q, keys, values, block_tables, context_lens, mask, running, q_lens, razor_offset, p_scale, logn = inputs[:11]
+        k_descale, k_offset, v_descale, v_offset = inputs[11:]
         check.shape("q", q.spec, "tokens", self.heads, "width")
-        caches = self._cache(emit, "key_cache", key_cache), self._cache(emit, "value_cache", value_cache)
-        attention = replace(self.attention, mask_by_token=self.mask_type == self.mask_type.MASK_TYPE_SPEC)
-        mask = mask and self._mask(emit, mask, q.shape[0])
-        scales = scales if isinstance(attention, Int8PagedAttention) else []
-        return emit(attention, q, *caches, block_tables, context_lens, q_lens, None, mask, None, *scales)
+        keys = self._cache(emit, "key_cache", keys)
+        values = self._cache(emit, "value_cache", values) if values else latent_values(emit, keys, self.latent_width)
+        mask, rows = self._mask(emit, mask, q.shape[0]) if mask else (None, MaskRows.BY_QUERY)
+        if razor_offset and self.q_scale != 1:  # q is scaled before the offset is added
+            [razor_offset] = emit(with_scalar(Opcode.DIV, self.q_scale), razor_offset)
+        logn = scales_by_sequence(emit, logn, q)
+        modes = Modes(mask=mask, batch_run_status=running, razor_offset=razor_offset, logn=logn, p_scale=p_scale)
+        if self.attention.rounding:
+            modes = modes._replace(qk_descale=k_descale, pv_descale=v_descale)
+        else:
+            modes = modes._replace(k_descale=k_descale, k_offset=k_offset, v_descale=v_descale, v_offset=v_offset)
+        attention = replace(self.attention, mask_rows=rows)
+        return emit(attention, q, keys, values, block_tables, context_lens, q_lens, None, *modes)
 
     def _cache(self, emit: Emitter, name: str, cache: Value) -> Any:
-        if not self.heads_first:
-            check.shape(name, cache.spec, "blocks", "block size", self.kv_heads, "width")
-            return cache
-        check.shape(name, cache.spec, "blocks", self.kv_heads, "block size", "width")
-        return emit(Transpose((0, 2, 1, 3)), cache)[0]
+        """As [blocks, block size, KV heads, width]. A compressed one has one head, which shows as each."""
+        heads = 1 if self.attention.tables_by_head else self.kv_heads
+        if self.heads_first:
+            check.shape(name, cache.spec, "blocks", heads, "block size", "width")
+            [cache] = emit(SWAP_HEADS, cache)
+        check.shape(name, cache.spec, "blocks", "block size", heads, "width")
+        if heads != self.kv_heads:
+            [cache] = emit(Expand((*cache.shape[:2], self.kv_heads, cache.shape[3])), cache)
+        return cache
 
-    def _mask(self, emit: Emitter, mask: Value, tokens: int) -> Any:
+    def _mask(self, emit: Emitter, mask: Value, tokens: int) -> tuple[Any, MaskRows]:
         """As [sequences, heads, queries, keys]."""
         check.floats(mask=mask.spec)
-        if self.mask_type == self.mask_type.MASK_TYPE_SPEC:
+        if self.mask_type in _CAUSAL:
+            return None, MaskRows.BY_QUERY
+        if self.mask_type == _Mask.MASK_TYPE_SPEC:
             check.shape("mask", mask.spec, "tokens", "keys")
-            return emit(Reshape((1, 1, *mask.shape)), mask)[0]
-        if self.mask_type == self.mask_type.MASK_TYPE_ALIBI:
+            return reshaped(emit, mask, 1, 1, *mask.shape), MaskRows.BY_TOKEN
+        if self.mask_type == _Mask.MASK_TYPE_ALIBI:
             check.shape("mask", mask.spec, *(["sequences"] if mask.spec.rank == 4 else []), self.heads, 1, "keys")
-            return emit(Reshape((1, *mask.shape)[-4:]), mask)[0]
-        check.shape("mask", mask.spec, "sequences", 1, "keys")
-        sequences, _, keys = mask.shape
-        return emit(Expand((sequences, 1, tokens, keys)), *emit(Reshape((sequences, 1, 1, keys)), mask))[0]
+            return reshaped(emit, mask, *(1, *mask.shape)[-4:]), MaskRows.BY_QUERY
+        if mask.spec.rank == 2 and mask.shape[0] != 1:
+            return reshaped(emit, mask, 1, 1, *mask.shape), MaskRows.BY_POSITION
+        check.shape("mask", mask.spec, *([] if mask.spec.rank == 2 else ["sequences"]), 1, "keys")
+        sequences, keys = mask.shape[0], mask.shape[-1]
+        [rows] = emit(Expand((sequences, 1, tokens, keys)), reshaped(emit, mask, sequences, 1, 1, keys))
+        return rows, MaskRows.BY_QUERY

@@ -1,61 +1,60 @@
 """Attention over a ragged batch of sequences, without a cache."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from torch import Tensor
 
 from atb_py.kernels.lowering import Lowering
-from atb_py.ops.attention.attending import Attending, check_ragged_mask, mask_of, ragged_mask
+from atb_py.ops.attention.sequence_attention import Keys, Modes, SequenceAttention
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.call import Call, unit_call
-from atb_py.ops.base.op import wide
 from atb_py.tiling.base.spec import TensorSpec
 
 
-@dataclass(frozen=True)
-class RaggedAttention(Attending):
+@dataclass(frozen=True, kw_only=True)
+class RaggedAttention(SequenceAttention):
     """seq_len is [sequences], or [2, sequences] for the queries' lengths and the keys'."""
 
-    inputs = ("q", "k", "v", "seq_len", "mask", "slopes")
-    optional = ("mask", "slopes")
+    inputs = ("q", "k", "v", "seq_len", *Modes._fields)
+    optional = Modes._fields
+
+    padded_keys: bool = False  # k and v are [sequences, keys, KV heads, width]
 
     @property
     def name(self) -> str:
         return "SelfAttention"
 
     def infer(self, *specs: Any) -> list[TensorSpec]:
-        q, k, v, seq_len, mask, slopes = specs
-        check.floats(q=q, k=k, v=v)
+        q, k, v, seq_len, *modes = specs
         check.indices(seq_len=seq_len)
-        check.shape("q", q, "tokens", "heads", "width")
-        tokens, heads, width = q.shape
+        self.check_queries(q)
         check.shape("seq_len", seq_len, *((2, "sequences") if seq_len.rank == 2 else ("sequences",)))
-        check.shape("k", k, "keys" if seq_len.rank == 2 else tokens, "KV heads", width)
-        check.shape("v", v, *k.shape[:2], "width")
-        self.check_heads(heads, k.shape[1], mask, slopes)
-        check_ragged_mask(mask, seq_len.shape[-1], heads)
-        return [TensorSpec((tokens, heads, v.shape[2]), q.dtype)]
+        sequences = seq_len.shape[-1]
+        if self.padded_queries:
+            check.shape("q", q, sequences, *q.shape[1:])
+        rows = (sequences, "keys") if self.padded_keys else ("keys" if seq_len.rank == 2 else q.shape[0],)
+        check.shape("k", k, *rows, "KV heads", q.shape[-1])
+        check.shape("v", v, *k.shape[:-1], "width")
+        return self.results(q, k, v, Modes(*modes), sequences)
 
     def reference(self, *tensors: Any) -> list[Tensor]:
-        q, k, v, seq_len, mask, slopes = tensors
-        out = wide(q).new_zeros(*q.shape[:2], v.shape[2])
-        token = key = 0
-        for s, (queries, keys) in enumerate(seq_len.expand(2, -1).T.tolist()):
-            own = (q[token : token + queries], k[key : key + keys], v[key : key + keys])
-            q_s, k_s, v_s = (x.transpose(0, 1) for x in own)
-            result = self.attend(q_s, k_s, v_s, mask_of(mask, s, slice(queries), slice(keys)), slopes)
-            out[token : token + queries] = result.transpose(0, 1)
-            token, key = token + queries, key + keys
-        return [out]
+        q, k, v, seq_len, *modes = tensors
+        counts, lengths = seq_len.expand(2, -1).tolist()
+        starts = [0, *accumulate(lengths)]
+
+        def keys_of(s: int) -> list[Keys]:
+            return [Keys((s, slice(lengths[s])) if self.padded_keys else slice(*starts[s : s + 2]), 0, lengths[s])]
+
+        return self.attend_each(q, k, v, Modes(*modes), counts, keys_of)
 
     def lower(self, emit: Lowering, *views: Any) -> None:
-        q, k, v, seq_len, mask, slopes, out = views
+        q, k, v, seq_len, *rest = views
         count = seq_len.shape[-1]
         q_lens, kv_lens = (emit.reshape(seq_len.expand((2, count)).narrow(0, row, 1), count) for row in (0, 1))
-        mask = ragged_mask(emit, mask, count, q.shape[1])
-        q, k, v, out = (emit.rows(view, 1, *view.shape) for view in (q, k, v, out))
-        self.launch(emit, q, k, v, mask, out, q_lens=q_lens, kv_lens=kv_lens, slopes=slopes)
+        k, v = (x if self.padded_keys else emit.reshape(x, 1, *x.shape) for x in (k, v))
+        self.launch_modes(emit, q, k, v, rest, count, q_lens=q_lens, kv_lens=kv_lens, padded_keys=self.padded_keys)
 
 
 @unit_call()

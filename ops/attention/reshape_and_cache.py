@@ -9,31 +9,9 @@ from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.call import Call, Written, unit_call
 from atb_py.ops.base.op import Op
-from atb_py.ops.base.param import Binding, Choice, Param, present
 from atb_py.tiling.attention.reshape_and_cache import ReshapeAndCacheTiling
-from atb_py.tiling.base.spec import FLOATS, TensorSpec
+from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.view import View
-
-
-class ReshapeAndCacheParam(Param):
-    """key and value [T, G, D], their caches [blocks, block size, G, D], slots [T] -> the caches, written."""
-
-    class CompressType(Choice):
-        COMPRESS_TYPE_UNDEFINED = 0
-        COMPRESS_TYPE_KVHEAD = 1
-        COMPRESS_TYPE_KVHEAD_ROPE = 2
-
-    class KvCacheCfg(Choice):
-        K_CACHE_V_CACHE = 0
-        K_CACHE_V_BYPASS = 1
-
-    compress_type: CompressType = CompressType.COMPRESS_TYPE_UNDEFINED
-    kv_cache_cfg: KvCacheCfg = KvCacheCfg.K_CACHE_V_CACHE
-
-    def _bind(self) -> Binding:
-        self._only_default("compress_type")
-        both = self.kv_cache_cfg == self.KvCacheCfg.K_CACHE_V_CACHE
-        return Binding(ReshapeAndCache(), present(key=True, value=both, key_cache=True, value_cache=both, slots=True))
 
 
 @dataclass(frozen=True)
@@ -60,11 +38,11 @@ class ReshapeAndCache(Op):
         check.shape("key", key, "tokens", "heads", "width")
         check.shape("slots", slots, key.shape[0])
         check.shape("key_cache", key_cache, "blocks", "block size", *key.shape[1:])
-        check.dtypes(FLOATS if key.dtype in FLOATS else [key.dtype], key_cache=key_cache)
+        check.holds("key_cache", key_cache, key)
         if value:
             check.shape("value", value, *key.shape[:2], "width")
             check.shape("value_cache", value_cache, *key_cache.shape[:3], value.shape[2])
-            check.dtypes(FLOATS if value.dtype in FLOATS else [value.dtype], value_cache=value_cache)
+            check.holds("value_cache", value_cache, value)
         return []
 
     def reference(self, key: Any, value: Any, key_cache: Any, value_cache: Any, slots: Any) -> list[Tensor]:

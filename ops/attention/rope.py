@@ -1,4 +1,4 @@
-"""Rope: the rotary embedding of q and k, from tables already gathered for their tokens."""
+"""Rope: the rotary embedding of q and k, from tables with a row for each token or position."""
 
 import math
 from collections.abc import Sequence
@@ -8,20 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atb_py.errors import expect
+from atb_py.errors import expect, naming
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.call import Call, Operator, unit_call
 from atb_py.ops.base.heads import rotate
-from atb_py.ops.base.op import Op, wide
+from atb_py.ops.base.op import Composed, Emitter, Op, Value, wide
 from atb_py.ops.base.param import Binding, Param
+from atb_py.ops.movement.gather import Gather
+from atb_py.ops.movement.row_owners import RowOwners
 from atb_py.tiling.attention.rope import RopeTiling
 from atb_py.tiling.base.spec import Shape, TensorSpec
 from atb_py.tiling.base.view import View
 
 
 class RopeParam(Param):
-    """q [T, H*D] or [B, S, H, D], k likewise, cos and sin [T, D], seqlen [B] -> q, k."""
+    """q [T, H*D] or [B, S, H, D], k likewise, cos and sin [T, D], seqlen [B] -> q, k.
+
+    With `cos_format=1` the tables have a row for each position, and each sequence of seqlen starts again at row 0.
+    """
 
     rotary_coeff: int = 4
     cos_format: int = 0
@@ -29,7 +34,7 @@ class RopeParam(Param):
     def _bind(self) -> Binding:
         expect(self.cos_format in (0, 1), "cos_format", "0 or 1", self.cos_format)
         expect(self.rotary_coeff > 0, "rotary_coeff", "2, 4 or the head size", self.rotary_coeff)
-        return Binding(Rope(self.rotary_coeff), Rope.inputs)
+        return Binding((RopeByPosition if self.cos_format else Rope)(self.rotary_coeff), Rope.inputs)
 
 
 @dataclass(frozen=True)
@@ -108,6 +113,28 @@ class Rope(Op):
                 rotary_chunk=self.chunk(width),
             )
         )
+
+
+@dataclass(frozen=True)
+class RopeByPosition(Composed):
+    inputs = Rope.inputs
+
+    rotary_coeff: int
+
+    @property
+    def name(self) -> str:
+        return "Rope"
+
+    @property
+    def output_count(self) -> int:
+        return 2
+
+    def compose(self, emit: Emitter, q: Value, k: Value, cos: Value, sin: Value, seqlen: Value) -> list[Value]:
+        check.shape("cos", cos.spec, "positions", "width")
+        check.shape("sin", sin.spec, *cos.shape)
+        with naming("seqlen"):
+            _, positions = emit(RowOwners(math.prod(_token_axes(q.shape)), longest=cos.shape[0]), seqlen)
+        return emit(Rope(self.rotary_coeff), q, k, *(emit(Gather(), table, positions)[0] for table in (cos, sin)))
 
 
 def _token_axes(shape: Sequence[int]) -> Shape:

@@ -1,21 +1,22 @@
 """SelfAttention's three calling conventions: ATB's shapes and masks, around ragged or paged attention."""
 
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from atb_py.errors import expect
-from atb_py.ops.attention.attending import Attending
 from atb_py.ops.attention.layer_cache import AppendToLayer, FindLayer
+from atb_py.ops.attention.layouts import SWAP_HEADS, by_heads, latent_values, scales_by_sequence
 from atb_py.ops.attention.paged_attention import PagedAttention
 from atb_py.ops.attention.ragged_attention import RaggedAttention
+from atb_py.ops.attention.sequence_attention import Modes
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.op import Composed, Emitter, Value
-from atb_py.ops.movement.reshape import Reshape
-from atb_py.ops.movement.slice import Narrow
-from atb_py.tiling.attention.attention import MaskKind
+from atb_py.ops.movement.transpose import Transpose
+from atb_py.ops.movement.views import reshaped
+from atb_py.tiling.attention.attention import CHUNK, MaskKind, MaskRows, Rounding
 from atb_py.tiling.base.spec import DType
 
-_A = TypeVar("_A", bound=Attending)
+_TILES = {"NORM_COMPRESS": 128, "SLIDING_WINDOW_COMPRESS": 512}  # the others that stand for a whole mask have 256 rows
 
 
 @dataclass(frozen=True)
@@ -27,34 +28,49 @@ class Settings:
     causal: bool
     window: int | None
     triangular: bool  # the mask is promised to be causal
+    clamp: tuple[float, float] | None
+    heads_first: bool
+
+    @property
+    def takes_mask(self) -> bool:
+        return self.mask not in ("UNDEFINED", "CAUSAL_MASK")
 
     @property
     def has_slopes(self) -> bool:
         return self.mask.startswith("ALIBI_COMPRESS")
 
-    def attention(self, kind: type[_A], mask: Value | None) -> _A:
-        flags = mask and self.mask == "NORM" and mask.dtype == DType.BFLOAT16
-        mask_kind = MaskKind.ONE_HIDES if flags else MaskKind.ADDED
-        return kind(self.scale, self.causal, self.window, mask_kind, self.mask.endswith("SQRT"))
+    def scoring(self, emit: Emitter, mask: Value | None, slopes: Value | None = None) -> tuple[dict[str, Any], Modes]:
+        """The attributes of the attention, and its mask or its slopes."""
+        read, rows = self._mask_to_read(emit, mask) if mask else (None, MaskRows.BY_QUERY)
+        flags = read and read.dtype == DType.BFLOAT16 and not self.mask.startswith("ALIBI")
+        attributes = {
+            "scale": self.scale,
+            "causal": self.causal,
+            "window": self.window,
+            "clamp": self.clamp,
+            "mask_kind": MaskKind.ONE_HIDES if flags else MaskKind.ADDED,
+            "mask_rows": rows,
+            "sqrt_distance": self.mask.endswith("SQRT") and not read,
+            "padded_queries": self.heads_first,
+        }
+        return attributes, Modes(mask=read, slopes=None if read else slopes)
 
-    def mask_to_read(self, emit: Emitter, mask: Value | None) -> Any:
-        """As [sequences, heads, queries, keys]. None where the tensor only spells out what its type says."""
-        if not mask:
-            return None
+    def _mask_to_read(self, emit: Emitter, mask: Value) -> tuple[Any, MaskRows]:
+        """As [sequences, heads, queries, keys]. None where the tensor is a fixed tile, which its type spells out."""
         check.floats(mask=mask.spec)
-        if self.mask == "NORM":
-            expect(2 <= mask.spec.rank <= 4, "mask", "shape [S, S], [B, S, S] or [B, H, S, S]", mask.spec)
-            return emit(Reshape((*mask.shape[:-2], 1, 1)[:2] + mask.shape[-2:]), mask)[0]
+        rank = mask.spec.rank
+        if self.mask in ("NORM", "SLIDING_WINDOW_NORM"):
+            expect(2 <= rank <= 4, "mask", "shape [S, S], [B, S, S] or [B, H, S, S]", mask.spec)
+            rows = MaskRows.BY_QUERY if self.mask == "NORM" else MaskRows.BY_POSITION
+            return reshaped(emit, mask, *(*mask.shape[:-2], 1, 1)[:2], *mask.shape[-2:]), rows
         if self.mask == "ALIBI":
-            expect(mask.spec.rank in (3, 4), "mask", "shape [H, S, S] or [B, H, S, S]", mask.spec)
-            return emit(Reshape((1, *mask.shape)[-4:]), mask)[0]
-        check.shape("mask", mask.spec, *self._unread_shape(mask.spec.rank))
-        return None
-
-    def _unread_shape(self, rank: int) -> tuple[int | str, ...]:
-        if self.has_slopes:
-            return (self.heads, "S", 128) if rank == 3 and not self.mask.endswith("LEFT_ALIGN") else (256, 256)
-        return {"NORM_COMPRESS": (128, 128), "SLIDING_WINDOW_COMPRESS": (512, 512)}.get(self.mask, ("S", "S"))
+            expect(rank in (3, 4), "mask", "shape [H, S, S] or [B, H, S, S]", mask.spec)
+            return reshaped(emit, mask, *(1, *mask.shape)[-4:]), MaskRows.BY_QUERY
+        if rank == 3 and self.mask in ("ALIBI_COMPRESS", "ALIBI_COMPRESS_SQRT"):
+            check.shape("mask", mask.spec, self.heads, "S", CHUNK)
+            return reshaped(emit, mask, 1, *mask.shape), MaskRows.FOLDED
+        check.shape("mask", mask.spec, *[_TILES.get(self.mask, 256)] * 2)
+        return None, MaskRows.BY_QUERY
 
 
 @dataclass(frozen=True)
@@ -65,78 +81,116 @@ class _Mode(Composed):
     def name(self) -> str:
         return "SelfAttention"
 
-    def _queries(self, emit: Emitter, q: Value) -> Any:
-        return _by_heads(emit, "q", q, "tokens", heads=self.settings.heads)
-
-    def _keys(self, emit: Emitter, name: str, x: Value | None, *leading: str) -> Any:
-        return x and _by_heads(emit, name, x, *leading, heads=self.settings.kv_heads)
+    def _tokens(self, emit: Emitter, name: str, x: Value | None) -> Any:
+        """q, k or v as [tokens, heads, width] or, from TYPE_BNSD, as [batch, tokens, heads, width]."""
+        heads = self.settings.heads if name == "q" else self.settings.kv_heads
+        if x and self.settings.heads_first:
+            check.shape(name, x.spec, "batch", heads, "length", "width")
+            return emit(SWAP_HEADS, x)[0]
+        if x and x.spec.rank == 4:
+            x = reshaped(emit, x, x.shape[0] * x.shape[1], *x.shape[2:])
+        return x and by_heads(emit, name, x, "tokens", heads=heads)
 
     def _like(self, emit: Emitter, q: Value, out: Value) -> list[Value]:
-        return emit(Reshape((out.shape[0], out.shape[1] * out.shape[2])), out) if q.spec.rank == 2 else [out]
+        if self.settings.heads_first:
+            return emit(SWAP_HEADS, out)
+        head = out.shape[1:] if q.spec.rank > 2 else (out.shape[1] * out.shape[2],)
+        return [reshaped(emit, out, *q.shape[: -len(head)], *head)]
 
 
 @dataclass(frozen=True)
 class RaggedMode(_Mode):
-    inputs = ("q", "k", "v", "mask", "seq_len", "slopes")
-    optional = ("v", "mask", "slopes")
+    """The offsets of int8 attention are taken and not read: its operands are symmetric."""
+
+    inputs = (
+        *("q", "k", "v", "mask", "seq_len", "slopes"),
+        *("qk_descale", "qk_offset", "vpv_descale", "vpv_offset", "p_scale", "logn"),
+    )
+    optional = ("v", "mask", *inputs[5:])
 
     latent_width: int  # without a v, the values are this many columns of the keys
+    rounding: Rounding
+    dtype: DType | None
 
     def compose(self, emit: Emitter, *inputs: Any) -> list[Value]:
-        q, k, v, mask, seq_len, slopes = inputs
-        k, v = self._keys(emit, "k", k, "tokens"), self._keys(emit, "v", v, "tokens")
-        if not v:
-            expect(self.latent_width <= k.shape[2], "mla_v_head_size", f"at most k's {k.shape[2]}", self.latent_width)
-            [v] = emit(Narrow(2, 0, self.latent_width), k)
-        attention = self.settings.attention(RaggedAttention, mask)
+        q, k, v, mask, seq_len, slopes, qk_descale, _, pv_descale, _, p_scale, logn = inputs
+        k, v = self._tokens(emit, "k", k), self._tokens(emit, "v", v)
+        attributes, modes = self.settings.scoring(emit, mask, slopes)
+        padded = self.settings.heads_first
+        attention = RaggedAttention(**attributes, padded_keys=padded, rounding=self.rounding, dtype=self.dtype)
         # With lengths apart for queries and keys, the mask's diagonal need not be ours.
-        if self.settings.triangular and seq_len.spec.rank == 1:
-            attention = replace(attention, causal=True)
-        [out] = emit(attention, self._queries(emit, q), k, v, seq_len, self.settings.mask_to_read(emit, mask), slopes)
-        return self._like(emit, q, out)
+        if seq_len.spec.rank == 1:
+            rows = MaskRows.BY_QUERY if attention.mask_rows == MaskRows.BY_POSITION else attention.mask_rows
+            attention = replace(attention, causal=attention.causal or self.settings.triangular, mask_rows=rows)
+        if logn:
+            check.shape("logn", logn.spec, "positions")
+            modes = modes._replace(logn=reshaped(emit, logn, 1, *logn.shape))
+        modes = modes._replace(qk_descale=qk_descale, pv_descale=pv_descale, p_scale=p_scale)
+        v = v or latent_values(emit, k, self.latent_width)
+        return self._like(emit, q, *emit(attention, self._tokens(emit, "q", q), k, v, seq_len, *modes))
 
 
 @dataclass(frozen=True)
 class PrefixMode(_Mode):
     inputs = ("q", "k", "v", "block_tables", "mask", "q_len", "kv_len", "slopes")
-    optional = ("slopes",)
+    optional = ("mask", "slopes")
 
     def compose(self, emit: Emitter, *inputs: Any) -> list[Value]:
         q, k, v, block_tables, mask, q_len, kv_len, slopes = inputs
-        k, v = self._keys(emit, "k", k, "blocks", "block size"), self._keys(emit, "v", v, "blocks", "block size")
-        attention, mask = self.settings.attention(PagedAttention, mask), self.settings.mask_to_read(emit, mask)
-        [out] = emit(attention, self._queries(emit, q), k, v, block_tables, kv_len, q_len, None, mask, slopes)
-        return self._like(emit, q, out)
+        heads = self.settings.kv_heads
+        k, v = (by_heads(emit, name, x, "blocks", "block size", heads=heads) for name, x in (("k", k), ("v", v)))
+        attributes, modes = self.settings.scoring(emit, mask, slopes)
+        places = (block_tables, kv_len, q_len, None)
+        return self._like(
+            emit, q, *emit(PagedAttention(**attributes), self._tokens(emit, "q", q), k, v, *places, *modes)
+        )
 
 
 @dataclass(frozen=True)
 class ContiguousMode(_Mode):
     """The cache is read as a paged one, with one block for each sequence of each layer."""
 
-    inputs = ("q", "k", "v", "cache_k", "cache_v", "mask", "token_offset", "seq_len", "layer_id")
-    optional = ("k", "v", "mask")
+    inputs = (
+        *("q", "k", "v", "cache_k", "cache_v", "mask"),
+        *("token_offset", "seq_len", "layer_id", "batch_run_status", "logn"),
+    )
+    optional = ("k", "v", "mask", "batch_run_status", "logn")
+
+    ring: bool  # the cache keeps only a window of keys
 
     def compose(self, emit: Emitter, *inputs: Any) -> list[Value]:
-        q, k, v, cache_k, cache_v, mask, token_offset, seq_len, layer_id = inputs
-        check.shape("cache_k", cache_k.spec, "layers", "batch", "length", "heads * width")
-        check.shape("cache_v", cache_v.spec, *cache_k.shape[:3], "heads * width")
-        attention, mask = self.settings.attention(PagedAttention, mask), self.settings.mask_to_read(emit, mask)
-        queries, k, v = self._queries(emit, q), self._keys(emit, "k", k, "tokens"), self._keys(emit, "v", v, "tokens")
-        locate = AppendToLayer if k else FindLayer
-        [table, *_] = emit(locate(), queries, k, v, cache_k, cache_v, mask, token_offset, seq_len, layer_id)
+        q, k, v, cache_k, cache_v, mask, token_offset, seq_len, layer_id, running, logn = inputs
+        if running and cache_k.spec.rank == 3:  # one layer's
+            cache_k, cache_v = (reshaped(emit, cache, 1, *cache.shape) for cache in (cache_k, cache_v))
+            layer_id = None
+        cache_k, cache_v = self._by_position(emit, "cache_k", cache_k), self._by_position(emit, "cache_v", cache_v)
+        check.shape("cache_v", cache_v.spec, *cache_k.shape[:-2], *cache_v.shape[-2:])
+        expect(cache_v.shape[2] == cache_k.shape[2], "cache_v", f"cache_k's length, {cache_k.shape[2]}", cache_v.spec)
+        attributes, modes = self.settings.scoring(emit, mask)
+        attention = PagedAttention(**attributes)
+        queries, k, v = self._tokens(emit, "q", q), self._tokens(emit, "k", k), self._tokens(emit, "v", v)
+
+        ring = (self.settings.window or 0) if self.ring else 0
+        locate = (AppendToLayer if k else FindLayer)(ring, attention.mask_rows == MaskRows.BY_POSITION)
+        table, *rest = emit(
+            locate, queries, k, v, cache_k, cache_v, modes.mask, token_offset, seq_len, layer_id, running
+        )
         caches = self._as_blocks(emit, "cache_k", cache_k), self._as_blocks(emit, "cache_v", cache_v)
-        [out] = emit(attention, queries, *caches, table, token_offset, seq_len, None, mask)
+        modes = modes._replace(batch_run_status=running, logn=scales_by_sequence(emit, logn, queries))
+        [out] = emit(attention, queries, *caches, table, rest[0] if ring else token_offset, seq_len, None, *modes)
+        if q.spec.rank == 4 and not self.settings.heads_first:
+            return [reshaped(emit, out, *q.shape[:2], out.shape[1] * out.shape[2])]
         return self._like(emit, q, out)
+
+    def _by_position(self, emit: Emitter, name: str, cache: Value) -> Any:
+        """With the positions as its third axis."""
+        if not self.settings.heads_first:
+            check.shape(name, cache.spec, "layers", "batch", "length", "heads * width")
+            return cache
+        check.shape(name, cache.spec, "layers", "batch", self.settings.kv_heads, "length", "width")
+        return emit(Transpose((0, 1, 3, 2, 4)), cache)[0]
 
     def _as_blocks(self, emit: Emitter, name: str, cache: Value) -> Any:
         layers, batch, *rest = cache.shape
-        return self._keys(emit, name, emit(Reshape((layers * batch, *rest)), cache)[0], "blocks", "length")
-
-
-def _by_heads(emit: Emitter, name: str, x: Value, *leading: str, heads: int) -> Any:
-    """[*leading, heads, width], from that or from [*leading, heads * width]."""
-    if x.spec.rank != len(leading) + 1:
-        check.shape(name, x.spec, *leading, heads, "width")
-        return x
-    expect(x.shape[-1] % heads == 0, name, f"{heads} whole heads", x.spec)
-    return emit(Reshape((*x.shape[:-1], heads, x.shape[-1] // heads)), x)[0]
+        blocks = reshaped(emit, cache, layers * batch, *rest)
+        return by_heads(emit, name, blocks, "blocks", "length", heads=self.settings.kv_heads)

@@ -20,6 +20,11 @@ def indices(**specs: TensorSpec | None) -> None:
     dtypes(INDICES, **specs)
 
 
+def holds(name: str, cache: TensorSpec | None, rows: TensorSpec) -> None:
+    """A cache of floats takes any floats, and any other takes its own dtype."""
+    dtypes(FLOATS if rows.dtype in FLOATS else [rows.dtype], **{name: cache})
+
+
 def shape(name: str, spec: TensorSpec | None, *pattern: int | str) -> None:
     """A string in the pattern names an axis of any size."""
     if spec:

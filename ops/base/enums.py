@@ -1,7 +1,7 @@
 """ATB's enums that several Params share."""
 
 from atb_py.ops.base.param import Choice, unsupported
-from atb_py.tiling.base.spec import DType
+from atb_py.tiling.base.spec import FLOATS, DType
 
 
 class AclDataType(Choice):
@@ -33,6 +33,12 @@ def dtype_of(field: str, value: AclDataType) -> DType:
     if name not in DType.__members__:
         raise unsupported(field, value)
     return DType[name]
+
+
+def float_dtype_of(field: str, value: AclDataType) -> DType:
+    if (dtype := dtype_of(field, value)) not in FLOATS:
+        raise unsupported(field, value)
+    return dtype
 
 
 def prefixed(prefix: str, member: int | str) -> int | str:
@@ -71,6 +77,17 @@ class AttentionQuantType(Choice):
     TYPE_DEQUANT_FUSION = 1
     TYPE_QUANT_QKV_OFFLINE = 2
     TYPE_QUANT_QKV_ONLINE = 3
+
+
+class LatentCacheMode(Choice):
+    KVCACHE = 0
+    KROPE_CTKV = 1
+    INT8_NZCACHE = 2
+    NZCACHE = 3
+
+    @property
+    def is_nz(self) -> bool:
+        return self.name.endswith("NZCACHE")
 
 
 class AttentionScaleType(Choice):

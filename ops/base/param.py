@@ -93,7 +93,14 @@ class Fields(_Model):
         with validating(type(self).__name__):
             super().__setattr__(name, value)
 
-    if not TYPE_CHECKING:  # where it would make any misspelt field pass
+    if not TYPE_CHECKING:  # where `__getattribute__` would make any misspelt field pass
+
+        def __setstate__(self, state):
+            """A pickle from an earlier release lacks the fields that came after it."""
+            super().__setstate__(state)
+            for name, field in type(self).model_fields.items():
+                if name not in vars(self):
+                    vars(self)[name] = field.get_default(call_default_factory=True)
 
         def __getattribute__(self, name):
             value = super().__getattribute__(name)
@@ -150,9 +157,10 @@ class Param(Fields):
                 raise unsupported(path, value, within)
 
 
-def unsupported(field: str, value: object, within: str = "") -> AtbError:
+def unsupported(field: str, value: object, within: str = "", *, because: str = "") -> AtbError:
     """`within` names the mode that rules the value out, if others allow it."""
-    return AtbError(f"{field}: {getattr(value, 'name', value)} is not supported{within and f' with {within}'}")
+    details = (within and f" with {within}") + (because and f": {because}")
+    return AtbError(f"{field}: {getattr(value, 'name', value)} is not supported{details}")
 
 
 def present(**inputs: object) -> tuple[str, ...]:

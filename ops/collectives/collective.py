@@ -12,8 +12,9 @@ from pydantic import BeforeValidator, InstanceOf, PlainSerializer, WithJsonSchem
 
 from atb_py.errors import AtbError, expect
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.enums import CommMode
 from atb_py.ops.base.op import Op, wide
-from atb_py.ops.base.param import Param, ParamError
+from atb_py.ops.base.param import Param, ParamError, unsupported
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 
 _LIVE = (
@@ -87,6 +88,14 @@ class Ranks:
             dist.all_to_all_single(as_bytes(received), as_bytes(x), group=self.group)
         return received
 
+    def exchange_unevenly(self, shares: Sequence[torch.Tensor], counts: Sequence[int]) -> list[torch.Tensor]:
+        """Sends shares[i] to rank i, and gives the counts[i] elements that come from each, flat."""
+        sent, size = torch.cat([share.flatten() for share in shares]), shares[0].element_size()
+        received, sizes = sent.new_empty(sum(counts)), [share.nbytes for share in shares]
+        with self.meeting():
+            dist.all_to_all_single(as_bytes(received), as_bytes(sent), [n * size for n in counts], sizes, self.group)
+        return list(received.split(list(counts)))
+
 
 def as_bytes(x: torch.Tensor) -> torch.Tensor:
     """Every backend can move bytes, while each lacks some dtype. A view of a contiguous tensor, or else a copy."""
@@ -128,7 +137,11 @@ class CollectiveParam(Param):
         for name in ("rank", "rank_root"):
             expect(0 <= fields[name] < size, name, f"a rank in [0, {size})", fields[name])
         expect(backend in _BACKENDS, "backend", f"one of {', '.join(_BACKENDS)}", repr(backend))
-        self._only_default("comm_mode", "rank_table_file", "comm_domain")
+        if fields["comm_mode"] == CommMode.COMM_MULTI_THREAD:
+            raise unsupported("comm_mode", fields["comm_mode"], because="torch.distributed's ranks are processes")
+        if fields["rank_table_file"]:
+            reason = "it describes an Ascend cluster; make the group with torch.distributed"
+            raise unsupported("rank_table_file", fields["rank_table_file"], because=reason)
         return Ranks(fields["rank"], size, fields["hccl_comm"])
 
 

@@ -21,6 +21,7 @@ class GatingParam(Param):
     original_index is the stable argsort of the expert ids, and token_index is that over K = `topk_expert_num`.
     cum_sum [`cum_sum_num`] counts the choices up to and including each expert. With `device_expert`, only those
     experts are kept and counted, in ascending order; valid_count [1] says how many choices remain, and zeros follow.
+    With `cum_sum_num=0` nothing is counted, and cum_sum is one value without a meaning.
     """
 
     topk_expert_num: int = 1
@@ -62,14 +63,14 @@ class Gating(Op):
         expect(experts.numel % self.choices == 0, "experts", f"{self.choices} for each token", experts)
         expect(experts.numel < 2**31, "experts", "fewer than 2^31", experts)
         index = TensorSpec(experts.shape, DType.INT32)
-        cum_sum = TensorSpec((len(self.device_experts) or self.expert_count,), self.count_dtype)
+        cum_sum = TensorSpec((len(self.device_experts) or self.expert_count or 1,), self.count_dtype)
         return [index, cum_sum, index, TensorSpec((1,), DType.INT32)][: self.output_count]
 
     def reference(self, experts: torch.Tensor, _positions: torch.Tensor) -> list[torch.Tensor]:
         experts, kept = experts.long(), torch.tensor(self._kept, device=experts.device)
         ids, order = experts.masked_fill(~torch.isin(experts, kept), MAX_EXPERTS).sort(stable=True)
         order, ends = order * (ids < MAX_EXPERTS), torch.searchsorted(ids, kept, right=True)
-        return [order // self.choices, ends[: self.expert_count], order, ends[-1:]][: self.output_count]
+        return [order // self.choices, ends[: self.expert_count or 1], order, ends[-1:]][: self.output_count]
 
     def lower(
         self,

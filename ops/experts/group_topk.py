@@ -61,12 +61,16 @@ class GroupTopk(Op):
 
     def reference(self, scores: torch.Tensor, _positions: torch.Tensor) -> list[torch.Tensor]:
         groups = scores.unflatten(1, (self.groups, scores.shape[1] // self.groups))
-        merits = wide(groups).topk(self.counted).values.sum(2)
-        ranks = merits.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
-        groups.masked_fill_((ranks >= self.kept).unsqueeze(2), 0)
+        groups.masked_fill_(losing_groups(groups, self.kept, self.counted), 0)
         return []
 
     def lower(self, emit: Lowering, scores: View, _positions: View) -> None:
         (tokens, count), row = scores.shape, scores.strides[0]
         groups = scores.strided((tokens, self.groups, count // self.groups), (row, count // self.groups, 1))
         emit.launch(GroupTopkTiling(scores=groups, kept=self.kept, counted=self.counted))
+
+
+def losing_groups(groups: torch.Tensor, kept: int, counted: int) -> torch.Tensor:
+    """For references: flags [tokens, groups, 1], from scores [tokens, groups, experts in a group]."""
+    merits = wide(groups).topk(counted).values.sum(2, keepdim=True)
+    return merits.argsort(dim=1, descending=True, stable=True).argsort(dim=1) >= kept

@@ -13,6 +13,8 @@ from atb_py.tiling.base.spec import DType, Shape, TensorSpec
 from atb_py.tiling.base.view import View
 from atb_py.tiling.linear.linear import MAX_INT8_DEPTH, LinearTiling
 
+SCALES = (DType.FLOAT32, DType.INT64, DType.UINT64)  # the integers hold the bits of an fp32
+
 _EXACT_IN_FLOAT32 = 1024  # this many products of int8 values sum to at most 2^24
 
 
@@ -40,7 +42,7 @@ class Int8Linear(Op):
     ) -> list[TensorSpec]:
         check.dtypes([DType.INT8], x=x, weight=weight)
         check.dtypes([DType.INT32], bias=bias)
-        check.dtypes([DType.FLOAT32, DType.INT64, DType.UINT64], deq_scale=scale)
+        check.dtypes(SCALES, deq_scale=scale)
         check.dtypes([DType.FLOAT32], token_scale=token_scale)
         check.min_rank("x", x, 2)
         batch = x.shape[:-2] if weight.rank > 2 else ()

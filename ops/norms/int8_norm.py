@@ -26,10 +26,14 @@ def wants_int8(struct: str, quant_type: QuantType) -> bool:
     return quant_type == QuantType.QUANT_INT8
 
 
-def bind_int8_norm(kind: NormKind, eps: float, dynamic: DynamicQuantType) -> Binding:
-    """The mode without a residual, which is the same for both norms."""
+def check_dynamic(dynamic: DynamicQuantType) -> None:
+    """As in ATB, the symmetric type is accepted even where nothing is quantized."""
     if dynamic == DynamicQuantType.DYNAMIC_QUANT_ASYMMETRIC:
         raise unsupported("norm_param.dynamic_quant_type", dynamic)
+
+
+def bind_int8_norm(kind: NormKind, eps: float, dynamic: DynamicQuantType) -> Binding:
+    """The mode without a residual, which is the same for both norms."""
     if dynamic == DynamicQuantType.DYNAMIC_QUANT_SYMMETRIC:
         return Binding(Int8Norm(kind, eps, ("out", "row_scale")), ("x", "gamma", "beta"))
     return Binding(Int8Norm(kind, eps, ("out",)), ("x", "gamma", "beta", "scale", "offset"))
@@ -87,7 +91,7 @@ class Int8Norm(Op):
         if scale is None:
             results["out"], results["row_scale"] = by_row_peak(normed)
         else:
-            results["out"] = to_int8(normed / scale.flatten() + offset.flatten())
+            results["out"] = to_int8(normed / scale.flatten() + (0 if offset is None else offset.flatten()))
         return [results[name] for name in self.results]
 
     def lower(

@@ -14,10 +14,10 @@ from atb_py.ops.base.enums import DynamicQuantType, QuantType
 from atb_py.ops.base.heads import statistics
 from atb_py.ops.base.op import Op, wide
 from atb_py.ops.base.param import Binding, Choice, Fields, Param, unsupported
-from atb_py.ops.norms.int8_norm import Int8Norm, bind_int8_norm, wants_int8
+from atb_py.ops.norms.int8_norm import Int8Norm, bind_int8_norm, check_dynamic, wants_int8
 from atb_py.ops.norms.rms_norm import normed_axes
 from atb_py.tiling.base.heads import NormKind
-from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.view import View
 from atb_py.tiling.norms.norm import NormTiling
 
@@ -26,7 +26,7 @@ class LayerNormParam(Param):
     """NORM: x, gamma, beta -> y. PRENORM: x, residual, gamma, beta -> y, sum. POSTNORM: the same -> y.
 
     With QUANT_INT8, q is int8. NORM: x, gamma, beta, scale, offset -> q, or if dynamic x, gamma, beta -> q, scale.
-    POSTNORM: x, residual, gamma, beta, scale, offset -> y, q.
+    POSTNORM: x, residual, gamma, beta, scale, offset -> y, q; as in ATB, it has no zoom.
     """
 
     class LayerNormType(Choice):
@@ -68,15 +68,14 @@ class LayerNormParam(Param):
         self._only_default(f"{name}.op_mode", *[f"{name}.quant_type"] * keep_sum)
         fields = getattr(self, name)
         if wants_int8(name, fields.quant_type):
-            self._only_default(f"{name}.zoom_scale_value", within="QUANT_INT8")
             return Binding(Int8Norm(NormKind.LAYER, fields.epsilon, ("normed", "out")), Int8Norm.inputs)
         op = LayerNorm(fields.epsilon, keep_sum, zoom=fields.zoom_scale_value)
         return Binding(op, ("x", "residual", "gamma", "beta"))
 
     def _bind_norm(self, norm: NormParam) -> Binding:
+        check_dynamic(norm.dynamic_quant_type)
         if wants_int8("norm_param", norm.quant_type):
             return bind_int8_norm(NormKind.LAYER, norm.epsilon, norm.dynamic_quant_type)
-        self._only_default("norm_param.dynamic_quant_type", within="QUANT_UNQUANT")
         return Binding(LayerNorm(norm.epsilon, first_axis=norm.begin_norm_axis), ("x", "gamma", "beta"))
 
 
@@ -90,6 +89,7 @@ class LayerNorm(Op):
     keep_sum: bool = False
     first_axis: int | None = None  # by default the axes that gamma covers, or the last
     zoom: float = 1.0  # scales the residual
+    dtype: DType | None = None  # of the norm; by default x's
 
     @property
     def output_count(self) -> int:
@@ -110,7 +110,7 @@ class LayerNorm(Op):
         normed = x.shape[self._first_axis(x.rank, gamma) :]
         check.parameter("gamma", gamma, *normed)
         check.parameter("beta", beta, *normed)
-        return [x] * self.output_count
+        return [TensorSpec(x.shape, self.dtype or x.dtype), x][: self.output_count]
 
     def reference(
         self,

@@ -14,7 +14,7 @@ from atb_py.ops.base.enums import DynamicQuantType, QuantType
 from atb_py.ops.base.heads import statistics
 from atb_py.ops.base.op import Op, wide
 from atb_py.ops.base.param import Binding, Choice, Fields, Param, present, unsupported
-from atb_py.ops.norms.int8_norm import Int8Norm, bind_int8_norm, wants_int8
+from atb_py.ops.norms.int8_norm import Int8Norm, bind_int8_norm, check_dynamic, wants_int8
 from atb_py.tiling.base.heads import NormKind
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.view import View
@@ -82,10 +82,10 @@ class RmsNormParam(Param):
         return Binding(RmsNorm(fields.epsilon, keep_sum), inputs)
 
     def _bind_norm(self, norm: NormParam) -> Binding:
+        check_dynamic(norm.dynamic_quant_type)
         if wants_int8("norm_param", norm.quant_type):
             self._only_default("norm_param.rstd", "norm_param.model_type", within="QUANT_INT8")
             return bind_int8_norm(NormKind.RMS, norm.epsilon, norm.dynamic_quant_type)
-        self._only_default("norm_param.dynamic_quant_type", within="QUANT_UNQUANT")
         return Binding(RmsNorm(norm.epsilon, keep_rstd=norm.rstd, gemma=bool(norm.model_type)), ("x", "gamma"))
 
 
@@ -101,6 +101,7 @@ class RmsNorm(Op):
     keep_sum: bool = False
     keep_rstd: bool = False
     gemma: bool = False  # scales by 1 + gamma
+    dtype: DType | None = None  # of the norm; by default x's
 
     @property
     def output_count(self) -> int:
@@ -117,7 +118,7 @@ class RmsNorm(Op):
         check.parameter("gamma", gamma, *x.shape[-axes:])
         check.parameter("bias", bias, *x.shape[-axes:])
         rstd = TensorSpec(x.shape[:-axes] + (1,) * axes, DType.FLOAT32)
-        return [x, *[x] * self.keep_sum, *[rstd] * self.keep_rstd]
+        return [TensorSpec(x.shape, self.dtype or x.dtype), *[x] * self.keep_sum, *[rstd] * self.keep_rstd]
 
     def reference(
         self,

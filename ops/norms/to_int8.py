@@ -10,6 +10,7 @@ from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.op import Composed, Emitter, Op, Value, wide
 from atb_py.ops.elementwise.elementwise import Elementwise, plain
+from atb_py.ops.elementwise.swiglu import Swiglu
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.view import View
 from atb_py.tiling.elementwise.elementwise import Instruction, Opcode
@@ -75,6 +76,12 @@ class DynamicToInt8(Op):
     inputs = ("x",)
     kernel = ToInt8Tiling
 
+    swiglu: bool = False  # x stands for silu(its first half) * its second
+
+    @property
+    def name(self) -> str:
+        return "SwigluQuant" if self.swiglu else "DynamicToInt8"
+
     @property
     def output_count(self) -> int:
         return 2
@@ -82,15 +89,15 @@ class DynamicToInt8(Op):
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         check.floats(x=x)
         check.min_rank("x", x, 1)
+        [x] = Swiglu().infer(x) if self.swiglu else [x]
         return [TensorSpec(x.shape, DType.INT8), TensorSpec(x.shape[:-1], DType.FLOAT32)]
 
     def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
-        return by_row_peak(wide(x))
+        return by_row_peak(Swiglu().reference(x)[0] if self.swiglu else wide(x))
 
     def lower(self, emit: Lowering, x: View, out: View, scale: View) -> None:
-        rows, width = scale.numel, x.shape[-1]
-        x, out = emit.rows(x, rows, width), emit.rows(out, rows, width)
-        emit.launch(ToInt8Tiling(x=x, out=out, row_scale=emit.rows(scale, rows)))
+        x, out = (emit.rows(view, scale.numel, view.shape[-1]) for view in (x, out))
+        emit.launch(ToInt8Tiling(x=x, out=out, row_scale=emit.rows(scale, scale.numel), swiglu=self.swiglu))
 
 
 @dataclass(frozen=True)

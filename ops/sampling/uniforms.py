@@ -1,5 +1,6 @@
 """The seeded numbers that ATB samples with: those of glibc's srand and rand, which planning makes a constant."""
 
+import time
 from dataclasses import dataclass
 
 import torch
@@ -44,6 +45,22 @@ class Uniforms(Op):
     def reference(self) -> list[torch.Tensor]:
         draws = [value / _RAND_MAX for seed in self.seeds for value in glibc_rand(seed, self.count)]
         return [torch.tensor(draws, dtype=torch.float32, device="cpu")]
+
+
+@dataclass(frozen=True)
+class ClockUniforms(Op):
+    """The same, anew in every call, where the seed is the time in milliseconds."""
+
+    inputs = ()
+    pure = False
+
+    count: int
+
+    def infer(self) -> list[TensorSpec]:
+        return [TensorSpec((self.count,), DType.FLOAT32)]
+
+    def reference(self) -> list[torch.Tensor]:
+        return Uniforms((time.time_ns() // 10**6 % 2**32,), self.count).reference()
 
 
 def draw(emit: Emitter, seed: int, count: int) -> Value:

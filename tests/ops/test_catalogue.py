@@ -145,6 +145,7 @@ def test_rope(dtype, coeff, cos_format):
 
     def formula(q, k, cos, sin, _):
         heads = [x.view(5, -1, 16) for x in (q, k)]
+        cos, sin = (table[[0, 1, 0, 1, 2]] if cos_format else table for table in (cos, sin))
         return [(x * cos[:, None] + signs * x[..., columns - signs * chunk] * sin[:, None]).flatten(1) for x in heads]
 
     holds(atb.RopeParam(coeff, cos_format), formula, *make(dtype, (5, 48), (5, 16), (5, 16), (5, 16)), ints([2, 3]))
@@ -196,13 +197,12 @@ def test_fill_without_inputs_gives_a_new_tensor_each_time():
 @pytest.mark.parametrize("out", [atb.ACL_FLOAT16, atb.ACL_BF16])
 def test_dynamic_ntk(out):
     positions, inv_freq, owners = [0, 1, 255_999, 7], randn(3, 16).sigmoid(), [0, 2, 2, 2]
-    rows = [[p * f for f in inv_freq[b].tolist()] * 2 for p, b in zip(positions, owners, strict=True)]
-    angles = torch.tensor(rows, dtype=torch.float64)
+    angles = (torch.tensor(positions, dtype=torch.float32)[:, None] * inv_freq[owners]).tile(2).double()
     assert_close(
         run(atb.DynamicNTKParam(out), ints(positions), inv_freq, ints([1, 0, 3])), (angles.sin(), angles.cos())
     )
     with refused("lengths: expected counts that sum to the 4 positions"):
-        run(atb.DynamicNTKParam(out), ints(positions), inv_freq, ints([1, -1, 4]))
+        run(atb.DynamicNTKParam(out), ints(positions), inv_freq, ints([1, 1, 1]))
 
 
 def test_reads_and_values_out_of_range_are_refused():
@@ -221,10 +221,11 @@ INT8 = {"quant_type": atb.QUANT_INT8}
     ("param", "name"),
     [
         (atb.LinearSparseParam(), "LinearSparse"),
-        (atb.RelayAttentionParam(8), "RelayAttention"),
-        (atb.RazorFusionAttentionParam(), "RazorFusionAttention"),
-        (atb.ReshapeAndCacheParam(1), "compress_type: COMPRESS_TYPE_KVHEAD"),
-        (atb.PagedAttentionParam(1, compress_type=2), "compress_type: COMPRESS_TYPE_KVHEAD_ROPE"),
+        (atb.RelayAttentionParam(8, mask_type=1), "MASK_TYPE_NORM"),
+        (atb.MultiLatentAttentionParam(8), "cache_mode: KVCACHE"),
+        (atb.MlaPreprocessParam(quant_mode=3), "quant_mode: UNQUANT"),
+        (atb.ReshapeAndCacheParam(1, 2), "compress_type: COMPRESS_TYPE_KVHEAD"),
+        (atb.RmsNormParam(1, {"dynamic_quant_type": 2}), "DYNAMIC_QUANT_ASYMMETRIC"),
         (atb.LinearParam(out_data_type=atb.ACL_INT8), "out_data_type: ACL_INT8"),
         (atb.LinearParam(has_bias=False, out_data_type=1, en_accum=True), "en_accum: True"),
         (atb.RmsNormParam(1, {"quant_type": atb.QUANT_INT4}), "quant_type: QUANT_INT4"),
@@ -232,7 +233,6 @@ INT8 = {"quant_type": atb.QUANT_INT8}
         (atb.RmsNormParam(1, {**INT8, "model_type": 1}), "model_type: GEMMA_MODEL"),
         (atb.RmsNormParam(2, pre_norm_param={**INT8, "has_bias": True}), "has_bias: True"),
         (atb.LayerNormParam(2, pre_norm_param=INT8), "quant_type: QUANT_INT8"),
-        (atb.LayerNormParam(3, post_norm_param={**INT8, "zoom_scale_value": 2}), "zoom_scale_value: 2.0"),
         (atb.ElewiseParam(19, {"asymmetric": True}), "asymmetric: True"),
         (atb.ActivationParam(atb.ACTIVATION_MAX), "ACTIVATION_MAX"),
         (atb.CumsumParam([0], exclusive=True), "exclusive: True"),

@@ -39,6 +39,14 @@ def ints(values, dtype=torch.int32):
     return torch.tensor(values, dtype=dtype)
 
 
+def int8s(*shape):
+    return torch.randint(-128, 128, shape, generator=_generator).to(torch.int8)
+
+
+def forward(param, *inputs):
+    return atb.Operation(param).forward(inputs)
+
+
 def tensors_in(results):
     tensors = []
     nesting.flatten(results, tensors)

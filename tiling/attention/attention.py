@@ -1,4 +1,4 @@
-"""Attention: a block takes a run of query tokens and one KV head, with all the query heads that share it.
+"""Attention: a block takes a run of query tokens and one KV head, with the query heads that share it.
 
 Keys are visited in chunks fixed by absolute position. Each chunk is reduced on its own, and chunks are
 merged in order, so the bits of a result do not depend on how this tiling divides the work.
@@ -10,14 +10,15 @@ from typing import Self
 
 from atb_py.tiling.accelerator import alignment
 from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, power_of_two, round_up
-from atb_py.tiling.base.spec import DType, TensorSpec
+from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.struct import OptionalIndices, Scratch, Tiling
-from atb_py.tiling.formats import PANEL, Format
-from atb_py.tiling.processors import Multiplier
+from atb_py.tiling.formats import GROUP, PANEL, Format
+from atb_py.tiling.processors import DOT_GROUP_BYTES, Multiplier
 
-_CHUNK = 128
+CHUNK = 128
 _MAX_ROWS = 96  # tokens times query heads in one block: enough to repay the transposing of a chunk's keys
 _MIN_SPLIT_CHUNKS = 2
+_KEY_PIECE = 128  # columns of a head that are transposed at once
 
 # On accelerators.
 _MIN_SIDE = 16  # of an operand of a tensor core or a cube
@@ -31,6 +32,38 @@ class MaskKind(IntEnum):
     ONE_HIDES = 2
 
 
+class MaskRows(IntEnum):
+    """Which row of the mask a query reads."""
+
+    BY_QUERY = 0  # its number in its sequence
+    BY_TOKEN = 1  # its number in the batch
+    BY_POSITION = 2  # that of its own key
+    FOLDED = 3  # the mask is CHUNK wide, and serves each chunk of keys: the query's position, from the chunk's start
+
+
+class Rounding(IntEnum):
+    """How the weights of int8 attention become integers. They start as exp(score - the largest score)."""
+
+    NONE = 0
+    BY_PEAK = 1  # times 127, which the result is divided by
+    TIMES_SCALE = 2  # times p_scale, which pv_descale already undoes
+    OVER_SCALE = 3  # over p_scale, which the result is multiplied by
+
+
+@dataclass(frozen=True)
+class Band:
+    """The first `queries` and `keys` come in tiles, and those in steps. Among them, a query in step a of its tile sees
+    the keys in the steps above a - before and below a + after, of every tile.
+    """
+
+    tile: int = 0  # 0 for no band
+    step: int = 0
+    before: int = 0
+    after: int = 0
+    queries: int = 0
+    keys: int = 0
+
+
 @dataclass(frozen=True, kw_only=True)
 class AttentionTiling(Tiling):
     """One kernel, three layouts.
@@ -39,6 +72,9 @@ class AttentionTiling(Tiling):
     ragged: q [1, tokens, heads, width], k and v [1, tokens, KV heads, width], q_lens and kv_lens
     paged:  q as ragged, k and v [blocks, block size, KV heads, width], block_table and kv_lens, and
             q_lens or query_start_loc unless each sequence has one query
+
+    Latent attention is the paged layout with one KV head, whose v lies in k. In the NZ layout, a cache's last axis is
+    two: [pieces, 16 or 32 values].
     """
 
     q: TensorSpec
@@ -54,18 +90,42 @@ class AttentionTiling(Tiling):
     causal: bool
     window: int  # 0 for none
     mask_kind: MaskKind
-    mask_by_token: bool = False  # the mask's rows go by the batch's tokens, and not by a sequence's queries
+    mask_rows: MaskRows = MaskRows.BY_QUERY
+    top_left: bool = False  # causality counts from the first query and key, and not from the last
+    padded_queries: bool = False  # each sequence has an entry of q's first axis
+    padded_keys: bool = False  # and of k's and v's
+    tables_by_head: bool = False  # block_table and kv_lens have a row for each KV head of each sequence
+    running: OptionalIndices = None  # [sequences]: with 0, one has no keys
+    masked: OptionalIndices = None  # [sequences]: with 0, one has neither the mask nor causality
+    q_rope: TensorSpec | None = None  # more columns of q and of k
+    k_rope: TensorSpec | None = None
+    key_bias: TensorSpec | None = None  # fp32 [blocks, block size, 1], added before the scale
+    query_scales: TensorSpec | None = None  # fp32 [sequences, queries], times the scale
+    clamps: bool = False
+    clamp_min: float = 0.0
+    clamp_max: float = 0.0
     slopes: TensorSpec | None = None  # fp32 [heads], for ALiBi: a score loses |slope| * its key's distance
     sqrt_distance: bool = False
+    band: Band = Band()
     k_descale: TensorSpec | None = None  # fp32 [KV heads * width], for int8 caches: (cache + offset) * descale
     v_descale: TensorSpec | None = None
     v_offset: TensorSpec | None = None  # int32; K's would cancel in the softmax
+    qk_descale: TensorSpec | None = None  # fp32 [heads] like the next two, for an int8 q
+    pv_descale: TensorSpec | None = None
+    p_scale: TensorSpec | None = None
+    rounding: Rounding = Rounding.NONE
+    prior: TensorSpec | None = None  # the out and the lse of the same queries over other keys, to merge with
+    prior_lse: TensorSpec | None = None
+    lse: TensorSpec | None = None  # [batch, queries, heads]: the log of the softmax's divisor
     fast: bool = False  # queries and weights may be rounded to bf16
     key_multiplier: Multiplier = Multiplier()  # noqa: RUF009 (it is frozen)
     value_multiplier: Multiplier = Multiplier()  # noqa: RUF009
     query_bytes: int = 0
+    rope_offset: int = 0  # bytes, within a query
     chunk: int = 0
+    key_piece: int = 0
     block_tokens: int = 0
+    block_heads: int = 0
     splits: int = 0  # blocks that share one run of tokens by chunk; above 1, finish blocks merge their work
     max_chunks: int = 0
     query_buffer: Scratch.Byte = 0
@@ -74,55 +134,70 @@ class AttentionTiling(Tiling):
     chunk_state: Scratch.Float = 0
     key_panel: Scratch.Float = 0
     value_buffer: Scratch.Float = 0
-    weight_buffer: Scratch.Byte = 0  # this and the addresses of the values, for weights in bf16
-    value_rows: Scratch.Int64 = 0
-    widened_keys: Scratch.Float = 0  # of an int8 cache
+    weight_buffer: Scratch.Byte = 0  # for weights in bf16
+    value_rows: Scratch.Int64 = 0  # their addresses
+    widened_keys: Scratch.Float = 0  # of an int8 or NZ cache
+    peaks: Scratch.Float = 0
     mask_buffer: Scratch.Float = 0
 
     def tile(self, platform: Platform) -> Self:
-        batch, tokens, heads, width = self.q.shape
-        _, keys, kv_heads, value_width = self.v.shape
-        group = heads // kv_heads
-        keys *= self.block_table.shape[1] if self.block_table else 1
-        chunks = ceil_div(keys, _CHUNK)
+        divided = self._divided(platform)
+        rows = divided.block_tokens * divided.block_heads
+        state = rows * (round_up(self.out.shape[3], PANEL) + 16)  # a row's weighted values, its maximum and its total
+        widths = self.q.shape[3], self.q_rope.shape[3] if self.q_rope else 0
+        narrow = self.q.dtype == (self.q_rope or self.q).dtype
+        key_multiplier = self._multiplier(platform, self.q.dtype if narrow else DType.FLOAT32, self.k, self.k_rope)
+        rope_offset = ceil_div(widths[0], GROUP) * DOT_GROUP_BYTES[key_multiplier.dot]
+        query_bytes = key_multiplier.row_bytes(round_up(widths[0], GROUP) + widths[1])
+        plain_keys = all(cache.rank == 4 and cache.dtype in FLOATS for cache in (self.k, self.k_rope) if cache)
+        return replace(
+            divided,
+            key_multiplier=key_multiplier,
+            value_multiplier=self._multiplier(platform, DType.FLOAT32, self.v),
+            query_bytes=query_bytes,
+            rope_offset=rope_offset,
+            query_buffer=rows * query_bytes,
+            weight_buffer=2 * rows * CHUNK * self.fast,
+            value_rows=CHUNK,
+            score_buffer=rows * CHUNK,
+            merged_state=state,
+            chunk_state=state,
+            key_piece=_KEY_PIECE,
+            key_panel=_KEY_PIECE * PANEL,
+            value_buffer=CHUNK * PANEL,
+            widened_keys=0 if plain_keys else PANEL * max(widths),
+            peaks=rows,
+            mask_buffer=CHUNK,
+            workspace=4 * divided.finish_blocks * divided.max_chunks * state,
+        )
 
-        wanted = 4 * platform.cores if platform.cores > 1 else 1
-        limit = min(_MAX_ROWS // group, batch * tokens * kv_heads // wanted)
-        block_tokens = even_pieces(tokens, limit)
-        runs = batch * kv_heads * ceil_div(tokens, block_tokens)
-        splits = max(min(wanted // max(runs, 1), chunks // _MIN_SPLIT_CHUNKS), 1) if block_tokens == 1 else 1
+    def _divided(self, platform: Platform) -> Self:
+        batch, tokens, heads, _ = self.q.shape
+        _, keys, kv_heads = self.v.shape[:3]
+        chunks = ceil_div(keys * (self.block_table.shape[1] if self.block_table else 1), CHUNK)
+        block_heads = even_pieces(heads // kv_heads, _MAX_ROWS)
+        streams = batch * kv_heads * ceil_div(heads // kv_heads, block_heads)
 
-        rows, padded = block_tokens * group, round_up(value_width, PANEL)
-        state = rows * (padded + 16)  # a row's weighted values, then its maximum and its total
-        key_multiplier = self._multiplier(platform, self.q.dtype, self.k)
-        query_bytes = key_multiplier.row_bytes(width)
+        # The parts of a split pass through memory, and with many heads they outweigh the keys.
+        wanted = platform.cores * (4 if platform.cores > 1 and block_heads <= _MAX_ROWS // 2 else 1)
+        block_tokens = even_pieces(tokens, min(_MAX_ROWS // block_heads, streams * tokens // wanted))
+        runs = streams * ceil_div(tokens, block_tokens)
+        splittable = block_tokens == 1 and not self.rounding
+        splits = max(min(wanted // max(runs, 1), chunks // _MIN_SPLIT_CHUNKS), 1) if splittable else 1
         return replace(
             self,
             blocks=runs * splits,
             finish_blocks=runs if splits > 1 else 0,
-            chunk=_CHUNK,
+            chunk=CHUNK,
             block_tokens=block_tokens,
+            block_heads=block_heads,
             splits=splits,
             max_chunks=chunks,
-            key_multiplier=key_multiplier,
-            value_multiplier=self._multiplier(platform, DType.FLOAT32, self.v),
-            query_bytes=query_bytes,
-            query_buffer=rows * query_bytes,
-            weight_buffer=2 * rows * _CHUNK * self.fast,
-            value_rows=_CHUNK * self.fast,
-            score_buffer=rows * _CHUNK,
-            merged_state=state,
-            chunk_state=state,
-            key_panel=round_up(width, 2) * PANEL,
-            value_buffer=_CHUNK * padded,
-            widened_keys=PANEL * width if self.k_descale else 0,
-            mask_buffer=_CHUNK,
-            workspace=4 * runs * chunks * state if splits > 1 else 0,
         )
 
-    def _multiplier(self, platform: Platform, x: DType, cache: TensorSpec) -> Multiplier:
-        format = Format.BFLOAT16 if cache.dtype == DType.BFLOAT16 else Format.FLOAT32
-        return platform.processor.multiplier(x, format, fast=self.fast)
+    def _multiplier(self, platform: Platform, x: DType, *caches: TensorSpec | None) -> Multiplier:
+        as_they_lie = all(cache.dtype == DType.BFLOAT16 and cache.rank == 4 for cache in caches if cache)
+        return platform.processor.multiplier(x, Format.BFLOAT16 if as_they_lie else Format.FLOAT32, fast=self.fast)
 
     def tile_accelerator(self, platform: Platform) -> Self:
         """A block takes a tile of one sequence's queries, and of the heads that share a KV head.

@@ -15,7 +15,7 @@ class GatingTiling(Tiling):
     experts: Indices  # [tokens * choices]
     positions: Indices  # the same size, counting from 0
     token_index: TensorSpec  # the same size
-    cum_sum: TensorSpec  # one for each kept expert, or none at all
+    cum_sum: TensorSpec  # one for each kept expert, or for the first alone
     original_index: TensorSpec  # like token_index
     valid_count: TensorSpec | None  # [1]
     choices: int

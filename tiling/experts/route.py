@@ -5,19 +5,39 @@ from typing import Self
 
 from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import RangeTiling, Scratch
+from atb_py.tiling.base.struct import OptionalIndices, RangeTiling, Scratch
+
+
+@dataclass(frozen=True)
+class ExpertGroups:
+    """Confines a token to the best `kept` of `count` equal groups, each of which counts its largest scores."""
+
+    count: int = 1
+    kept: int = 1
+    counted: int = 1
+    outside: float = float("-inf")  # the score of an expert in any other group
 
 
 @dataclass(frozen=True, kw_only=True)
 class RouteTiling(RangeTiling):
     logits: TensorSpec  # [tokens, experts]
+    bias: TensorSpec | None  # [experts], which counts in the choice and not in the weights
+    replica_counts: OptionalIndices  # [experts]
+    replicas: TensorSpec | None  # [experts, any]: the ids that stand for each
     weights: TensorSpec  # [tokens, choices]
     experts: TensorSpec  # [tokens, choices]
     normalize: bool
+    by_sigmoid: bool
+    groups: ExpertGroups
+    scale: float
     buffer: Scratch.Float = 0
+    bias_buffer: Scratch.Float = 0
+    score_buffer: Scratch.Float = 0
+    merits: Scratch.Float = 0
     best: Scratch.Float = 0
     rank_keys: Scratch.Int64 = 0
 
     def tile(self, platform: Platform) -> Self:
         tokens, count = self.logits.shape
-        return self.split(platform, tokens, 32 * count, buffer=count, best=self.experts.shape[1], rank_keys=count)
+        buffers = ["buffer", "bias_buffer", "score_buffer", "merits", "best", "rank_keys"]
+        return self.split(platform, tokens, 32 * count, **dict.fromkeys(buffers, count))

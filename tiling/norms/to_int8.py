@@ -26,6 +26,7 @@ class ToInt8Tiling(RangeTiling):
     summed: TensorSpec | None = None
     normed: TensorSpec | None = None
     row_scale: TensorSpec | None = None  # fp32 [rows]
+    swiglu: bool = False  # x is twice as wide, and stands for silu(its first half) * its second
     kind: NormKind = NormKind.NONE
     eps: float = 0.0
     factor: float = 1.0
@@ -38,6 +39,6 @@ class ToInt8Tiling(RangeTiling):
     offset_buffer: Scratch.Float = 0
 
     def tile(self, platform: Platform) -> Self:
-        rows, width = self.x.shape
+        rows, width = self.out.shape
         buffers = ["buffer", "residual_buffer", "gamma_buffer", "beta_buffer", "scale_buffer", "offset_buffer"]
-        return self.split(platform, rows, 2 * width, **dict.fromkeys(buffers, width))
+        return self.split(platform, rows, 2 * self.x.shape[1], **dict.fromkeys(buffers, width))

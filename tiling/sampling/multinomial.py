@@ -11,10 +11,11 @@ from atb_py.tiling.base.struct import RangeTiling, Scratch
 @dataclass(frozen=True, kw_only=True)
 class MultinomialTiling(RangeTiling):
     probs: TensorSpec  # [batch, vocabulary]
-    uniform: TensorSpec  # fp32 [batch, samples]
+    uniform: TensorSpec  # fp32 [samples]
     out: TensorSpec  # int32 [batch, samples]
+    half_sums: bool  # the running sums are rounded to fp16
     buffer: Scratch.Float = 0
-    sums: Scratch.Double = 0
+    sums: Scratch.Float = 0
 
     def tile(self, platform: Platform) -> Self:
         batch, width = self.probs.shape

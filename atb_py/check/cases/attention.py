@@ -15,6 +15,7 @@ def rope(t: Tensors) -> Iterator[Case]:
     for coeff, width in ((2, 64), (4, 72), (80, 80), (2, 2)):
         tensors = (t(7, 3 * width), t(7, width), t(7, width), t(7, width), t.ints([7]))
         yield Case(f"{coeff} chunks of {width}", atb.RopeParam(coeff), *tensors)
+    yield Case("by position", atb.RopeParam(2, 1), t(7, 16), t(7, 8), t(5, 8), t(5, 8), t.ints([2, 0, 5]))
     tables = [t(50, 24, dtype=torch.float32) for _ in "cs"]
     yield Case("shared narrow tables", atb.rope, t(3, 50, 4, 96), t(3, 50, 2, 96), *tables)
     yield Case("q alone", atb.rope, t(50, 4, 30), None, *tables, interleave=True)

@@ -15,6 +15,9 @@ def route(t: Tensors) -> Iterator[Case]:
         for normalize in (True, False):
             yield Case(f"{k} of {experts}, {normalize=}", atb.route, t(tokens, experts), k=k, normalize=normalize)
     yield Case("special values", atb.route, t.floats([[1, 1, 1], [-inf, 0, -inf], [0, nan, 2], [0, inf, 1]]), k=2)
+    yield Case("by groups", atb.FusedAddTopkDivParam(4, 2, 2, 5, scale=2.5), t(9, 36), t(36))
+    mapped = atb.FusedAddTopkDivParam(2, 1, 1, 3, is_norm=False, enable_expert_mapping=True)
+    yield Case("mapped", mapped, t(9, 8), t(8), t.below(6, 8), t.below(99, 8, 5))
 
 
 @group()
@@ -31,6 +34,21 @@ def grouped_linear(t: Tensors) -> Iterator[Case]:
 
 def _constant(weight: torch.Tensor, *, swiglu: bool = False) -> atb.Operation:
     return atb.graph(lambda x, experts, weights=None: atb.grouped_linear(x, weight, experts, weights, swiglu=swiglu))
+
+
+@group(torch.bfloat16)
+def sorted_experts(t: Tensors) -> Iterator[Case]:
+    ends, tokens = t.ints([3, 3, 8]), t.ints([0, 1, 3, 0, 1, 2, 2, 3])
+    yield Case("up", atb.GroupedMatmulWithRoutingParam(False, 2), t(4, 9), t(3, 9, 35), ends, tokens)
+    down, scales = atb.GroupedMatmulWithRoutingParam(True, 2, 1, "acl_bf16"), (t.scales(0.01, 3, 35), t.scales(0.01, 8))
+    yield Case("down, int8", down, t.int8s(8, 9), t.int8s(3, 35, 9), t.ints([3, 3, 6]), tokens, *scales)
+    up = t.int8s(8, 9), t.int8s(3, 9, 128), t.scales(0.005, 3, 128), t.scales(0.005, 8)
+    back = t.int8s(3, 9, 64), t.scales(0.001, 3, 9)
+    yield Case("MLPs", atb.GmmDeqSwigluQuantGmmDeqParam(weight_up_permute_type=1), *up, ends, *back)
+    dense = up[0], up[1][0], up[2][0], up[3], back[0][0], back[1][0]
+    yield Case("one MLP", atb.MmDeqSwigluQuantMmDeqParam(weight_up_permute_type=1), *dense)
+    accum = t(3, 5, 35, dtype=torch.float32)
+    yield Case("added in place", atb.GroupedMatmulInplaceAddParam(), t(5, 140), t(140, 35), t.ints([3, 3, 140]), accum)
 
 
 @group(torch.float32)

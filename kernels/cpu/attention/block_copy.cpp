@@ -10,12 +10,8 @@ struct BlockCopy : BlockCopyArguments {
   Fault check(Block) const {
     if (const Fault fault = check_indices("src", src, key_cache.size(0))) return fault;
     if (const Fault fault = check_indices("dst", dst, key_cache.size(0))) return fault;
-    int64_t end = 0;
-    for (int64_t i = 0; i < cum_sum.size(0); end = cum_sum.integer(i++)) {
-      const int64_t next = cum_sum.integer(i);
-      if (next < end || next > dst.size(0)) return {"cum_sum", i, next, "running totals of at most {}", dst.size(0)};
-    }
-    return check_races(end);
+    if (const Fault fault = check_ends("cum_sum", cum_sum, dst.size(0))) return fault;
+    return check_races(cum_sum.size(0) ? cum_sum.integer(cum_sum.size(0) - 1) : 0);
   }
 
   // The copies run at once, so a block that one writes is touched by no other.

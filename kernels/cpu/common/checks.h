@@ -27,6 +27,15 @@ inline Fault check_lengths(const char* name, Tensor lengths, int64_t total) {
   return {};
 }
 
+// Running totals never fall, and stay within `total`.
+inline Fault check_ends(const char* name, Tensor ends, int64_t total) {
+  for (int64_t i = 0, previous = 0; i < ends.size(0); previous = ends.integer(i++)) {
+    const int64_t end = ends.integer(i);
+    if (end < previous || end > total) return {name, i, end, "running totals of at most {}", total};
+  }
+  return {};
+}
+
 // Slots lie within the cache, and no two tokens race for one. Negative slots are skipped.
 // `sorted` has room for every slot.
 inline Fault check_slots(Tensor slots, Tensor cache, int64_t* sorted) {

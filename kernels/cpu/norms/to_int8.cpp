@@ -1,6 +1,7 @@
 // Quantization to int8, by given scales or by each row's own, with the norm that may come before it.
 #include "tiling/to_int8.h"
 
+#include "common/functions.h"
 #include "common/norms.h"
 
 namespace atb {
@@ -9,7 +10,7 @@ namespace {
 constexpr float kLargest = 127;
 
 struct ToInt8 : ToInt8Arguments {
-  const int64_t n = x.size(1);
+  const int64_t n = out.size(1);
 
   void run(Block block) const {
     const float* const weight = widen(gamma.row(), n, gamma_buffer);
@@ -19,6 +20,11 @@ struct ToInt8 : ToInt8Arguments {
 
     for (const int64_t row : block.items(tiling)) {
       const float* values = widen(x.row(row), n, buffer);
+      if (swiglu) {
+        const float* const up = widen(x.row(row, n), n, residual_buffer);
+        write(buffer, n, [=](auto at) ATB_FORMULA { return silu(at(values)) * at(up); });
+        values = buffer;
+      }
       if (residual) {
         const float* const skip = widen(residual.row(row), n, residual_buffer);
         write(buffer, n, [=](auto at) ATB_FORMULA { return at(values) + at(skip); });

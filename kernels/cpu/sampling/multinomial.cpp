@@ -1,27 +1,33 @@
-// Each sample is the first index at which the running sum passes uniform * total.
+// Each sample is the first index whose running sum reaches its uniform number, or 0 if none does.
 #include "tiling/multinomial.h"
-
-#include <cmath>
 
 namespace atb {
 namespace {
 
 struct Multinomial : MultinomialArguments {
+  const int64_t n = probs.size(1);
+
   void run(Block block) const {
-    const int64_t n = probs.size(1);
     for (const int64_t row : block.items(tiling)) {
-      const float* const weights = widen(probs.row(row), n, buffer);
-      double total = 0;
-      for (int64_t i = 0; i < n; ++i) sums[i] = total += weights[i];
-      const bool negative = maximum(n, [=](auto at) ATB_FORMULA { return -at(weights); }) > 0;
-      const bool valid = !negative && total > 0 && std::isfinite(total);
+      add_up(widen(probs.row(row), n, buffer));
       for (int64_t s = 0; s < out.size(1); ++s) {
-        // A draw of exactly 1 still lands on an index with some weight.
-        const double target = *uniform.row(row, s).as<float>() * total;
-        const auto before = [=](double sum) { return sum <= target && sum < total; };
-        *out.row(row, s).as<int32_t>() = valid ? std::partition_point(sums, sums + n, before) - sums : -1;
+        const int64_t place = std::lower_bound(sums, sums + n, *uniform.row(s).as<float>()) - sums;
+        *out.row(row, s).as<int32_t>() = place < n ? place : 0;
       }
     }
+  }
+
+  // Leaves the largest running sum so far at each index, which can be searched whatever the weights are.
+  void add_up(const float* weights) const {
+    double total = 0;
+    for (int64_t i = 0; i < n; ++i) sums[i] = float(total += weights[i]);
+    if (half_sums) {
+      const Row halves{as_row(buffer).data, DType::FLOAT16};
+      narrow(halves, sums, n);
+      widen_into(sums, halves, n);
+    }
+    float largest = -kInfinity;
+    for (int64_t i = 0; i < n; ++i) sums[i] = largest = sums[i] > largest ? sums[i] : largest;
   }
 };
 

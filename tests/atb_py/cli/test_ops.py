@@ -24,7 +24,7 @@ def test_the_table():
     assert rows["Cumsum"] == rows["AllReduce"] == ["torch"] * 3
     assert rows["Linear"] == ["kernel", "torch", "torch"]
     assert rows["Activation"] == ["kernel, torch"] * 3
-    assert rows["RelayAttention"] == ["not supported"] * 3
+    assert rows["LinearSparse"] == ["not supported"] * 3
 
 
 def test_every_param_has_a_case(entries):

@@ -17,13 +17,20 @@ Gating LayerNorm Linear LinearParallel LinearSparse Multinomial PagedAttention R
 ReduceScatterV RelayAttention ReshapeAndCache RmsNorm Rope SelfAttention Slice Softmax Split TopkToppSampling
 Transpose
 """
+ONLY_IN_CPP = """
+AllGatherV AllToAllV AllToAllVV2 BlockCopy CohereLayerNorm FusedAddTopkDiv GatherPreRmsNorm GmmDeqSwigluQuantGmmDeq
+GroupTopk GroupedMatmulInplaceAdd GroupedMatmulWithRouting IndexAdd KvCache LayerNormWithStride MlaPreprocess
+MmDeqSwigluQuantMmDeq MultiLatentAttention Nonzero NormRopeReshape Onehot Pad PagedCacheLoad Recv Reduce Repeat
+ReshapeAndCacheOmni ReshapeAndCacheWithStride RingMLA RmsNormWithStride RopeQConcat ScatterElementsV2 Send SetValue Sort
+SwigluQuant Transdata Unpad Where
+"""
 
 
 def elewise(kind):
     return torch_atb.Operation(torch_atb.ElewiseParam(f"elewise_{kind}"))
 
 
-@pytest.mark.parametrize("name", [*BOUND.split(), "Reduce", "GroupTopk", "Sort", "Where", "BlockCopy"])
+@pytest.mark.parametrize("name", (BOUND + ONLY_IN_CPP).split())
 def test_every_param_is_there_and_prints_as_json(name):
     title, _, text = repr(getattr(torch_atb, f"{name}Param")()).partition(": ")
     assert title == f"{name}Param"

@@ -1,90 +1,31 @@
 """Every mode of ATB's two attention Params, against one float64 formula that is handed each mode's bias."""
 
-import math
-
 import pytest
 import torch
 
-import atb_py as atb
-
+from attending import (
+    HEADS,
+    KV_HEADS,
+    SCALE,
+    SLOPES,
+    WIDTH,
+    alibi,
+    atb_mask,
+    causal,
+    every_dtype,
+    folded,
+    formula,
+    hiding,
+    left_alibi,
+    paged,
+    paged_attention,
+    rows,
+    self_attention,
+    sqrt_alibi,
+    top_left,
+    triangle,
+)
 from helpers import assert_close, bits, ints, kernels, randn, refused, threads
-
-HEADS, KV_HEADS, WIDTH, SCALE = 6, 2, 40, 0.2
-SLOPES = 2.0 ** -torch.arange(1.0, HEADS + 1)
-
-every_dtype = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
-
-
-def formula(q, ks, vs, q_lens, bias=lambda *_: 0, scale=SCALE):
-    """bias(sequence, distance [queries, keys]) is added to the scores. The last query stands at the last key."""
-    out = []
-    for s, (own, k, v) in enumerate(zip(q.double().split(q_lens), ks, vs, strict=True)):
-        distance = torch.arange(len(k) - len(own), len(k)).double()[:, None] - torch.arange(len(k))
-        shared = torch.arange(HEADS) // (HEADS // KV_HEADS)
-        scores = torch.einsum("ihd,jhd->hij", own, k.double()[:, shared]) * scale + bias(s, distance)
-        out.append(torch.einsum("hij,jhd->ihd", scores.softmax(2), v.double()[:, shared]))
-    return torch.cat(out)
-
-
-def hiding(hidden):
-    return torch.where(hidden, -math.inf, 0.0)
-
-
-def causal(_, distance):
-    return hiding(distance < 0)
-
-
-def alibi(_, distance):
-    return causal(_, distance) - SLOPES[:, None, None] * distance
-
-
-def sqrt_alibi(_, distance):
-    return causal(_, distance) - SLOPES[:, None, None] * distance.abs().sqrt()
-
-
-def left_alibi(_, distance):
-    return causal(_, distance) + SLOPES[:, None, None].double() * torch.arange(distance.shape[1])
-
-
-def top_left(biases):
-    return lambda s, distance: biases[s][..., : len(distance), : distance.shape[1]].double()
-
-
-def atb_mask(hidden, dtype):
-    return (hidden * (1 if dtype == torch.bfloat16 else -10000)).to(dtype)
-
-
-def triangle(size, dtype):
-    return atb_mask(torch.ones(size, size).triu(1), dtype)
-
-
-def self_attention(calc_type, mask="UNDEFINED", **fields):
-    fields = {"head_num": HEADS, "kv_head_num": KV_HEADS, "qk_scale": SCALE, "calc_type": calc_type} | fields
-    return atb.Operation(atb.SelfAttentionParam(mask_type=f"MASK_TYPE_{mask}", **fields))
-
-
-def paged_attention(**fields):
-    return atb.Operation(atb.PagedAttentionParam(HEADS, SCALE, KV_HEADS, **fields))
-
-
-def rows(lengths, dtype, width=WIDTH):
-    """Each sequence's keys or values."""
-    return [randn(length, KV_HEADS, width, dtype=dtype) for length in lengths]
-
-
-def paged(ks, vs, size=16):
-    """The caches, their block table and the lengths. Sequences take turns at the blocks, from the last."""
-    count, lengths = len(ks), [len(k) for k in ks]
-    blocks = count * math.ceil(max(lengths) / size)
-    table = torch.arange(blocks, dtype=torch.int32).flip(0).view(-1, count).T
-    caches = []
-    for sequences in (ks, vs):
-        filler = math.nan if sequences[0].is_floating_point() else 127
-        caches.append(torch.full((blocks, size, *sequences[0].shape[1:]), filler, dtype=sequences[0].dtype))
-        for own, values in zip(table, sequences, strict=True):
-            positions = torch.arange(len(values))
-            caches[-1][own[positions // size], positions % size] = values
-    return [*caches, table, ints(lengths)]
 
 
 class TestRagged:
@@ -127,6 +68,16 @@ class TestRagged:
     def test_compressed_alibi(self, dtype, mask, bias, sign):
         operation = self_attention("PA_ENCODER", f"ALIBI_COMPRESS{mask}")
         self.check(operation, dtype, triangle(256, dtype), bias, sign * SLOPES)
+
+    @every_dtype
+    @pytest.mark.parametrize(("mask", "bias"), [("", alibi), ("_SQRT", sqrt_alibi)])
+    def test_a_compressed_alibi_mask_of_128_columns_is_read_and_its_slopes_are_not(self, dtype, mask, bias):
+        self.check(self_attention("PA_ENCODER", f"ALIBI_COMPRESS{mask}"), dtype, *folded(bias, 270, dtype), 9 * SLOPES)
+
+    def test_a_whole_sliding_mask_is_read(self):
+        mask, operation = randn(270, 270), self_attention("PA_ENCODER", "SLIDING_WINDOW_NORM", window_size=33)
+        added = top_left([mask] * 3)
+        self.check(operation, torch.float32, mask, lambda s, d: added(s, d) + hiding((d < 0) | (d >= 33)))
 
     @every_dtype
     @pytest.mark.parametrize(("mask", "size"), [("NORM", 270), ("COMPRESS", 512)])
@@ -212,7 +163,7 @@ class TestContiguous:
     [
         ("NORM_COMPRESS", (128, 128), causal),
         ("ALIBI_COMPRESS", (256, 256), alibi),
-        ("ALIBI_COMPRESS_SQRT", (HEADS, 300, 128), sqrt_alibi),
+        ("ALIBI_COMPRESS_SQRT", (256, 256), sqrt_alibi),
     ],
 )
 def test_prefix_encoder(dtype, mask, shape, bias):
@@ -222,6 +173,18 @@ def test_prefix_encoder(dtype, mask, shape, bias):
     slopes = [] if bias is causal else [SLOPES]
     out = operation.forward([q, *cache, torch.zeros(shape, dtype=dtype), ints([40, 5]), lengths, *slopes])
     assert_close(out, formula(q, ks, vs, [40, 5], bias))
+
+
+def test_prefix_encoder_reads_a_compressed_mask_by_position_and_needs_none_to_be_causal():
+    q, ks, vs = randn(45, HEADS, WIDTH), rows([300, 5], torch.float32), rows([300, 5], torch.float32)
+    (*cache, lengths), counts = paged(ks, vs), ints([40, 5])
+    mask, bias = folded(lambda _, distance: randn(HEADS, *distance.shape), 300, torch.float32)
+    operation = self_attention("PREFIX_ENCODER", "ALIBI_COMPRESS")
+    assert_close(operation.forward([q, *cache, mask, counts, lengths, SLOPES]), formula(q, ks, vs, [40, 5], bias))
+    with refused("key lengths: expected at most the mask's 299 rows"):
+        operation.forward([q, *cache, mask[:, 1:], counts, lengths, SLOPES])
+    out = self_attention("PREFIX_ENCODER", "CAUSAL_MASK").forward([q, *cache, counts, lengths])
+    assert_close(out, formula(q, ks, vs, [40, 5], causal))
 
 
 @every_dtype
@@ -288,16 +251,17 @@ def test_alibi_has_the_same_bits_in_prefill_and_decode():
 @pytest.mark.parametrize(
     ("calc_type", "mask", "fields", "message"),
     [
-        ("PA_ENCODER", "NORM", {"quant_type": 2}, "TYPE_QUANT_QKV_OFFLINE is not supported"),
-        ("PA_ENCODER", "NORM", {"scale_type": 1}, "SCALE_TYPE_LOGN is not supported"),
-        ("PA_ENCODER", "NORM", {"clamp_type": 1}, "CLAMP_TYPE_MIN_MAX is not supported"),
-        ("PA_ENCODER", "NORM", {"input_layout": 1}, "TYPE_BNSD is not supported"),
+        ("PA_ENCODER", "NORM", {"quant_type": 1}, "TYPE_DEQUANT_FUSION is not supported"),
+        ("PA_ENCODER", "NORM", {"quant_type": 2}, "out_data_type: ACL_DT_UNDEFINED is not supported"),
+        ("PA_ENCODER", "NORM", {"clamp_type": 1, "clamp_min": 1}, "clamp_max: expected at least clamp_min"),
+        ("ENCODER", "NORM", {"scale_type": 1}, "SCALE_TYPE_LOGN is not supported with ENCODER"),
+        ("ENCODER", "NORM", {"input_layout": 1}, "TYPE_BNSD is not supported with K_CACHE_V_CACHE"),
         ("PA_ENCODER", "NORM", {"kvcache_cfg": 1}, "K_BYPASS_V_BYPASS is not supported with PA_ENCODER"),
         ("PA_ENCODER", "NORM", {"window_size": 4}, "window_size: 4 is not supported with MASK_TYPE_NORM"),
         ("PA_ENCODER", "SLIDING_WINDOW_NORM", {}, "window_size: expected at least 1"),
         ("PA_ENCODER", "UNDEFINED", {"is_triu_mask": 1}, "is_triu_mask: expected 0"),
-        ("DECODER", "NORM", {"cache_type": 1}, "CACHE_TYPE_SWA is not supported"),
-        ("DECODER", "NORM", {"batch_run_status_enable": True}, "batch_run_status_enable: True is not supported"),
+        ("DECODER", "NORM", {"cache_type": 1}, "CACHE_TYPE_SWA is not supported with MASK_TYPE_NORM"),
+        ("PA_ENCODER", "NORM", {"batch_run_status_enable": True}, "batch_run_status_enable: True is not supported"),
         ("DECODER", "NORM", {"mla_v_head_size": 8}, "mla_v_head_size: 8 is not supported with DECODER"),
         ("ENCODER", "ALIBI_COMPRESS", {}, "MASK_TYPE_ALIBI_COMPRESS is not supported with ENCODER"),
         ("PREFIX_ENCODER", "NORM", {}, "MASK_TYPE_NORM is not supported with PREFIX_ENCODER"),
@@ -311,11 +275,9 @@ def test_other_self_attention_modes_are_refused_by_name(calc_type, mask, fields,
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"compress_type": 1}, "COMPRESS_TYPE_KVHEAD is not supported"),
-        ({"quant_type": 3}, "TYPE_QUANT_QKV_ONLINE is not supported"),
-        ({"scale_type": 1}, "SCALE_TYPE_LOGN is not supported"),
-        ({"batch_run_status_enable": True}, "batch_run_status_enable"),
-        ({"has_quant_offset": True}, "has_quant_offset: True is not supported with TYPE_QUANT_UNQUANT"),
+        ({"compress_type": 3}, "COMPRESS_TYPE_MAX is not supported"),
+        ({"quant_type": 3}, "out_data_type: ACL_DT_UNDEFINED is not supported"),
+        ({"quant_type": 3, "out_data_type": 1, "has_quant_offset": True}, "has_quant_offset: True is not supported"),
         ({"mask_type": 3}, "MASK_TYPE_SPEC is not supported with CALC_TYPE_UNDEFINED"),
         ({"mask_type": 2, "calc_type": 1}, "MASK_TYPE_ALIBI is not supported with CALC_TYPE_SPEC"),
         ({"calc_type": 1}, "mask_type: expected NORM or SPEC"),

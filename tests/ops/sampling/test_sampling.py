@@ -100,15 +100,23 @@ def test_bad_calls_are_named():
         run(atb.TopkToppSamplingParam(2), probs, ints([[1], [-1]]), p, probs)
 
 
-def test_multinomial_inverts_the_running_sum():
-    operation = atb.Operation(atb.MultinomialParam(64, 3))
+@pytest.mark.parametrize("mass", [1, 0.6, 1.7])
+def test_multinomial_holds_every_row_to_the_same_numbers_and_does_not_normalise(mass):
+    operation, draws = atb.Operation(atb.MultinomialParam(64, 3)), uniforms(3, 64)
     for batch in (1, 2, 9):
-        probs = randn(batch, 50).softmax(1).half()
-        [drawn], draws = operation.forward([probs]), iter(uniforms(3, batch * 64))
-        for weights, row in zip(probs.tolist(), drawn.tolist(), strict=True):
-            sums = list(accumulate(weights))
-            targets = [next(draws) * sums[-1] for _ in row]
-            assert row == [sum(c <= target for c in sums) for target in targets]
+        probs = (mass * randn(batch, 500).softmax(1)).half()
+        for weights, row in zip(probs.tolist(), operation.forward([probs])[0].tolist(), strict=True):
+            sums = torch.tensor(list(accumulate(weights))).half().tolist()
+            assert row == [next((i for i, c in enumerate(sums) if c >= u), 0) for u in draws]
+
+
+def test_multinomial_takes_the_seed_0xffffffff_from_the_clock_in_every_call(monkeypatch):
+    probs, builder = torch.full((1, 64), 1 / 64), atb.Builder()
+    builder.mark_output(builder.add_node([builder.add_input("p")], atb.MultinomialParam(8, 2**32 - 1)).get_output(0))
+    graph = builder.build()
+    for milliseconds in (5, 6):
+        monkeypatch.setattr("time.time_ns", lambda now=milliseconds: now * 10**6)
+        assert graph.forward([probs])[0].tolist() == run(atb.MultinomialParam(8, milliseconds), probs)[0].tolist()
 
 
 def test_multinomial_passes_kolmogorov_smirnov():
