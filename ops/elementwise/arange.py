@@ -1,4 +1,4 @@
-"""Arange, which only tracing makes: integers that follow from a symbolic size."""
+"""Arange: integers at equal steps, whose count may be a symbolic size."""
 
 from dataclasses import dataclass
 

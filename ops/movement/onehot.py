@@ -2,17 +2,15 @@
 
 from dataclasses import dataclass
 
-import torch
-from torch import Tensor
-
 from atb_py.errors import expect
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.op import Composed, Emitter, Op, Value
+from atb_py.ops.base.op import Composed, Emitter, Value
 from atb_py.ops.base.param import Binding, Param
-from atb_py.ops.elementwise.elementwise import Elementwise, plain
+from atb_py.ops.elementwise.arange import Arange
+from atb_py.ops.elementwise.elementwise import plain
 from atb_py.ops.movement.views import reshaped
-from atb_py.tiling.base.spec import DType, TensorSpec
-from atb_py.tiling.elementwise.elementwise import Instruction, Opcode
+from atb_py.tiling.base.spec import DType
+from atb_py.tiling.elementwise.elementwise import Opcode
 
 
 class OnehotParam(Param):
@@ -41,22 +39,6 @@ class Onehot(Composed):
         check.shape("one", one.spec, 1)
         check.shape("zero", zero.spec, 1)
         axis = check.axis("axis", self.axis, x.spec.rank + 1)
-        places = reshaped(emit, emit(Count(self.depth))[0], self.depth, *[1] * (x.spec.rank - axis))
+        places = reshaped(emit, emit(Arange(0, self.depth))[0], self.depth, *[1] * (x.spec.rank - axis))
         [marked] = emit(plain(Opcode.EQUAL), reshaped(emit, x, *x.shape[:axis], 1, *x.shape[axis:]), places)
-        program = (Instruction(Opcode.SUB, 1, 2), Instruction(Opcode.MUL, 0, 3), Instruction(Opcode.ADD, 2, 4))
-        return emit(Elementwise(3, program, x.dtype), marked, one, zero)
-
-
-@dataclass(frozen=True)
-class Count(Op):
-    """0, 1, 2 and so on, which planning makes a constant."""
-
-    inputs = ()
-
-    size: int
-
-    def infer(self) -> list[TensorSpec]:
-        return [TensorSpec((self.size,), DType.INT32)]
-
-    def reference(self) -> list[Tensor]:
-        return [torch.arange(self.size, dtype=torch.int32, device="cpu")]
+        return emit(plain(Opcode.SELECT, x.dtype), marked, one, zero)

@@ -183,15 +183,32 @@ struct Attention : Scoring {
 
   Span keys_of(const Work& work, int64_t c) const { return work.keys.within({c * chunk, (c + 1) * chunk}); }
 
+  // Without the keys at either end that a boolean mask hides from every row, as it hides padding.
+  Span unmasked(const Work& work, Span keys) const {
+    if (keys.empty() || !work.sequence.masked || mask.dtype() != DType::BOOL || mask_kind != MaskKind::ZERO_HIDES)
+      return keys;
+    uint8_t* const shown = reinterpret_cast<uint8_t*>(mask_buffer);
+    int64_t first = 0, end = keys.size();
+    std::fill_n(shown, end, 0);
+    for_rows(work, [&](int64_t, const Query& query) {
+      if (shown[0] && shown[end - 1]) return;
+      const uint8_t* const row = mask_row(query, keys.begin).as<uint8_t>();
+#pragma omp simd
+      for (int64_t i = 0; i < end; ++i) shown[i] |= row[i];
+    });
+    while (first < end && !shown[first]) ++first;
+    while (first < end && !shown[end - 1]) --end;
+    return {keys.begin + first, keys.begin + end};
+  }
+
   // Weights are rounded against a row's largest of all, so that takes a pass of its own.
   void find_peaks(const Work& work) const {
     std::fill_n(peaks, work.rows, -kInfinity);
-    for (int64_t c = work.chunks.begin; c < work.chunks.end; ++c) find_weights(work, c, chunk_state);
+    for (int64_t c = work.chunks.begin; c < work.chunks.end; ++c) find_weights(work, c, keys_of(work, c), chunk_state);
   }
 
   // Column j of the buffer is position c * chunk + j. Gives the first row, to be indexed by position.
-  float* find_weights(const Work& work, int64_t c, float* partial) const {
-    const Span keys = keys_of(work, c);
+  float* find_weights(const Work& work, int64_t c, Span keys, float* partial) const {
     float* const scores = score_buffer - c * chunk;
     multiply_keys(work, keys, scores);
     for_rows(work, [&](int64_t row, const Query& query) {
@@ -202,11 +219,11 @@ struct Attention : Scoring {
 
   // Reduces chunk c to one Partial for each row.
   void attend(const Work& work, int64_t c, float* partial) const {
-    const Span keys = keys_of(work, c);
-    if (out_of_band(work.queries, keys)) {
+    const Span keys = unmasked(work, keys_of(work, c));
+    if (keys.empty() || out_of_band(work.queries, keys)) {
       return for_rows(work, [&](int64_t row, const Query&) { Partial(partial, row, padded).total = 0; });
     }
-    const float* const weights = find_weights(work, c, partial);
+    const float* const weights = find_weights(work, c, keys, partial);
     weigh(work, keys, weights, work.rows, partial);
 
     // A zero weight does not cancel a NaN or an infinity, so a row that met one is redone on its own keys.
