@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from torch.distributed import ProcessGroup
 
 from atb_py.errors import AtbError, expect, naming
-from atb_py.models.checkpoints.adapters import base_of
+from atb_py.models.checkpoints.adapters import find_base
 from atb_py.models.checkpoints.files import read_json
 from atb_py.models.checkpoints.hub import Name, find_folder
 from atb_py.models.decoder import Batch, Decoder
@@ -71,15 +71,13 @@ class LLM:
         """
         expect(type(enable_prefix_caching) is bool, "enable_prefix_caching", "a bool", repr(enable_prefix_caching))
         folder = find_folder(model, revision)
-        base = base_of(folder)
-        with naming(f"the base model of {model}") if base else nullcontext():
-            weights = find_folder(base) if base else folder
+        base, weights = find_base(folder) or (model, folder)
         self._named_ends = _end_tokens(folder) | _end_tokens(weights)
         options: dict[str, Any] = {"device": device, "dtype": dtype, "quantize": quantize, "precision": precision}
         with progress_bar("Loading", " tensors") as progress:
             self.decoder = Decoder._read(weights, tensor_parallel=tensor_parallel, _progress=progress, **options)
             self._config = self.decoder._config
-            source = (base, weights) if base and not has_tokenizer(folder) else (model, folder)
+            source = (model, folder) if has_tokenizer(folder) else (base, weights)
             self._text = Text(*source, self._config.context_length)
             self._prompts, self._adapters = Prompts(self._config, self._text), AdapterCache(self.decoder, folder)
             self._pool = KVPool(self.decoder, kv_cache_bytes, reuse=enable_prefix_caching)

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, FiniteFloat, PositiveInt
 from atb_py.errors import AtbError, expect, naming
 from atb_py.models.checkpoints.checkpoint import Checkpoint
 from atb_py.models.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
-from atb_py.models.checkpoints.hub import Name, find_folder
+from atb_py.models.checkpoints.hub import Name, find_folder, is_local
 from atb_py.models.checkpoints.sharding import Shard
 from atb_py.models.checkpoints.weights import standard_name, weight_shapes
 from atb_py.ops.base.param import validating
@@ -74,13 +74,15 @@ def has_adapter(folder: Path) -> bool:
     return os.path.lexists(folder / ADAPTER_CONFIG)
 
 
-def base_of(folder: Path) -> Name | None:
-    """The model that an adapter is for, if the folder holds the adapter alone."""
+def find_base(folder: Path) -> tuple[Name, Path] | None:
+    """The name and the folder of the model that an adapter is for, if this folder holds the adapter alone."""
     if not has_adapter(folder) or (folder / "config.json").exists():
         return None
-    base = read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
-    expect(isinstance(base, str) and base, f"{ADAPTER_CONFIG}: base_model_name_or_path", "a model", repr(base))
-    return base
+    config = read_json(folder / ADAPTER_CONFIG)
+    name: Any = config.get("base_model_name_or_path")
+    with naming(str(folder / ADAPTER_CONFIG)):
+        revision = None if is_local(str(name)) else config.get("revision")
+        return name, find_folder(name, revision, argument="base_model_name_or_path")
 
 
 def find_adapter(name: Name) -> Path:

@@ -1,7 +1,8 @@
 """Finds the folder of a model or an adapter. A hub name is downloaded, and huggingface_hub judges its own cache."""
 
+import fnmatch
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,8 +29,8 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "chat_template.jinja",
-    "additional_chat_templates/*.jinja",
 )
+_TEMPLATES = "additional_chat_templates/*.jinja"
 _OLDER_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt", "tekken.json")
 
 
@@ -58,41 +59,40 @@ def find_folder(name: Name, revision: str | None = None, *, argument: str = "mod
 
 
 def _download(name: str, revision: str | None) -> Path:
-    folder = _download_small(name, revision, _SMALL_FILES)
-    if (folder / ADAPTER_CONFIG).exists():
-        _download_first(name, folder, [ADAPTER_WEIGHTS])
-        if not (folder / "config.json").exists():
-            return folder
-    ModelConfig.parse(read_json(folder / "config.json"))  # what we cannot run is refused before gigabytes arrive
-    if not (folder / "tokenizer.json").exists():
-        _download_small(name, folder.name, ("config.json", *_OLDER_TOKENIZERS))
-    weights = _download_first(name, folder, weights_names(folder))
-    if weights and is_index(weights):
-        for shard in sorted(set(read_index(folder / weights).values())):
-            _download_first(name, folder, [shard])
+    """File by file. Where a mirror has no tree listings, `snapshot_download` takes any partial snapshot for whole."""
+    from huggingface_hub import constants, hf_hub_download, model_info
+
+    try:
+        info = model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    except Exception:
+        if cached := _cached(name, revision):
+            return cached
+        raise
+    listed = [file.rfilename for file in info.siblings or ()]
+    # By the revision's own name, which the cache thus learns. All else comes from that commit.
+    first = "config.json" if "config.json" in listed or ADAPTER_CONFIG not in listed else ADAPTER_CONFIG
+    folder = Path(hf_hub_download(name, first, revision=revision)).parent
+
+    def fetch(files: Iterable[str]) -> None:
+        for file in files:
+            if file in listed:  # whoever reads the folder names what is missing
+                hf_hub_download(name, file, revision=folder.name)
+
+    if first == "config.json":
+        ModelConfig.parse(read_json(folder / first))  # what we cannot run is refused before gigabytes arrive
+    fetch([*_SMALL_FILES, *fnmatch.filter(listed, _TEMPLATES), ADAPTER_WEIGHTS])
+    if "tokenizer.json" not in listed:
+        fetch(_OLDER_TOKENIZERS)
+    if first == "config.json" and (weights := next((file for file in weights_names(folder) if file in listed), None)):
+        fetch([weights])
+        fetch(sorted(set(read_index(folder / weights).values())) if is_index(weights) else ())
     return folder
 
 
-def _download_small(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
+def _cached(name: str, revision: str | None) -> Path | None:
     from huggingface_hub import snapshot_download
-    from tqdm import tqdm
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
-    class Silent(tqdm):  # type: ignore[misc]
-        """Or every load of a cached model would draw bars."""
-
-        def __init__(self, *args: object, **options: object) -> None:
-            super().__init__(*args, **{**options, "disable": True})
-
-    return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns), tqdm_class=Silent))
-
-
-def _download_first(name: str, folder: Path, files: Sequence[str]) -> str | None:
-    """The first of the files that the snapshot's commit has. If it has none, whoever reads the folder says so."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
-
-    for file in files:
-        with suppress(EntryNotFoundError):
-            hf_hub_download(name, file, revision=folder.name)
-            return file
+    with suppress(LocalEntryNotFoundError):
+        return Path(snapshot_download(name, revision=revision, allow_patterns=[*_SMALL_FILES], local_files_only=True))
     return None

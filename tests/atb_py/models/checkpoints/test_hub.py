@@ -25,10 +25,8 @@ class Handler(BaseHTTPRequestHandler):
         files = {file.name: file.read_bytes() for file in self.server.folders[commit].iterdir()}
         tags = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
         name = path.partition("/resolve/")[2].partition("/")[2]
-        if path.startswith("/api/models/me/tiny/tree/"):
-            body = json.dumps(
-                [{"type": "file", "path": n, "size": len(files[n]), "oid": tags[n]} for n in files]
-            ).encode()
+        if "/tree/" in path:  # as on some mirrors
+            body = b""
         elif path.startswith("/api/models/me/tiny"):
             body = json.dumps({"id": "me/tiny", "sha": commit, "siblings": [{"rfilename": n} for n in files]}).encode()
         else:
@@ -82,7 +80,8 @@ def test_it_takes_the_files_that_the_index_names_and_no_others(tiny, folder, hub
 
 
 def test_a_partial_cache_is_completed_and_then_needs_no_network(tiny, hub, monkeypatch):
-    huggingface_hub.snapshot_download("me/tiny", allow_patterns=["*.json", "model-00001*"])
+    for name in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors.index.json"):
+        huggingface_hub.hf_hub_download("me/tiny", name)
     online = answer("me/tiny")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert online == answer("me/tiny") == answer(tiny[0])
@@ -91,6 +90,20 @@ def test_a_partial_cache_is_completed_and_then_needs_no_network(tiny, hub, monke
 def test_a_revision_with_an_adapter_beside_it(tiny, folder, hub, tmp_path):
     other, _ = save_adapter(shutil.copytree(folder, tmp_path / "other"), tiny[1])
     assert answer("me/tiny", revision="other") == answer(other) != answer("me/tiny")
+
+
+def test_an_adapter_alone_brings_the_revision_of_its_base_model(tiny, folder, hub, tmp_path):
+    other = shutil.copytree(folder, tmp_path / "other")
+    (folder / "config.json").write_text("the main branch will not do")
+    lora, _ = save_adapter(tmp_path / "lora", tiny[1], base_model_name_or_path="me/tiny", revision="other")
+    assert answer(lora) == atb.LLM(other).chat("a", max_new_tokens=4, logprobs=0, lora=lora)
+
+
+def test_an_adapter_from_the_hub(tiny, folder, hub):
+    shutil.rmtree(folder)
+    save_adapter(folder, tiny[1])
+    llm = atb.LLM(tiny[0])
+    assert llm.logits("a", lora="me/tiny").equal(llm.logits("a", lora=folder))
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(folder, hub):
