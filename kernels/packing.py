@@ -30,3 +30,4 @@ class Packing(NamedTuple):
     format: Format
     weight: Derived
     scales: Derived | None = None
+    rounds: bool = False  # its product rounds x to bf16

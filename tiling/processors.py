@@ -16,13 +16,16 @@ class Dot(IntEnum):
     INT16_FUSED = 3  # vpdpwssd
     INT8 = 4  # vpdpbusd, sdot
     INT8_MATRIX = 5  # smmla
+    BFLOAT16_MATRIX = 6  # tdpbf16ps
 
 
 # The bytes of GROUP activations, by the number of a Dot. Integers come with a scale and a sum.
-DOT_GROUP_BYTES = (4 * GROUP, 2 * GROUP, 8 + 2 * GROUP, 8 + 2 * GROUP, 8 + GROUP, 8 + GROUP)
+DOT_GROUP_BYTES = (4 * GROUP, 2 * GROUP, 8 + 2 * GROUP, 8 + 2 * GROUP, 8 + GROUP, 8 + GROUP, 2 * GROUP)
 
-_ON_BYTES = (Dot.INT8_MATRIX, Dot.INT8)  # the best first
+ON_BFLOAT16 = (Dot.BFLOAT16_MATRIX, Dot.BFLOAT16)  # the best first
+_ON_BYTES = (Dot.INT8_MATRIX, Dot.INT8)
 _ON_SHORTS = (Dot.INT16_FUSED, Dot.INT16)
+_MATRIX_TILE_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,8 @@ class Processor:
     def weight_format(self, dtype: DType, *, int8: bool = False, fast: bool = False, compress: bool = False) -> Format:
         """Activations in int8 spend the accuracy that scales for each group of the weight win back."""
         if int8:
-            return Format.INT8_GROUPED if fast and Dot.INT8 in self.dots else Format.INT8
+            on_bytes = fast and Dot.INT8 in self.dots and Dot.BFLOAT16_MATRIX not in self.dots
+            return Format.INT8_GROUPED if on_bytes else Format.INT8
         if compress and dtype == DType.BFLOAT16 and self.lanes >= MIN_BFLOAT12_LANES:
             return Format.BFLOAT12
         if fast and dtype == DType.FLOAT32 and Dot.BFLOAT16 in self.dots:
@@ -71,30 +75,37 @@ class Processor:
 
     def multiplier(self, x: DType, weights: Format, *, fast: bool = False) -> Multiplier:
         """`fast` allows rounding x to bf16. Never a matter of the rows, so that a row's bits are not either."""
+        narrow = x == DType.BFLOAT16 or (fast and x != DType.INT8)
         wanted: tuple[Dot, ...] = (Dot.FLOAT32,)
-        if weights.dtype == DType.BFLOAT16 and (fast or x == DType.BFLOAT16):
-            wanted = (Dot.BFLOAT16, Dot.FLOAT32)
+        if weights.dtype == DType.BFLOAT16 and narrow:
+            wanted = (*ON_BFLOAT16, Dot.FLOAT32)
+        elif weights.dtype == DType.INT8 and (x == DType.INT8 or weights.scales is Scales.BY_GROUP):
+            wanted = _ON_BYTES + _ON_SHORTS
         elif weights.dtype == DType.INT8:
-            wanted = (_ON_BYTES if x == DType.INT8 or weights.scales is Scales.BY_GROUP else ()) + _ON_SHORTS
-        return Multiplier(next(dot for dot in wanted if dot in self.dots), self.tile_rows, self.plain)
+            wanted = (Dot.BFLOAT16_MATRIX,) * narrow + _ON_SHORTS
+        dot = next(dot for dot in wanted if dot in self.dots)
+        return Multiplier(dot, _MATRIX_TILE_ROWS if dot == Dot.BFLOAT16_MATRIX else self.tile_rows, self.plain)
 
 
 _VNNI = (Dot.INT16_FUSED, Dot.INT8)
+_BF16 = (*_VNNI, Dot.BFLOAT16)
+_AMX = (*_BF16, Dot.BFLOAT16_MATRIX)
 
-# Of those that a machine can run, it takes the last. AMX would follow avx512-bf16, with Dots of its own.
+# Of those that a machine can run, it takes the last.
 PROCESSORS = (
     Processor("baseline", "baseline", 4, 16),
     Processor("avx2", "avx2", 8, 16),
     Processor("avx2-vnni", "avx2", 8, 16, ("avxvnni",), _VNNI),
     Processor("avx512", "avx512", 16, 32),
     Processor("avx512-vnni", "avx512", 16, 32, ("avx512vnni",), _VNNI),
-    Processor("avx512-bf16", "avx512", 16, 32, ("avx512vnni", "avx512bf16"), (*_VNNI, Dot.BFLOAT16)),
+    Processor("avx512-bf16", "avx512", 16, 32, ("avx512vnni", "avx512bf16"), _BF16),
+    Processor("amx", "avx512", 16, 32, ("avx512vnni", "avx512bf16", "amx"), _AMX),
     Processor("neon", "neon", 4, 32),
     Processor("neon-dotprod", "neon", 4, 32, ("dotprod",), (Dot.INT8,)),
     Processor("neon-i8mm", "neon", 4, 32, ("dotprod", "i8mm", "bf16"), (Dot.INT8, Dot.INT8_MATRIX, Dot.BFLOAT16)),
 )
 
 
-def plain_processor(library: str) -> Processor:
-    """The arithmetic of avx512-bf16 on any machine, slowly. Every library has it."""
-    return Processor("plain", library, 16, 32, (), (*_VNNI, Dot.BFLOAT16), plain=True)
+def plain_processors(library: str) -> list[Processor]:
+    """The arithmetic of avx512-bf16 and of amx on any machine, slowly. Every library has them."""
+    return [Processor(name, library, 16, 32, (), dots, True) for name, dots in (("plain", _BF16), ("plain-amx", _AMX))]

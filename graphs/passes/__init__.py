@@ -24,6 +24,7 @@ from atb_py.graphs.passes import (
     trig,
 )
 from atb_py.graphs.passes.cleanup import fold_constants, remove_dead, remove_idle, remove_repeated
+from atb_py.graphs.passes.narrow_activations import narrow_activations
 from atb_py.graphs.passes.rewriting import Report, Rule, Target, apply_rule
 from atb_py.graphs.passes.skip_padding import skip_padding
 from atb_py.graphs.tracing.tracer import MAX_NODES
@@ -96,4 +97,5 @@ def optimize(graph: Graph, target: Target, options: Options) -> Report:
     remove_dead(graph)
     if options.fuse and target.backend.own_products:
         skip_padding(graph, report)
+        narrow_activations(graph, report)
     return report

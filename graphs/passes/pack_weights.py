@@ -48,7 +48,7 @@ def _pack(backend: Backend, wishes: Wishes, node: Node, rewrite: Rewrite) -> Non
         _value(constant, packing.weight),
         packing.scales and _value(constant, packing.scales),
     )
-    packed = PackedLinear(op.name, weight.shape, packing.format, out.dtype, op.activation, op.gated, wishes.fast)
+    packed = PackedLinear(op.name, weight.shape, packing.format, out.dtype, op.activation, op.gated, packing.rounds)
     rewrite.replace([out], rewrite.emit(packed, *map(given.get, packed.inputs)))
 
 

@@ -20,6 +20,7 @@ from atb_py.kernels.schedule import Schedule
 from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import DType, Shape, TensorSpec
 from atb_py.tiling.base.struct import Tiling
+from atb_py.tiling.processors import ON_BFLOAT16
 
 _SC_LEVEL2_CACHE_SIZE = 191  # glibc's; Python has no name for it
 _USUAL_L2 = 512 << 10
@@ -61,7 +62,9 @@ class CpuBackend(Backend):
         return False
 
     def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, *, gated: bool) -> Packing:
-        return packing_as(self, weight, self.processor.weight_format(weight.dtype, **wishes._asdict()), 1 + gated)
+        format = self.processor.weight_format(weight.dtype, **wishes._asdict())
+        rounds = wishes.fast and self.processor.multiplier(x, format, fast=True).dot in ON_BFLOAT16
+        return packing_as(self, weight, format, 1 + gated)._replace(rounds=rounds)
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32

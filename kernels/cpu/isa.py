@@ -7,7 +7,7 @@ from pathlib import Path
 from atb_py.errors import AtbError, expect
 from atb_py.extensions import Extension, with_their_kernels
 from atb_py.kernels.cpu import _native
-from atb_py.tiling.processors import PROCESSORS, Processor, plain_processor
+from atb_py.tiling.processors import PROCESSORS, Processor, plain_processors
 
 # By name: each kernel's entry, and the fingerprint of the tiling that it was compiled for.
 Kernels = dict[str, tuple[object, int]]
@@ -29,7 +29,7 @@ def candidates() -> list[Processor]:
     found = available()
     if not (name := os.environ.get("ATB_CPU_ISA", "").lower()):
         return found
-    choices = {processor.name: processor for processor in (*found, plain_processor(found[0].library))}
+    choices = {processor.name: processor for processor in (*found, *plain_processors(found[0].library))}
     expect(name in choices, "ATB_CPU_ISA", f"one of {', '.join(choices)} on this CPU", repr(name))
     return [choices[name]]
 

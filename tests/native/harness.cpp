@@ -10,6 +10,7 @@
 #include <deque>
 
 #include "runtime/executable.h"
+#include "runtime/features.h"
 
 namespace atb {
 namespace {
@@ -157,5 +158,6 @@ int main(int, char** arguments) {
   void* library = dlopen(arguments[1], RTLD_NOW);
   if (!library) return std::fputs(dlerror(), stderr), 1;
   const auto list = reinterpret_cast<atb::ListKernels>(dlsym(library, atb::kListKernels));
+  atb::processor_features();  // asks the system for those that need its leave
   for (;;) atb::serve(list());
 }

@@ -322,7 +322,7 @@ struct Attention : Scoring {
 
   // partial = weights @ v. A few rows read the cache where it lies; many share a widened panel, which stays in L1.
   void weigh(const Work& work, Span keys, const float* weights, int64_t rows, float* partial) const {
-    if (value_multiplier.dot == Dot::BFLOAT16) return weigh_in_pairs(work, keys, weights, rows, partial);
+    if (value_multiplier.dot != Dot::FLOAT32) return weigh_in_pairs(work, keys, weights, rows, partial);
     const auto add = [&](Span run, int64_t column, const Panel& values) {
       multiply({value_multiplier, weights + run.begin, 4 * chunk, rows, run.size()}, values,
                {partial + column, Partial::stride(padded), run.begin > keys.begin});
@@ -363,15 +363,15 @@ struct Attention : Scoring {
     return rows_as_panel(as_row(value_buffer), kPanel);
   }
 
-  // The same with the weights in bf16. A pair begins at an even position, wherever the keys do.
+  // The same with the weights in bf16. What a dot product sums at once is fixed by position, wherever the keys begin.
   void weigh_in_pairs(const Work& work, Span keys, const float* weights, int64_t rows, float* partial) const {
-    const int64_t first = keys.begin / 2 * 2, count = keys.end - first;
+    const int64_t first = keys.begin / kGroup * kGroup, count = keys.end - first;
     for (int64_t r = 0; r < rows; ++r) {
       std::byte* const place = weight_buffer + 2 * r * chunk;
       prepare(Dot::BFLOAT16, place, as_row(const_cast<float*>(weights + r * chunk + first)), count);
       write_zeros({place, DType::BFLOAT16}, keys.begin - first);
     }
-    value_rows[0] = 0;
+    std::fill_n(value_rows, keys.begin - first, 0);
     find_values(work, keys, first);
     for (int64_t column = 0; column < padded; column += kPanel) {
       const auto row = [&](int64_t i) { return value_rows[i] ? value_row(i) + column : Row{}; };

@@ -34,7 +34,10 @@ struct Epilogue : LinearArguments {
       for (int64_t r = 0; r < rows.count; ++r) {
         const float *const y = sums.data + r * kPanel, *const up = gated ? y + sums.to_up : nullptr;
         const float* const skip = widen(skips + chosen[r] * skip_stride, n, buffer);
+        const auto* const next = first + chosen[r] * out_stride + kPanel;
+        const float* const next_skip = skip ? skip + kPanel : y;
         write(first + chosen[r] * out_stride, n, [=](auto at) ATB_FORMULA {
+          at.fetch(next, next_skip);  // a core follows few rows by itself
           const Vec result = up ? at(y) * at(up) : at(y);
           return skip ? result + at(skip) : result;
         });

@@ -81,6 +81,7 @@ void prepare(Dot dot, std::byte* out, Row in, int64_t n) {
     case Dot::FLOAT32:
       return prepare_floats({out, DType::FLOAT32}, in, n);
     case Dot::BFLOAT16:
+    case Dot::BFLOAT16_MATRIX:
       return prepare_floats({out, DType::BFLOAT16}, in, n);
     case Dot::INT16:
     case Dot::INT16_FUSED:

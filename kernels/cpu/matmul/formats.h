@@ -104,6 +104,11 @@ struct Bytewise : Lines<L> {
 template <class L>
 struct Step<Format::INT8, L> : Bytewise<L> {
   using Bytewise<L>::Bytewise;
+  // Every int8 is a bf16.
+  ATB_INLINE L::Words bf16_pairs(int k) const {
+    const typename L::Words quads = this->line(k / 4);
+    return L::high_halves(L::byte_as_float(quads, k % 4), L::byte_as_float(quads, k % 4 + 1));
+  }
 };
 
 template <class L>

@@ -8,9 +8,6 @@ namespace {
 // An unpacked piece of a panel stays in L1, beside the rows that stream past it.
 constexpr int64_t kUnpackedBytes = 16 << 10;
 
-// On older Intel cores, a few 64-bit divisions take a tenth as long as a small tile.
-uint32_t small_ceil_div(uint32_t value, uint32_t divisor) { return (value + divisor - 1) / divisor; }
-
 struct Fetch {
   const std::byte* start;
   int64_t bytes;
@@ -64,6 +61,7 @@ void unpack_and_multiply(const Microkernel& kernel, const Operand& a, Panel pane
 void multiply(const Operand& a, const Panel& panel, const Sums& sums, const std::byte* upcoming) {
   if (!a.rows) return;
   const Microkernel& kernel = microkernel(a.multiplier, panel.format);
+  if (kernel.whole) return kernel.whole(a, panel, sums, upcoming);
   if (a.rows > kernel.direct_rows && a.depth) return unpack_and_multiply(kernel, a, panel, sums, upcoming);
   if (!upcoming) return run_tiles(kernel, a, panel, sums, {panel.data, 0});
   const bool one_pass = a.rows <= kernel.tile_rows && kernel.by_rows[a.rows - 1].columns == kPanel;

@@ -12,6 +12,9 @@ inline constexpr int kMaxTileRows = 12;
 // Streams run fastest with this lead.
 inline constexpr int64_t kStreamLead = 1024;
 
+// On older Intel cores, a few 64-bit divisions take a tenth as long as a small tile.
+inline uint32_t small_ceil_div(uint32_t value, uint32_t divisor) { return (value + divisor - 1) / divisor; }
+
 // A register tile's share of a product.
 struct Tile {
   const std::byte* a;
@@ -38,6 +41,9 @@ struct Microkernel {
   int64_t direct_rows;
   void (*unpack)(Panel panel, int64_t steps, std::byte* out);
   Format unpacked;
+
+  // A matrix unit has no register tiles, and takes the whole product.
+  void (*whole)(const Operand& a, const Panel& panel, const Sums& sums, const std::byte* upcoming);
 };
 
 const Microkernel& microkernel(const Multiplier& multiplier, Format format);

@@ -1,6 +1,7 @@
 // The table of microkernels, by weight format and dot product.
 #include <limits>
 
+#include "matmul/matrix_tile.h"
 #include "matmul/tile.h"
 
 #if defined(__aarch64__)
@@ -39,7 +40,7 @@ constexpr int streams(Format format, Dot dot) {
 template <class L, Format kFormat, Dot kDot, int kDirectRows = kAnyRows>
 constexpr Microkernel make() {
   constexpr int kRows = std::min(tile_rows<L>(kDot), kDirectRows), kStreams = streams<L>(kFormat, kDot);
-  Microkernel kernel{{}, kRows, RegisterTile<L, kFormat, kDot, 1, kStreams>::run, kStreams, kDirectRows, {}, {}};
+  Microkernel kernel{{}, kRows, RegisterTile<L, kFormat, kDot, 1, kStreams>::run, kStreams, kDirectRows, {}, {}, {}};
   [&]<int... r>(std::integer_sequence<int, r...>) {
     ((kernel.by_rows[r] = {RegisterTile<L, kFormat, kDot, r + 1>::run, tile_vectors<L>(r + 1) * L::kLanes}), ...);
   }(std::make_integer_sequence<int, kRows>());
@@ -50,9 +51,15 @@ constexpr Microkernel make() {
   return kernel;
 }
 
+template <class M, class L, Format kFormat>
+constexpr Microkernel make_for_matrices() {
+  constexpr auto kUnpack = unpack<L, kFormat, Dot::BFLOAT16>;
+  return {{}, 2 * kMatrixRows, {}, 1, 0, kUnpack, Format::BFLOAT16, MatrixTile<M, L, kFormat>::run};
+}
+
 using Table = std::array<std::array<Microkernel, std::size(kDotGroupBytes)>, std::size(kFormatSteps)>;
 
-template <class L, bool kBf16, bool kDots>
+template <class L, class M, bool kBf16, bool kDots>
 constexpr Table make_table() {
   using enum Format;
   // With 16 registers, only a small tile has room to unpack in them.
@@ -89,11 +96,16 @@ constexpr Table make_table() {
     ATB_ROW(INT8_GROUPED, Dot::INT8_MATRIX);
   }
 #undef ATB_ROW
+  if constexpr (!std::is_void_v<M>) {
+    [&]<Format... kFormats>() {
+      ((table[int(kFormats)][int(Dot::BFLOAT16_MATRIX)] = make_for_matrices<M, L, kFormats>()), ...);
+    }.template operator()<BFLOAT16, BFLOAT12, INT8>();
+  }
   return table;
 }
 
-constexpr Table kNative = make_table<Native, Native::kHasBf16, Native::kHasDots>();
-constexpr Table kPlain = make_table<Twins, true, true>();
+constexpr Table kNative = make_table<Native, NativeMatrices, Native::kHasBf16, Native::kHasDots>();
+constexpr Table kPlain = make_table<Twins, PlainMatrices, true, true>();
 
 }  // namespace
 

@@ -50,6 +50,11 @@ struct Plain {
   }
   static ATB_INLINE Floats low_bf16(Words pairs) { return Floats(pairs << 16); }
   static ATB_INLINE Floats high_bf16(Words pairs) { return Floats(pairs & 0xffff0000); }
+  // Makes pairs of floats that are already bf16.
+  static ATB_INLINE Words high_halves(Floats low, Floats high) { return Words(low) >> 16 | Words(high); }
+  static ATB_INLINE Floats byte_as_float(Words quads, int i) {
+    return __builtin_convertvector(part<8>(quads, i), Floats);
+  }
   // As int16.
   static ATB_INLINE Words even_bytes(Words quads) { return odd_bytes(quads << 8); }
   static ATB_INLINE Words odd_bytes(Words quads) { return Words(Shorts(quads) >> 8); }

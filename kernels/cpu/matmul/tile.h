@@ -206,7 +206,7 @@ class RegisterTile {
 
 // Writes a panel's steps as the vectors that a dot product takes, which is again a panel.
 template <class L, Format kFormat, Dot kDot>
-void unpack(Panel panel, int64_t steps, std::byte* out) {
+ATB_INLINE void unpack_steps(Panel& panel, int64_t steps, std::byte* out) {
   using D = DotProduct<kDot, L>;
   constexpr int kLine = 4 * kPanel, kLines = step_of(kFormat) / D::kDepth;
   for (; steps > 0; --steps, out += kLines * kLine) {
@@ -216,6 +216,11 @@ void unpack(Panel panel, int64_t steps, std::byte* out) {
     }
     advance<kFormat, L>(panel);
   }
+}
+
+template <class L, Format kFormat, Dot kDot>
+void unpack(Panel panel, int64_t steps, std::byte* out) {
+  unpack_steps<L, kFormat, kDot>(panel, steps, out);
 }
 
 }  // namespace atb

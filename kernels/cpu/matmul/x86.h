@@ -46,6 +46,15 @@ struct Native : Widest {
 
   static ATB_INLINE void add_floats(Floats& sum, Floats x, Floats w) { ATB_PRODUCT("vfmadd231ps"); }
 #if defined(__AVX512F__)
+  // Shifts and conversions would all wait for one port. Here the byte, plus 128, becomes the last of 2^23's.
+  static ATB_INLINE Floats byte_as_float(Words quads, int i) {
+    const Whole places = _mm512_set4_epi32(12 + i, 8 + i, 4 + i, i), big = Whole(Floats{} + 0x1p23f);
+    return Floats(_mm512_mask_shuffle_epi8(big, 0x1111111111111111, Whole(quads ^ 0x80808080), places)) - 0x1.0001p23f;
+  }
+  static ATB_INLINE Words high_halves(Floats low, Floats high) {
+    const Whole upper = _mm512_set4_epi32(0x0f0e, 0x0b0a, 0x0706, 0x0302);
+    return Words(_mm512_mask_shuffle_epi8(Whole(high), 0x3333333333333333, Whole(low), upper));
+  }
   static ATB_INLINE void add_floats_at(Floats& sum, const void* x, Floats w) {
     asm volatile("vfmadd231ps %1%{1to16%}, %2, %0" : "+v"(sum) : "m"(*static_cast<const float*>(x)), "v"(w));
   }

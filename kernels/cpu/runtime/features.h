@@ -6,9 +6,20 @@
 
 #if defined(__aarch64__)
 #include <sys/auxv.h>
+#else
+#include <sys/syscall.h>
+#include <unistd.h>
 #endif
 
 namespace atb {
+
+#if defined(__x86_64__)
+// Linux lets a process use AMX's registers only once it has asked for them.
+inline bool obtain_amx() {
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;
+  return __builtin_cpu_supports("amx-bf16") && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 inline std::vector<std::string> processor_features() {
   const std::pair<const char*, bool> known[] = {
@@ -16,6 +27,7 @@ inline std::vector<std::string> processor_features() {
       {"avxvnni", __builtin_cpu_supports("avxvnni")},
       {"avx512vnni", __builtin_cpu_supports("avx512vnni")},
       {"avx512bf16", __builtin_cpu_supports("avx512bf16")},
+      {"amx", obtain_amx()},
 #else
       {"dotprod", getauxval(AT_HWCAP) & HWCAP_ASIMDDP},
       {"i8mm", getauxval(AT_HWCAP2) & HWCAP2_I8MM},

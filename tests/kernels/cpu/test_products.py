@@ -18,7 +18,7 @@ from atb_py.kernels.devices import backend_for
 from atb_py.kernels.packing import Wishes
 from atb_py.tiling.processors import Dot
 
-from helpers import as_new_graph, assert_close, bits, block_counts, on_processor, randn
+from helpers import as_new_graph, assert_close, bits, block_counts, ints, on_processor, randn
 
 MODES = {
     "fp32": (torch.float32, Wishes()),
@@ -33,7 +33,7 @@ MODES = {
 every_mode = pytest.mark.parametrize(("dtype", "wishes"), MODES.values(), ids=MODES)
 
 
-@pytest.fixture(scope="module", autouse=True, params=[*(processor.name for processor in isa.available()), "plain"])
+@pytest.fixture(scope="module", autouse=True, params=[*(p.name for p in isa.available()), "plain", "plain-amx"])
 def processor(request):
     with on_processor(request.param) as backend:
         yield backend.processor
@@ -61,13 +61,13 @@ def graph_of(function, wishes):
 @pytest.mark.parametrize(("columns", "depth"), [(33, 1), (200, 75), (70, 2100)])
 def test_against_float64_with_the_same_bits_in_any_batch(dtype, wishes, columns, depth):
     """The counts of rows reach every tile, with and without unpacking first."""
-    weight, x = weights_on_the_grid(columns, depth).to(dtype), activations_on_the_grid(29, depth)
+    weight, x = weights_on_the_grid(columns, depth).to(dtype), activations_on_the_grid(70, depth)
     graph = graph_of(lambda x: atb.linear(x, weight), wishes)
     whole = graph(x)
     assert_close(whole, x.double() @ weight.double().T)
-    x = randn(29, depth, seed=2)
+    x = randn(70, depth, seed=2)
     whole = graph(x)
-    for rows in range(1, 14):
+    for rows in [*range(1, 14), 16, 17, 32, 33, 49]:
         assert bits(graph(x[-rows:])) == bits(whole[-rows:]), rows
 
 
@@ -127,3 +127,31 @@ def test_cases_in_bfloat16(name):
     [group] = [group for group in groups() if group.name == name]
     cases = map(as_new_graph, group.make(Tensors(torch.bfloat16, torch.device("cpu"))))
     assert [case.name for case in cases if worst_error(case) > 1] == []
+
+
+def test_a_panel_ends_where_its_steps_do():
+    """A matrix unit reads 32 values at once. Here the next panel follows sooner, and its NaNs must not be met."""
+    weight, x = randn(64, 40, dtype=torch.bfloat16), randn(5, 40, dtype=torch.bfloat16)
+    weight[32:] = torch.nan
+    assert_close(atb.graph(lambda x: atb.linear(x, weight))(x)[:, :32], x.double() @ weight[:32].double().T)
+
+
+def test_torch_may_use_the_matrix_unit_in_between():
+    weight, x = randn(64, 96, dtype=torch.bfloat16), randn(7, 96, dtype=torch.bfloat16)
+    graph, other = atb.graph(lambda x: atb.linear(x, weight)), randn(200, 200, dtype=torch.bfloat16)
+    first = graph(x)
+    other @ other
+    assert bits(graph(x)) == bits(first)
+
+
+def test_fast_attention_has_the_same_bits_wherever_its_window_begins():
+    q, (k, v) = randn(150, 2, 64, seed=0), randn(2, 10, 16, 1, 64, dtype=torch.bfloat16, seed=1)
+    table = torch.arange(10)[None]
+
+    def attend(q, lengths, starts):
+        return atb.paged_attention(q, k, v, table, lengths, query_start_loc=starts, window=45)
+
+    graph = graph_of(attend, Wishes(fast=True))
+    whole = graph(q, ints([150]), ints([0, 150]))
+    for first, end in [(60, 61), (77, 100), (149, 150)]:
+        assert bits(graph(q[first:end], ints([end]), ints([0, end - first]))) == bits(whole[first:end])
