@@ -4,6 +4,7 @@ A guess decides only which logits are computed ahead. It never decides a token.
 """
 
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
@@ -12,7 +13,7 @@ from operator import eq
 from atb_py.models.decoder import Decoder
 from atb_py.models.generation.batching import STEP_TOKENS, Run, batch_of
 from atb_py.models.generation.kv_pool import Chain, KVPool, block_bytes
-from atb_py.models.generation.lookup import look_up, spell
+from atb_py.models.generation.lookup import Trail
 from atb_py.models.generation.request import Request
 from atb_py.models.generation.stepping import Stepper
 
@@ -20,14 +21,13 @@ Drafts = dict[Request, list[int]]
 
 _STEP_ROWS = 16  # up to about here a step is bound by memory, and a further row costs little
 _MAX_PAUSE = 32
-_MATCHES = (12, 8, 5, 3)  # lengths of the ending that is looked up. Shorter ones are wrong too often to pay
 
 
 @dataclass
 class _Pace:
     """Drafts grow while they are right. While they are wrong from the start, the pauses between them grow."""
 
-    length: int = 3
+    length: int = 4
     pause: int = 0
     misses: int = 0
 
@@ -67,22 +67,18 @@ class Lookup(Drafter):
 
     def __init__(self) -> None:
         super().__init__()
-        self._spelled: dict[Request, str] = {}
+        self._trails = defaultdict[Request, Trail](Trail)
+
+    def note(self, request: Request, drafted: int, accepted: int) -> None:
+        super().note(request, drafted, accepted)
+        self._trails[request].note(accepted)
 
     def forget(self, request: Request) -> None:
         super().forget(request)
-        self._spelled.pop(request, None)
+        self._trails.pop(request, None)
 
     def _draft(self, wanted: Mapping[Request, int]) -> Drafts:
-        return {request: self._look_up(request, count) for request, count in wanted.items()}
-
-    def _look_up(self, request: Request, count: int) -> list[int]:
-        text = self._spelled.get(request, "")
-        text = self._spelled[request] = text + spell(request.tokens[len(text) :])
-        length, start = look_up(text, _MATCHES)
-        count = count if length == _MATCHES[0] else min(count, length - 1)  # a short match earns a short draft
-        following = request.tokens[start : start + count]
-        return (following * count)[:count]  # a match that runs into the end is a loop
+        return {request: self._trails[request].draft(request.tokens, count) for request, count in wanted.items()}
 
 
 class SmallModel(Drafter):

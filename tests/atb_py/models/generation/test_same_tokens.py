@@ -38,12 +38,9 @@ def ids(seed, count):
     return random.Random(seed).choices(range(260), k=count)
 
 
-@pytest.mark.parametrize("drafts", ["none", "lookup", "itself", "a stranger"])
-def test_any_series_of_calls_gives_what_plain_decoding_gives(tiny, plain, stranger, drafts):
-    speculate = {"none": None, "lookup": "lookup", "itself": plain, "a stranger": stranger}[drafts]
-    llm, pick = atb.LLM(tiny[0], kv_cache_bytes=12 * BLOCK_BYTES, speculate=speculate), random.Random(drafts)
+def assert_same_series(llm, plain, series, pick):
     earlier = [ids(0, 100)]
-    for options in OPTIONS * 3:
+    for options in series:
         starts = [
             pick.choice(earlier)[: pick.choice([1, 31, 32, 33, 64, 65, 97, 150])] for _ in range(pick.randint(1, 5))
         ]
@@ -53,6 +50,28 @@ def test_any_series_of_calls_gives_what_plain_decoding_gives(tiny, plain, strang
         assert results == plain.generate(prompts, **options)
         earlier += [prompt + result.token_ids for prompt, result in zip(prompts, results, strict=True)]
     assert not llm._pool._users
+
+
+@pytest.mark.parametrize("drafts", ["none", "lookup", "itself", "a stranger"])
+def test_any_series_of_calls_gives_what_plain_decoding_gives(tiny, plain, stranger, drafts):
+    speculate = {"none": None, "lookup": "lookup", "itself": plain, "a stranger": stranger}[drafts]
+    llm = atb.LLM(tiny[0], kv_cache_bytes=12 * BLOCK_BYTES, speculate=speculate)
+    assert_same_series(llm, plain, OPTIONS * 3, random.Random(drafts))
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "weights"),
+    [
+        ("llama", {"head_dim": 64}, {"dtype": "bfloat16"}),
+        ("mistral", {"sliding_window": 40}, {"dtype": "float16"}),
+        ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, {"quantize": "int8"}),
+    ],
+    ids=["bf16", "a window", "int8 experts"],
+)
+def test_so_it_does_for_other_models_and_weights(save_model, family, config, weights):
+    folder, _ = save_model(family, **config)
+    plain = atb.LLM(folder, enable_prefix_caching=False, **weights)
+    assert_same_series(atb.LLM(folder, speculate=plain, **weights), plain, OPTIONS[:4] * 2, random.Random(family))
 
 
 def test_a_new_turn_reads_only_what_is_new(tiny, steps):
