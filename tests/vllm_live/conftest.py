@@ -25,7 +25,7 @@ os.environ.update(ENVIRONMENT, VLLM_PLUGINS="atb", VLLM_ENABLE_V1_MULTIPROCESSIN
 
 
 @contextmanager
-def _server(folder, model, *flags):
+def _server(folder, model, *flags, **variables):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [
@@ -40,7 +40,12 @@ def _server(folder, model, *flags):
     ]
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(
-            list(map(str, command)), stdout=log, stderr=log, cwd=folder, env=_FOR_SERVERS, start_new_session=True
+            list(map(str, command)),
+            stdout=log,
+            stderr=log,
+            cwd=folder,
+            env=_FOR_SERVERS | variables,
+            start_new_session=True,
         )
     try:
         client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0, timeout=_PATIENCE)
@@ -65,7 +70,11 @@ def _answers(client):
 def serve(tmp_path_factory):
     """Starts `atb serve MODEL *flags` until the module's end, and gives a client of it. The model is called m."""
     with ExitStack() as servers:
-        yield lambda *arguments: servers.enter_context(_server(tmp_path_factory.mktemp("server"), *arguments))
+
+        def start(*arguments, **variables):
+            return servers.enter_context(_server(tmp_path_factory.mktemp("server"), *arguments, **variables))
+
+        yield start
 
 
 @pytest.fixture

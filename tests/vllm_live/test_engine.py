@@ -75,3 +75,5 @@ def test_an_adapter_beside_the_checkpoint_is_not_ignored(random_model):
     save_adapter(Path(folder), model)
     with pytest.raises((atb.AtbError, ValueError), match="has a LoRA adapter"):
         EngineArgs(folder).create_engine_config()
+    with pytest.warns(UserWarning, match="has a LoRA adapter"):
+        EngineArgs(folder, enable_lora=True).create_engine_config()

@@ -30,9 +30,13 @@ def call_worker(client, method):
     return json.load(urlopen(request))["results"][0]
 
 
-def metric(client, name):
+def samples(client, name):
     families = text_string_to_metric_families(urlopen(str(client.base_url.join("/metrics"))).read().decode())
-    return sum(sample.value for family in families for sample in family.samples if sample.name == f"vllm:{name}")
+    return [sample for family in families for sample in family.samples if sample.name == f"vllm:{name}"]
+
+
+def metric(client, name):
+    return sum(sample.value for sample in samples(client, name))
 
 
 def complete(client, prompt=PROMPT, *, max_tokens=12, temperature=0, **options):
@@ -202,16 +206,22 @@ def equipped(serve, adapters):
     """A server with int8 weights, adapters, speculation and tools."""
     return serve(
         MODEL,
-        *("--quantize", "int8", "--max-model-len", CONTEXT, "--kv-cache-memory-bytes", 16 << 20),
+        *("--quantize", "int8", "--max-model-len", CONTEXT, "--block-size", 16),
         *("--speculative-config", json.dumps({"method": "ngram", "num_speculative_tokens": 4, "prompt_lookup_min": 2})),
         *("--enable-auto-tool-choice", "--tool-call-parser", "hermes", "--enable-lora", "--max-loras", 2),
         *("--lora-modules", *(f"{name}={folder}" for name, folder in adapters.items())),
+        VLLM_CPU_KVCACHE_SPACE="1",
     )
 
 
 @pytest.fixture(scope="module")
 def llm():
     return atb.LLM(MODEL, quantize="int8")
+
+
+def test_the_variable_for_kv_memory_sizes_the_cache(equipped, llm):
+    [cache] = samples(equipped, "cache_config_info")
+    assert int(cache.labels["num_gpu_blocks"]) == (1 << 30) // (16 * llm.decoder.kv_spec.bytes_per_token)
 
 
 def test_adapters_mix_in_a_batch(equipped, llm, adapters):

@@ -1,6 +1,7 @@
 """vLLM's CPU platform without its compiled kernels, and the features that we refuse at start-up."""
 
 import os
+import warnings
 from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
@@ -31,6 +32,7 @@ class AtbPlatform(CpuPlatform):
 
         if vllm_config.model_config is not None:
             _refuse_unsupported(vllm_config)
+            _notice_adapter(vllm_config)
         vllm_config.parallel_config.worker_cls = f"{__package__}.worker.AtbWorker"
         vllm_config.compilation_config.mode = CompilationMode.NONE
         vllm_config.kernel_config.enable_jit_warmup = False
@@ -47,8 +49,6 @@ def _kv_cache_bytes() -> int:
 
 
 def _refuse_unsupported(config: Any) -> None:
-    from vllm.transformers_utils.repo_utils import file_or_path_exists
-
     speculation = config.speculative_config
     model, cache, parallel = config.model_config, config.cache_config, config.parallel_config
     expect(
@@ -73,7 +73,15 @@ def _refuse_unsupported(config: Any) -> None:
     }
     if refused := [feature for feature, value in asked.items() if value]:
         raise AtbError(f"the atb plug-in does not support {', '.join(refused)}")
-    if not config.lora_config and file_or_path_exists(model.model, ADAPTER_CONFIG, model.revision):
-        raise AtbError(
-            f"{model.model}: has a LoRA adapter; serve it with --enable-lora --lora-modules NAME={model.model}"
-        )
+
+
+def _notice_adapter(config: Any) -> None:
+    """vLLM serves a checkpoint without the adapter beside it. Which adapters it does serve, only its server knows."""
+    from vllm.transformers_utils.repo_utils import file_or_path_exists
+
+    model = config.model_config
+    if file_or_path_exists(model.model, ADAPTER_CONFIG, model.revision):
+        advice = f"{model.model}: has a LoRA adapter, which is served only by --enable-lora --lora-modules NAME=FOLDER"
+        if not config.lora_config:
+            raise AtbError(advice)
+        warnings.warn(advice, stacklevel=2)
