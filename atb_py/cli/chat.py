@@ -67,6 +67,8 @@ def _lines() -> Iterator[str]:
             continue
         except EOFError:
             return
+        except UnicodeError as error:
+            raise AtbError(f"standard input: {error}") from None
         if line == "/exit":
             return
         if line:

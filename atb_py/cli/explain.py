@@ -33,12 +33,12 @@ def explain(
     llm._check_room(length, 0)
     # Both modes copy the KV memory, so they get only the blocks in use.
     kv = [[cache[: blocks_for(length)].zero_() for cache in layer] for layer in llm._pool.memory]
-    batch = llm._example_batch(length - cached, cached)
+    batch, lora = llm._example_batch(length - cached, cached), llm._own_adapter(length - cached)
     if ids:
-        llm.decoder.step.debug(batch._replace(token_ids=batch.token_ids.new_tensor(ids)), kv)
+        llm.decoder.step.debug(batch._replace(token_ids=batch.token_ids.new_tensor(ids)), kv, *lora)
         print("Every node agrees with its reference, and none gives a NaN.")
         return
-    explanation = llm.decoder.step.explain(batch, kv)
+    explanation = llm.decoder.step.explain(batch, kv, *lora)
     print(explanation)
     if html:
         explanation.save(html)

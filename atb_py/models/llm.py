@@ -19,7 +19,7 @@ from atb_py.models.checkpoints.adapters import find_base
 from atb_py.models.checkpoints.files import read_json
 from atb_py.models.checkpoints.hub import Name, find_folder
 from atb_py.models.decoder import Batch, Decoder
-from atb_py.models.families.lora import LoraStack
+from atb_py.models.families.lora import LoraBatch, LoraStack
 from atb_py.models.generation import prompts as reading
 from atb_py.models.generation.adapter_cache import AdapterCache
 from atb_py.models.generation.batching import Run, batch_of
@@ -85,8 +85,7 @@ class LLM:
                 with naming("speculate"):
                     drafter = self._drafter(speculate, options)
                 # Planning is what reads the weights, and a damaged checkpoint should fail here.
-                lora = LoraStack(self.decoder.device).batch([self._adapters.default], [1])
-                self.decoder.step.setup([self._example_batch(1), self._pool.memory, *filter(None, [lora])])
+                self.decoder.step.setup([self._example_batch(1), self._pool.memory, *self._own_adapter(1)])
         self._turns = Turns(Scheduler(self.decoder, self._pool, drafter))
 
     @property
@@ -256,6 +255,11 @@ class LLM:
 
     def _example_batch(self, tokens: int, cached: int = 0) -> Batch:
         return batch_of([Run(list(range(blocks_for(cached + tokens))), cached, [0] * tokens)], self.decoder.device)
+
+    def _own_adapter(self, tokens: int) -> list[LoraBatch]:
+        """A step's last argument, if the model's folder has an adapter."""
+        lora = LoraStack(self.decoder.device).batch([self._adapters.default], [tokens])
+        return [lora] if lora else []
 
 
 def _end_tokens(folder: Path) -> frozenset[int]:

@@ -54,6 +54,20 @@ class _Config(BaseModel):
     use_rslora: bool | None = False
     rank_pattern: dict[re.Pattern[str], PositiveInt] | None = None
     alpha_pattern: dict[re.Pattern[str], FiniteFloat] | None = None
+    target_modules: list[str] | re.Pattern[str] | None = None
+    exclude_modules: list[str] | re.Pattern[str] | None = None
+    layers_to_transform: list[int] | int | None = None
+
+    def targets(self, module: str) -> bool:
+        """As in PEFT, a saved module counts only while the config selects it. A pattern or a full name has its way."""
+        wanted, layers = self.target_modules, self.layers_to_transform
+        if _selects(self.exclude_modules or [], module):
+            return False
+        if not isinstance(wanted, list):
+            return wanted is None or wanted.pattern == "all-linear" or _selects(wanted, module)
+        layer = next(int(part) for part in module.split(".") if part.isdecimal())
+        in_layers = layer in layers if isinstance(layers, list) and layers else layers in (None, [], layer)
+        return module in wanted or (in_layers and _selects(wanted, module))
 
     def rank(self, module: str) -> int:
         return int(_override(self.rank_pattern, module, self.r))
@@ -61,6 +75,12 @@ class _Config(BaseModel):
     def scale(self, module: str) -> float:
         rank = self.rank(module)
         return _override(self.alpha_pattern, module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
+
+
+def _selects(names: list[str] | re.Pattern[str], module: str) -> bool:
+    if isinstance(names, list):
+        return any(f".{module}".endswith(f".{name}") for name in names)
+    return bool(names.fullmatch(module))
 
 
 def _override(patterns: Mapping[re.Pattern[str], float] | None, module: str, default: float) -> float:
@@ -105,7 +125,7 @@ def read_adapter(folder: Path, shard: Shard, dtype: torch.dtype) -> Adapter:
     tensors, shapes = Checkpoint([folder / ADAPTER_WEIGHTS], {}), weight_shapes(shard.config)
     matrices = {}
     with naming(str(folder / ADAPTER_WEIGHTS)):
-        for module, names in _by_module(tensors).items():
+        for module, names in _by_module(tensors, config).items():
             if f"{module}.weight" not in shapes:
                 raise AtbError(f"adapts {module}, which the model does not have")
             (outputs, inputs), rank = shapes[f"{module}.weight"], config.rank(module)
@@ -114,7 +134,7 @@ def read_adapter(folder: Path, shard: Shard, dtype: torch.dtype) -> Adapter:
             b = _matrix(tensors, names.get("B"), f"{module}.lora_B", (outputs, rank)) * config.scale(module)
             a, b = shard.cut_factors(module, a, b)
             matrices[module] = (a.to(dtype, copy=True), b.to(dtype))
-        expect(matrices, "tensors", "those of at least one projection", "none")
+        expect(matrices, "tensors", f"those of at least one projection that {ADAPTER_CONFIG} selects", "none")
     return Adapter(matrices, identity)
 
 
@@ -130,12 +150,14 @@ def _read_config(path: Path) -> _Config:
     return config
 
 
-def _by_module(tensors: Checkpoint) -> dict[str, dict[str, str]]:
+def _by_module(tensors: Checkpoint, config: _Config) -> dict[str, dict[str, str]]:
     modules: dict[str, dict[str, str]] = {}
     for name in tensors:
-        if not (match := _MATRIX.fullmatch(standard_name(name.removeprefix("base_model.model.")))):
+        key = name.removeprefix("base_model.model.")
+        if not (match := _MATRIX.fullmatch(standard_name(key))):
             raise AtbError(f"has {name}, but only LoRA on the projections of attention and dense MLPs is supported")
-        modules.setdefault(match[1], {})[match[2]] = name
+        if config.targets(key.rsplit(".", 2)[0]):
+            modules.setdefault(match[1], {})[match[2]] = name
     return modules
 
 

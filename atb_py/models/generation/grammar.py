@@ -91,7 +91,7 @@ class Grammars:
         wanted = "a dict, its JSON text or a pydantic model"
         expect(isinstance(schema, str | Mapping), "json_schema", wanted, type(schema).__name__)
         try:
-            text = schema if isinstance(schema, str) else json.dumps(schema, default=dict)
+            text = schema.removeprefix("\ufeff") if isinstance(schema, str) else json.dumps(schema, default=dict)
             return self._matcher.grammar_from_json_schema(text, defaults=_JSON_LAYOUT)
         except (RecursionError, TypeError, ValueError) as error:
             raise AtbError(f"json_schema: not valid JSON: {error}") from None

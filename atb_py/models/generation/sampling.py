@@ -16,7 +16,7 @@ Logits = NDArray[np.float32]
 @dataclass(frozen=True)
 class Sampling:
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
-    top_k: Annotated[int, Field(ge=0)] | None = None  # 0 keeps all
+    top_k: Annotated[int, Field(ge=-1)] | None = None  # 0 and -1 keep all
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     seed: Annotated[int, Field(ge=0)] | None = None
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -36,7 +36,7 @@ class Sampling:
 
     def candidates(self, logits: Logits, peak: float) -> tuple[NDArray[np.intp], Logits]:
         """The tokens that may be drawn, and their weights. Sorts only the few that could be among them."""
-        if self.top_k and self.top_k < len(logits):
+        if self.top_k and 0 < self.top_k < len(logits):
             ids = np.flatnonzero(logits >= np.partition(logits, -self.top_k)[-self.top_k])
             logits = logits[ids]
         else:

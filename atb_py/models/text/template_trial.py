@@ -21,7 +21,7 @@ def main(seconds: str, megabytes: str, *search_path: str) -> None:
 
     jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
     jinja.filters["tojson"] = _to_json
-    jinja.globals["strftime_now"] = time.strftime
+    jinja.globals.update(strftime_now=time.strftime, raise_exception=_refuse, documents=None)
     compiled = lru_cache(maxsize=16)(jinja.from_string)
 
     mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
@@ -39,6 +39,10 @@ def main(seconds: str, megabytes: str, *search_path: str) -> None:
             pass
         signal.setitimer(signal.ITIMER_PROF, 0)
         print(flush=True)
+
+
+def _refuse(message: str) -> None:
+    raise ValueError(message)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:

@@ -50,13 +50,22 @@ class Text:
 
         name, options = self._source
         try:
-            tokenizer = AutoTokenizer.from_pretrained(name, local_files_only=True, trust_remote_code=False, **options)
+            options = {**options, "config": self._model_config(), "local_files_only": True, "trust_remote_code": False}
+            tokenizer = AutoTokenizer.from_pretrained(name, **options)
             tokenizer.encode("")  # switches off a saved truncation, which threads could not do side by side
         except Exception as error:  # tokenizers raises nothing narrower
-            for path in files:
+            for path in (*files, *self._folder.glob("config.json")):  # a large vocabulary has it read that too
                 _check_text(path)
             raise AtbError(f"{self._folder}: transformers cannot load its tokenizer: {_brief(error)}") from error
         return tokenizer
+
+    def _model_config(self) -> Any:
+        """What transformers chooses a tokenizer by. It could not read every config.json that we can."""
+        from transformers import AutoConfig
+
+        raw = read_json(self._folder / "config.json", optional=True)
+        known = {key: raw[key] for key in ("model_type", "model_name", "tokenizer_class") if key in raw}
+        return AutoConfig.for_model(**known, name_or_path=str(self._source[0])) if known else None
 
     @cached_property
     def skipped(self) -> frozenset[int]:
@@ -106,6 +115,8 @@ class Text:
         place = _TEMPLATE if (self._folder / _TEMPLATE).exists() else "tokenizer_config.json: chat_template"
         valid = isinstance(template, str) and "messages" in template
         expect(valid, place, "a Jinja template that reads `messages`", reprlib.repr(template))
+        if str(template).startswith("\ufeff"):
+            warnings.warn(f"{place}: its byte order mark goes into the prompt; save it without", stacklevel=5)
         if tools and "tools" not in str(template):
             warnings.warn("the model's chat template does not read `tools`; describe them in a message", stacklevel=5)
 
@@ -127,7 +138,8 @@ class Text:
 def _check_text(path: Path) -> None:
     """transformers does not say which file it failed on."""
     if path.suffix == ".json":
-        read_json(path)
+        length = read_json(path).get("model_max_length")
+        expect(isinstance(length, int | float | None), f"{path}: model_max_length", "a number", reprlib.repr(length))
     if path.suffix != ".model":
         try:
             text = path.read_text("utf-8")

@@ -37,6 +37,11 @@ def test_it_keeps_the_conversation_but_for_a_turn_that_fails(talk, answer):
     assert "exceed the model's context" in err
 
 
+def test_input_that_is_no_text_gets_one_line(tiny, command, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xff\n"), "utf-8"))
+    assert command("chat", tiny[0])[0].startswith("atb: standard input: ")
+
+
 def test_ctrl_c_stops_the_answer_and_not_the_program(talk, answer, monkeypatch):
     shown = []
 

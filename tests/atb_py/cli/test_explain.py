@@ -1,5 +1,7 @@
 import torch
 
+from adapters import save_adapter
+
 
 def test_it_folds_the_layers_and_writes_a_page(save_model, command, tmp_path):
     folder, _ = save_model("qwen3", num_hidden_layers=6)
@@ -21,3 +23,9 @@ def test_debug_finds_a_damaged_weight(save_model, folder, command):
     message, _ = command("explain", folder, "--debug", "Once")
     assert "gives NaN at [0, 5]" in message
     assert message.endswith("weight holds NaN")
+
+
+def test_it_shows_the_adapter_beside_a_checkpoint(tiny, folder, command):
+    save_adapter(folder, tiny[1])
+    assert "AdapterLinear" in command("explain", folder)[1].out
+    assert command("explain", folder, "--debug", "Once")[0] == 0

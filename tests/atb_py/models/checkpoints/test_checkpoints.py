@@ -66,7 +66,7 @@ def test_a_mistyped_key_of_the_rope_is_named(folder, edit_json):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_config_saved_on_windows(tiny, folder, encoding):
     (folder / "config.json").write_text((folder / "config.json").read_text(), encoding, newline="\r\n")
-    assert torch.equal(atb.LLM(folder).logits(IDS), atb.LLM(tiny[0]).logits(IDS))
+    assert torch.equal(atb.LLM(folder).logits("Grüße"), atb.LLM(tiny[0]).logits("Grüße"))
 
 
 @pytest.mark.parametrize("dropped", [EMBEDDING, HEAD])
@@ -152,6 +152,8 @@ def test_weights_are_refused_by_name(folder, edit_weights, changes, message):
         ("*.index.json", None, "neither model.safetensors nor model.safetensors.index.json"),
         ("tokenizer.json", lambda _: LFS_POINTER.encode(), "tokenizer.json: a Git LFS pointer"),
         ("tokenizer.json", None, "tokenizer.json: no such file"),
+        ("tokenizer_config.json", lambda data: b"\xef\xbb\xbf" + data, "tokenizer_config.json: begins with a byte"),
+        ("tokenizer_config.json", lambda _: b'{"model_max_length": "8k"}', "model_max_length: expected a number"),
         ("config.json", None, "config.json: no such file"),
         ("config.json", lambda data: data.replace(b"{", b"{ // mine", 1), "config.json: not valid JSON.* line 1"),
         ("config.json", lambda data: data.replace(b"{", b'{"mlp_bias": true,', 1), "mlp_bias is given twice"),

@@ -70,6 +70,25 @@ def test_an_adapter_that_is_saved_again_is_read_again(tiny, llm, tmp_path):
         assert llm.generate([IDS], lora=folder, max_new_tokens=5)[0].token_ids == expected.tolist()
 
 
+@pytest.mark.parametrize(
+    ("config", "kept"),
+    [
+        ({"target_modules": ["v_proj", "_proj"]}, ("v_proj",)),
+        ({"target_modules": r".*\.1\..*v_proj"}, ("1.self_attn.v_proj",)),
+        ({"target_modules": "all-linear", "exclude_modules": ["q_proj"]}, ("v_proj",)),
+        ({"layers_to_transform": 0}, ("0.self_attn.q_proj", "0.self_attn.v_proj")),
+        ({"layers_to_transform": [1], "exclude_modules": ".*v_proj"}, ("1.self_attn.q_proj",)),
+    ],
+    ids=str,
+)
+def test_only_the_modules_that_the_config_selects_count(tiny, llm, tmp_path, config, kept):
+    folder, merged = save_adapter(tmp_path, tiny[1], targets=("q_proj", "v_proj"), **config)
+    for name, module in merged.named_modules():
+        if name.endswith("_proj") and not name.endswith(kept):
+            module.weight.copy_(tiny[1].get_submodule(name).weight)
+    assert_logits(llm.logits(IDS, lora=folder), merged)
+
+
 def test_an_adapter_beside_a_checkpoint_is_applied(tiny, folder):
     _, merged = save_adapter(folder, tiny[1])
     assert_logits(atb.LLM(folder).logits(IDS), merged)
@@ -93,6 +112,7 @@ A = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
         ({"use_dora": True}, {}, "use_dora"),
         ({"init_lora_weights": "pissa"}, {}, "init_lora_weights"),
         ({"peft_type": "IA3"}, {}, "peft_type"),
+        ({"target_modules": ["query"]}, {}, "at least one projection that adapter_config.json selects"),
         ({"r": 5}, {}, r"expected shape \[5, "),
         ({"rank_pattern": {"(": 2}}, {}, "rank_pattern"),
         ({}, {A: None}, "no tensor for .*q_proj.lora_A"),

@@ -78,7 +78,10 @@ class City(pydantic.BaseModel, extra="forbid"):
     districts: list[pydantic.conint(ge=1, le=99)] = pydantic.Field(max_length=3)
 
 
-@pytest.mark.parametrize("schema", [City, City.model_json_schema(), json.dumps(City.model_json_schema())], ids=type)
+SAVED_ON_WINDOWS = "\ufeff" + json.dumps(City.model_json_schema(), indent=2).replace("\n", "\r\n")
+
+
+@pytest.mark.parametrize("schema", [City, City.model_json_schema(), SAVED_ON_WINDOWS], ids=type)
 def test_a_random_model_writes_valid_json(llm, schema):
     results = llm.generate(["a"] * 6, json_schema=schema, seed=0)
     assert len({repr(City.model_validate_json(result.text)) for result in results}) > 2

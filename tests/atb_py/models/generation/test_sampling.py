@@ -9,6 +9,7 @@ from atb_py.models.generation.sampling import Sampling
 SETTINGS = [
     {"seed": 0},
     {"temperature": 0.5},
+    {"top_k": -1},
     {"top_k": 1},
     {"top_k": 7},
     {"top_k": 100_000},
@@ -21,9 +22,9 @@ SETTINGS = [
 ]
 
 
-def warped(logits, temperature=1.0, top_k=None, top_p=1.0, min_p=0.0, seed=None):
+def warped(logits, temperature=1.0, top_k=-1, top_p=1.0, min_p=0.0, seed=None):
     scores = logits[None].double()
-    cuts = MinPLogitsWarper(min_p), TopKLogitsWarper(top_k or len(logits)), TopPLogitsWarper(top_p)
+    cuts = MinPLogitsWarper(min_p), TopKLogitsWarper(top_k if top_k > 0 else len(logits)), TopPLogitsWarper(top_p)
     for warp in TemperatureLogitsWarper(temperature), *cuts:
         scores = warp(None, scores)
     return scores[0].softmax(0)

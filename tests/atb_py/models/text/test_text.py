@@ -45,6 +45,16 @@ def test_tokens_that_only_transformers_set_up_gets_right(folder):
     assert (ids[3], ids[-1]) == (2, len(PIECES))
 
 
+@pytest.mark.parametrize(
+    "config", [{}, {"model_type": "qwen2"}, {"model_type": "mistral"}, {"tokenizer_class": "GPT2Tokenizer"}], ids=str
+)
+@pytest.mark.parametrize("named", [None, "LlamaTokenizerFast"])
+def test_the_tokenizers_class_is_the_one_that_transformers_chooses(folder, edit_json, config, named):
+    edit_json(**config)
+    edit_json("tokenizer_config.json", tokenizer_class=named)
+    assert type(Text(folder, folder, 1024).tokenizer) is type(AutoTokenizer.from_pretrained(folder))
+
+
 @pytest.mark.parametrize("kind", ["bytes", "sentencepiece", "tidying"])
 def test_text_is_what_the_tokens_add_and_a_stream_takes_nothing_back(folder, kind):
     text = (
@@ -107,12 +117,18 @@ def test_tools_that_the_template_drops_are_not_dropped_silently(tiny):
         atb.LLM(tiny[0]).chat("a", tools=[weather], max_new_tokens=1)
 
 
+def test_a_templates_byte_order_mark_is_not_sent_to_the_model_silently(folder):
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}", "utf-8-sig")
+    with pytest.warns(UserWarning, match="chat_template.jinja: its byte order mark"):
+        Text(folder, folder, 1024).encode_chat([{"role": "user", "content": "a"}], None, {})
+
+
 @pytest.mark.parametrize(
     "template",
     [
         "{% for i in range(100000) %}{% for j in range(100000) %}{% endfor %}{% endfor %}",
         "{{ 'a' * 10 ** 10 }}",
-        "{{ 'a' | center(10 ** 10) }}",
+        "{% if documents is none and raise_exception %}{{ 'a' | center(10 ** 10) }}{% endif %}",
         "{% set n = namespace(s='a') %}{% for i in range(50) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
     ],
 )
