@@ -3,25 +3,40 @@
 from dataclasses import dataclass
 
 from torch import Tensor
+from torch.nn.functional import pad
 
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.op import Op, wide
-from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.platform import ceil_div
+from atb_py.tiling.base.spec import Shape, TensorSpec
 from atb_py.tiling.base.view import View
+from atb_py.tiling.formats import PANEL, Format
 from atb_py.tiling.linear.linear import LinearTiling
+
+
+def panels_shape(columns: int, depth: int, step: int) -> Shape:
+    return ceil_div(columns, PANEL), ceil_div(depth, step), PANEL, step
+
+
+def as_panels(matrix: Tensor, step: int) -> Tensor:
+    """From [columns, depth]."""
+    padded = pad(matrix, (0, -matrix.shape[1] % step, 0, -len(matrix) % PANEL))
+    return padded.unflatten(1, (-1, step)).unflatten(0, (-1, PANEL)).transpose(1, 2)
 
 
 @dataclass(frozen=True)
 class AdapterLinear(Op):
-    """x[t] @ weight[rows[t]] + residual[t].
+    """x[t] @ weight[rows[t]]^T + residual[t].
 
-    The weight is given at the call, and so is not packed. With the reduction as its slow axis, it is nearly a panel.
+    The weight is given at the call, where the planner cannot pack it, so it comes as each adapter's panels.
     """
 
     inputs = ("x", "weight", "rows", "residual")
     optional = inputs[3:]
     kernel = LinearTiling
+
+    columns: int
 
     def infer(
         self, x: TensorSpec, weight: TensorSpec, rows: TensorSpec, residual: TensorSpec | None
@@ -29,30 +44,30 @@ class AdapterLinear(Op):
         check.floats(x=x, weight=weight, residual=residual)
         check.indices(rows=rows)
         check.shape("x", x, "tokens", "depth")
-        check.shape("weight", weight, "adapters", x.shape[1], "columns")
-        check.shape("rows", rows, x.shape[0])
-        shape = (x.shape[0], weight.shape[2])
-        check.shape("residual", residual, *shape)
-        return [TensorSpec(shape, x.dtype)]
+        (tokens, depth), step = x.shape, Format.holding(weight.dtype).step
+        check.shape("weight", weight, "adapters", *panels_shape(self.columns, depth, step))
+        check.shape("rows", rows, tokens)
+        check.shape("residual", residual, tokens, self.columns)
+        return [TensorSpec((tokens, self.columns), x.dtype)]
 
     def reference(self, x: Tensor, weight: Tensor, rows: Tensor, residual: Tensor | None) -> list[Tensor]:
-        y = wide(x).new_zeros(len(x), weight.shape[2])
+        y = wide(x).new_zeros(len(x), self.columns)
         for row in rows.unique().tolist():
-            y[rows == row] = wide(x[rows == row]) @ wide(weight[row])
+            matrix = weight[row].transpose(1, 2).flatten(2).flatten(0, 1)[: self.columns, : x.shape[1]]
+            y[rows == row] = wide(x[rows == row]) @ wide(matrix).T
         return [y if residual is None else y + residual]
 
     def lower(self, emit: Lowering, x: View, weight: View, rows: View, residual: View | None, out: View) -> None:
-        weight = emit.rows(weight)
-        adapters, depth, columns = weight.shape
         emit.launch(
             LinearTiling(
                 x=_one_choice(emit.rows(x)),
-                weight=weight.strided((adapters, columns, depth), (weight.strides[0], 1, weight.strides[1])),
+                weight=emit.rows(weight, weight.numel),
                 residual=residual and _one_choice(emit.rows(residual)),
                 experts=emit.reshape(rows, rows.numel, 1),
                 out=_one_choice(out),
-                depth=depth,
-                matrices=adapters,
+                depth=x.shape[1],
+                matrices=weight.shape[0],
+                format=Format.holding(weight.dtype),
             )
         )
 

@@ -1,23 +1,30 @@
-"""LoRA within a step: the adapters lie in the rows of one tensor, and each token names its row.
+"""LoRA within a step: the adapters lie in one tensor, and each token names its own by a number.
 
 That tensor is an input of the graph, so that adapters come and go without a new program, and are never quantized.
-Row 0 holds zeros, as do the places that an adapter leaves unused. Adding them changes no bit of a result.
+Number 0 has zeros, as do the places that an adapter leaves unused. Adding them changes no bit of a result.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
+from atb_py.graphs.ir.signature import spec_of
 from atb_py.graphs.tracing.traced import record
 from atb_py.models.checkpoints.adapters import Adapter
-from atb_py.ops.linear.adapter_linear import AdapterLinear
+from atb_py.ops.linear.adapter_linear import AdapterLinear, as_panels, panels_shape
+from atb_py.tiling.base.spec import Shape
+from atb_py.tiling.formats import Format
 
 # Projections that read the same input, whose A matrices are therefore joined.
 _SIBLINGS = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 _KEPT = 8  # adapters stay in the tensor, up to this many, so that turns between them copy nothing
+
+_Key = tuple[str, str]  # "A" and a group, or "B" and a projection
 
 
 class Size(NamedTuple):
@@ -27,9 +34,11 @@ class Size(NamedTuple):
 
 
 class Layout:
-    """Where the matrices lie within a row. A program serves all adapters that fit one layout."""
+    """Where the matrices lie in the tensor. A program serves all adapters that fit one layout."""
 
     def __init__(self, adapters: Sequence[Adapter]) -> None:
+        sample, _ = next(iter(adapters[0].matrices.values()))
+        self.dtype, self.step = sample.dtype, Format.holding(spec_of(sample).dtype).step
         self.sizes: dict[str, Size] = {}
         for adapter in adapters:
             for name, (a, b) in adapter.matrices.items():
@@ -51,24 +60,37 @@ class Layout:
         return groups
 
     @cached_property
-    def _places(self) -> Mapping[tuple[str, str], tuple[int, int, int]]:
-        """The start and the shape of each group's joined A, and of each projection's B. Both are transposed."""
-        shapes = {("B", name): (size.rank, size.outputs) for name, size in sorted(self.sizes.items())}
+    def shapes(self) -> Mapping[_Key, tuple[int, int]]:
+        """The columns and the depth of each group's joined A, and of each projection's B, as they are read."""
+        shapes = {}
         for group, names in self.groups.items():
-            shapes["A", group] = (self.sizes[names[0]].inputs, sum(self.sizes[name].rank for name in names))
-        places, start = {}, 0
-        for key in sorted(shapes, key=lambda key: (_group_of(key[1]), key)):  # what is read together lies together
-            places[key] = (start, *shapes[key])
-            start += shapes[key][0] * shapes[key][1]
-        return places
+            shapes["A", group] = (sum(self.sizes[name].rank for name in names), self.sizes[names[0]].inputs)
+            shapes |= {("B", name): (self.sizes[name].outputs, self.sizes[name].rank) for name in names}
+        return shapes
+
+    @cached_property
+    def _places(self) -> Mapping[_Key, tuple[int, Shape]]:
+        """With one adapter, where each matrix's panels start, and their shape."""
+        panels = [panels_shape(*shape, self.step) for shape in self.shapes.values()]
+        starts = accumulate(map(math.prod, panels), initial=0)
+        return dict(zip(self.shapes, zip(starts, panels, strict=False), strict=True))
 
     @property
     def width(self) -> int:
-        return sum(size.rank * (size.inputs + size.outputs) for size in self.sizes.values())
+        return sum(math.prod(shape) for _, shape in self._places.values())
 
-    def matrix(self, weights: Tensor, letter: str, name: str) -> Tensor:
-        start, depth, columns = self._places[letter, name]
-        return cast(Tensor, weights[:, start : start + depth * columns].unflatten(1, (depth, columns)))
+    def panels(self, weights: Tensor, key: _Key) -> Tensor:
+        """A view of one matrix of every adapter. The kernel wants those end to end, and so no row is one adapter's."""
+        (start, shape), adapters = self._places[key], weights.shape[0]
+        return weights.view(-1).narrow(0, start * adapters, math.prod(shape) * adapters).view(adapters, *shape)
+
+    def matrices(self, adapter: Adapter) -> dict[_Key, Tensor]:
+        """An adapter's, with zeros up to the layout's ranks."""
+        matrices = {key: torch.zeros(shape, dtype=self.dtype, device="cpu") for key, shape in self.shapes.items()}
+        for name, (a, b) in adapter.matrices.items():
+            matrices["A", _group_of(name)][self.columns(name)][: len(a)] = a
+            matrices["B", name][:, : len(a)] = b
+        return matrices
 
     def columns(self, name: str) -> slice:
         """Those of its group's joined A that are a projection's own."""
@@ -102,8 +124,8 @@ class LoraBatch(NamedTuple):
         return self._product(self._product(x, "A", name), "B", name)
 
     def _product(self, x: Tensor, letter: str, name: str, residual: Any = None) -> Tensor:
-        weight = self.layout.matrix(self.weights, letter, name)
-        return cast(Tensor, record(AdapterLinear(), x, weight, self.rows, residual)[0])
+        weight, (columns, _) = self.layout.panels(self.weights, (letter, name)), self.layout.shapes[letter, name]
+        return cast(Tensor, record(AdapterLinear(columns), x, weight, self.rows, residual)[0])
 
 
 class LoraStack:
@@ -126,10 +148,9 @@ class LoraStack:
         return LoraBatch(layout, weights, torch.tensor(rows, dtype=torch.int32, device=self._device))
 
     def _stack(self, adapters: Sequence[Adapter]) -> tuple[dict[Adapter | None, int], Layout, Tensor]:
-        layout, (sample, _) = Layout(adapters), next(iter(adapters[0].matrices.values()))
-        weights = sample.new_zeros(len(adapters) + 1, layout.width)
+        layout = Layout(adapters)
+        weights = torch.zeros(len(adapters) + 1, layout.width, dtype=layout.dtype, device="cpu")
         for row, adapter in enumerate(adapters, 1):
-            for name, (a, b) in adapter.matrices.items():
-                layout.matrix(weights, "A", _group_of(name))[row, :, layout.columns(name)][:, : len(a)] = a.T
-                layout.matrix(weights, "B", name)[row, : len(a)] = b.T
+            for key, matrix in layout.matrices(adapter).items():
+                layout.panels(weights, key)[row] = as_panels(matrix, layout.step)
         return {adapter: row for row, adapter in enumerate([None, *adapters])}, layout, weights.to(self._device)

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import atb_py as atb
+from atb_py.graphs.running import cache
 
 from adapters import save_adapter
 
@@ -47,6 +48,22 @@ def test_company_changes_no_bit(tiny, adapters, weights):
     alone = [llm.generate([IDS], lora=name, **options)[0] for name in reversed(names)][::-1]
     assert len({tuple(result.token_ids) for result in alone}) == 4
     assert atb.LLM(tiny[0], speculate="lookup", **weights).generate([IDS] * 4, lora=names, **options) == alone
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_over_16_bits_it_adds_little_error(tiny, adapters, dtype):
+    """Odd ranks and widths leave their panels part full."""
+    llm = atb.LLM(tiny[0], dtype=dtype, precision="exact")
+    plain = (llm.logits(IDS) - logits_of(tiny[1])).norm()
+    for folder, merged in adapters[1:]:
+        assert (llm.logits(IDS, lora=folder) - logits_of(merged)).norm() < 3 * plain
+
+
+def test_more_adapters_of_one_layout_need_no_new_program(tiny, tmp_path, monkeypatch):
+    folders, llm = [save_adapter(tmp_path / str(i), tiny[1], seed=i)[0] for i in range(3)], atb.LLM(tiny[0])
+    llm.generate([IDS], lora=folders[0], max_new_tokens=2)
+    monkeypatch.setattr(cache, "compile_program", lambda *_: pytest.fail("it compiled again"))
+    assert len(llm.generate([IDS] * 3, lora=folders, max_new_tokens=2)) == 3
 
 
 def test_over_int8_it_adds_little_error(tiny, adapters):
