@@ -29,6 +29,8 @@ WAYS = {
 CAVEAT = "On cuda and npu, a mode or size that a kernel does not know runs in torch; `Operation.explain` shows it."
 
 _CPU = torch.device("cpu")
+# Triton's attention knows none of their modes, which cannot be asked of it without Triton.
+_CPU_ATTENTION = ("MultiLatentAttention", "RazorFusionAttention", "RingMLA")
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Entry:
         """Several, where its modes differ."""
         if issubclass(self.param, RefusedParam):
             return "not supported"
+        if device != "cpu" and self.name in _CPU_ATTENTION:
+            return "torch"
         found = {mode.way(device) for mode in self.modes}
         return ", ".join(way for way in WAYS if way in found)
 

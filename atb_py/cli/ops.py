@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 from rich import box
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 
 def ops(markdown: Annotated[bool, typer.Option("--markdown", help="Print the operator reference.")] = False) -> None:
@@ -16,7 +16,7 @@ def ops(markdown: Annotated[bool, typer.Option("--markdown", help="Print the ope
     if markdown:
         typer.echo(manual.markdown(entries), nl=False)
         return
-    table = Table("operation", *support.DEVICES, box=box.SIMPLE_HEAD)
+    table = Table(Column("operation", no_wrap=True), *support.DEVICES, box=box.SIMPLE_HEAD)
     for entry in entries:
         table.add_row(entry.name, *map(entry.ways, support.DEVICES))
     Console().print(table)

@@ -82,7 +82,7 @@ class LinearParallelParam(CollectiveParam):
         expect(keepable or not self.keep_intermediate, "keep_intermediate", f"False with {self.type.name}", True)
         int8 = self.quant_type != self.QuantType.QUANT_TYPE_UNQUANT
         if self.quant_type in (self.QuantType.QUANT_TYPE_PER_GROUP, self.QuantType.QUANT_TYPE_MAX):
-            raise unsupported("quant_type", self.quant_type, because="ATB does not describe its scales")
+            raise unsupported("quant_type", self.quant_type, because="the layout of its scales is not known here")
         product = Matmul(
             False, self.trans_weight, dequantized=float_dtype_of("out_data_type", self.out_data_type) if int8 else None
         )

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,9 +11,13 @@ from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.call import Call, unit_call
-from atb_py.ops.base.op import Op, wide
-from atb_py.tiling.base.spec import TensorSpec
+from atb_py.ops.base.op import Composed, Emitter, Op, Value, wide
+from atb_py.ops.elementwise.elementwise import plain
+from atb_py.ops.movement.concat import Concat
+from atb_py.ops.movement.views import columns
+from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.view import View
+from atb_py.tiling.elementwise.elementwise import Opcode
 from atb_py.tiling.elementwise.swiglu import SwigluTiling
 
 
@@ -36,18 +41,23 @@ class Swiglu(Op):
 
 
 @dataclass(frozen=True)
-class SwigluBackward(Op):
+class SwigluBackward(Composed):
+    """With s = sigmoid(gate), the gate gets dy * up * s * (1 + gate * (1 - s)), and the up dy * silu(gate)."""
+
     inputs = ("dy", "x")
 
-    def infer(self, dy: TensorSpec, x: TensorSpec) -> list[TensorSpec]:
-        check.floats(dy=dy)
-        check.shape("dy", dy, *Swiglu().infer(x)[0].shape)
-        return [x]
+    def compose(self, emit: Emitter, dy: Value, x: Value) -> list[Value]:
+        check.floats(dy=dy.spec)
+        check.shape("dy", dy.spec, *Swiglu().infer(x.spec)[0].shape)
+        gate, up = columns(emit, x, dy.shape[-1], dy.shape[-1])
 
-    def reference(self, dy: Tensor, x: Tensor) -> list[Tensor]:
-        gate, up = wide(x).tensor_split(2, -1)
-        sigmoid = gate.sigmoid()
-        return [torch.cat([up * sigmoid * (1 + gate * (1 - sigmoid)) * dy, gate * sigmoid * dy], -1)]
+        def of(opcode: Opcode, *operands: Value, dtype: DType = DType.FLOAT32) -> Any:
+            return emit(plain(opcode, dtype), *operands)[0]
+
+        s, silu = of(Opcode.SIGMOID, gate), of(Opcode.SILU, gate)
+        slope = of(Opcode.ADD, s, of(Opcode.MUL, silu, of(Opcode.SIGMOID, of(Opcode.NEG, gate))))
+        halves = (of(Opcode.MUL, dy, factor, dtype=x.dtype) for factor in (of(Opcode.MUL, up, slope), silu))
+        return emit(Concat(dy.spec.rank - 1, 2), *halves)
 
 
 @unit_call()

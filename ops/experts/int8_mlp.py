@@ -10,6 +10,7 @@ from atb_py.ops.base.param import Binding, Choice, Param, unsupported
 from atb_py.ops.elementwise.swiglu import Swiglu
 from atb_py.ops.experts.sorted_linear import SortedLinear, experts_of_rows
 from atb_py.ops.linear.int8_linear import Int8Linear
+from atb_py.ops.movement.transdata import plain_weight
 from atb_py.ops.movement.transpose import Transpose
 from atb_py.ops.movement.views import reshaped
 from atb_py.ops.norms.to_int8 import DynamicToInt8
@@ -94,6 +95,7 @@ class Int8Mlp(Composed):
     def compose(self, emit: Emitter, *inputs: Any) -> list[Value]:
         x, up, scale_up, token_scale, ends, down, scale_down = inputs
         check.shape("x", x.spec, "rows", "width")
+        up, down = (plain_weight(emit, weight, stacked=bool(ends)) for weight in (up, down))
         check.shape("weight_up", up.spec, *(["experts"] if ends else []), "rows", "columns")
         check.shape("weight_down", down.spec, *up.shape[:-2], "rows", "columns")
         turn = Transpose.swapping(up.spec.rank, -1, -2)

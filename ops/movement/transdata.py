@@ -92,9 +92,10 @@ class FromNz(Composed):
         return emit(Narrow(1, 0, self.rows), *columns(emit, whole, self.width))
 
 
-def plain_weight(emit: Emitter, weight: Value) -> Any:
-    """A matrix, from itself or from Transdata's result for it, if that needed no padding."""
-    if weight.spec.rank != 4 or weight.shape[0] != 1:
+def plain_weight(emit: Emitter, weight: Value, *, stacked: bool = False) -> Any:
+    """A matrix or a stack of them, from itself or from Transdata's result for it, if that needed no padding."""
+    if weight.spec.rank != 4 or not (stacked or weight.shape[0] == 1):
         return weight
     _, pieces, rows, piece = weight.shape
-    return reshaped(emit, emit(FromNz(rows, pieces * piece), weight)[0], rows, pieces * piece)
+    [matrices] = emit(FromNz(rows, pieces * piece), weight)
+    return matrices if stacked else reshaped(emit, matrices, rows, pieces * piece)

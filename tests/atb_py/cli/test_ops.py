@@ -21,14 +21,19 @@ def test_the_table():
     rows = {name: ways for name, *ways in (re.split(r"\s\s+", line.strip()) for line in result.output.splitlines())}
     assert rows["Pad"] == ["kernel"] * 3
     assert rows["Split"] == ["composed"] * 3
-    assert rows["Cumsum"] == rows["AllReduce"] == ["torch"] * 3
-    assert rows["Linear"] == ["kernel", "torch", "torch"]
-    assert rows["Activation"] == ["kernel, torch"] * 3
+    assert rows["AllReduce"] == ["torch"] * 3
+    assert rows["Linear"] == rows["Cumsum"] == rows["RingMLA"] == ["kernel", "torch", "torch"]
+    assert rows["Activation"] == ["kernel, composed"] * 3
     assert rows["LinearSparse"] == ["not supported"] * 3
 
 
 def test_every_param_has_a_case(entries):
     assert [entry.name for entry in entries if not entry.ways("cpu")] == []
+
+
+def test_on_a_cpu_only_the_collectives_run_in_torch(entries):
+    in_torch = [entry for entry in entries if "torch" in entry.ways("cpu")]
+    assert in_torch == [entry for entry in entries if "hccl_comm" in entry.param.model_fields]
 
 
 def test_the_reference_is_current(entries):

@@ -69,14 +69,16 @@ def test_up_and_down_follow_gating(int8):
 
 @pytest.mark.parametrize(("permute", "run"), [("PERMUTE_N256", 256), ("PERMUTE_N128", 128)])
 def test_int8_mlps(permute, run):
-    x, w1, w2 = int8s(6, 24), int8s(3, 24, 512), int8s(3, 24, 256)
-    s1, s2, by_token, owners = 0.01 * randn(3, 512), 0.001 * randn(3, 24), 0.01 * randn(6).abs(), [0, 0, 2, 2, 2, 2]
+    x, w1, w2 = int8s(6, 32), int8s(3, 32, 512), int8s(3, 32, 256)
+    s1, s2, by_token, owners = 0.01 * randn(3, 512), 0.001 * randn(3, 32), 0.01 * randn(6).abs(), [0, 0, 2, 2, 2, 2]
     y = torch.einsum("mk,mkn->mn", x.double(), w1.double()[owners]) * s1[owners] * by_token[:, None]
     gate, up = y.view(6, -1, 2, run // 2).unbind(2)
     hidden, scale = dynamic((silu(gate) * up).flatten(1))
     truth = torch.einsum("mn,mkn->mk", hidden, w2.double()[owners]) * s2[owners] * scale[:, None]
     grouped = atb.GmmDeqSwigluQuantGmmDeqParam(weight_up_permute_type=permute)
     assert_close(forward(grouped, x, w1, s1, by_token, ints([2, 2, 6], torch.int64), w2, s2), truth)
+    nz1, nz2 = (forward(atb.TransdataParam("ND_TO_FRACTAL_NZ"), w)[0] for w in (w1, w2))
+    assert_close(forward(grouped, x, nz1, s1, by_token, ints([2, 2, 6]), nz2, s2), truth)
     dense = atb.MmDeqSwigluQuantMmDeqParam(weight_up_permute_type=permute)
     assert_close(forward(dense, x[2:], w1[2], s1[2], by_token[2:], w2[2], s2[2]), truth[2:])
 

@@ -30,8 +30,15 @@ def prefix(mask):
             [*INT8_CACHES, TABLE, ONE, *randn(2, 32)],
             "torch: PagedAttention",
         ),
+        (
+            atb.MultiLatentAttentionParam(2, cache_mode="krope_ctkv"),
+            [Q, *CACHES[:, :, :, :1], TABLE, ONE],
+            "torch: PagedAttention",
+        ),
+        (atb.RazorFusionAttentionParam(2, 2, razor_len=1, tile_q=1, tile_kv=1), [Q, Q], "torch: BandedAttention"),
+        (atb.SelfAttentionParam(head_num=2, calc_type=3, clamp_type=1), [Q, Q, ONE], "torch: SelfAttention"),
     ],
-    ids=["causal", "slopes", "spec", "int8"],
+    ids=["causal", "slopes", "spec", "int8", "latent", "band", "clamp"],
 )
 def test_a_mode_runs_where_it_is_understood(param, inputs, kernel):
     assert kernels(atb.Operation(param), Q, *inputs) == [kernel]
