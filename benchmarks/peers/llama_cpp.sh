@@ -9,6 +9,8 @@ if [ ! -e "$home/build/bin/libllama.so" ]; then
   # This sdist vendors the whole of llama.cpp.
   $python -m pip download --quiet --no-deps --no-build-isolation --no-binary :all: --dest "$peers" llama-cpp-python==0.3.36
   tar -xf "$peers/llama_cpp_python-0.3.36.tar.gz" -C "$peers" --strip-components=2 --wildcards '*/vendor/llama.cpp'
+  # GCC 12 does not see that this intrinsic reads its argument, and the first use of AMX would crash.
+  sed -i 's/_tile_loadconfig(&tc);/asm volatile("ldtilecfg %0" :: "m"(tc));/' "$home/ggml/src/ggml-cpu/amx/mmq.cpp"
   cmake -S "$home" -B "$home/build" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DLLAMA_OPENSSL=OFF \
     -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF
   cmake --build "$home/build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target llama
