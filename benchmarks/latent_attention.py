@@ -2,29 +2,49 @@
 
 python benchmarks/latent_attention.py
 
-The floor is the longer of two times: to read the cache once, and to do the products at the speed of torch's large one.
+The floor is the longer of two times: to read the cache once, and to do the products. Loops that do nothing else give
+both speeds. For bf16, torch's large product sets the second where it is faster, as it is on a matrix unit.
 """
 
-from itertools import cycle
+import ctypes
+import subprocess
+from functools import partial
+from itertools import cycle, product
 from pathlib import Path
 
 import torch
 
 import atb_py as atb
 from atb_py.bench.bandwidth import reading
-from atb_py.bench.floors import multiplying
+from atb_py.bench.floors import filled, multiplying
 from atb_py.bench.timing import Figure, Trial, interleave, repeating
 from atb_py.check.compare import error
 
 CONTEXT, BLOCK, LATENT, ROTARY, SCALE = 4096, 128, 512, 64, 192**-0.5
 SHAPES = ((1, 16), (8, 16), (1, 128), (8, 128))  # sequences and heads: DeepSeek-V2-Lite has 16, and V3 128
 POOL = 64  # sequences in the cache, which calls take in turn, so that their keys come from memory
-ROUNDS = 15
+ROUNDS = 9
+DTYPES = (torch.float16, torch.bfloat16)
+PEERS = Path(".peers")
+
+
+def multiplying_in_registers() -> Trial:
+    """Seconds for one fp32 operation."""
+    loop = ctypes.CDLL(str(PEERS.absolute() / "multiply_loop.so")).multiply_add
+    loop.argtypes, loop.restype = (ctypes.c_int64, ctypes.c_int), ctypes.c_int64
+    run = partial(loop, 1 << 20, torch.get_num_threads())
+    trial, operations = repeating(run), run()
+    return lambda: trial() / operations
+
+
+def cache_of(width: int, dtype: torch.dtype) -> torch.Tensor:
+    blocks = POOL * CONTEXT // BLOCK
+    return filled(2 * blocks * BLOCK * width).view(dtype).view(blocks, BLOCK, 1, width).normal_()
 
 
 def decoding(sequences: int, heads: int, caches: list[torch.Tensor]) -> Trial:
     operation = atb.Operation(atb.MultiLatentAttentionParam(heads, SCALE, 1, cache_mode="KROPE_CTKV"))
-    queries = [torch.randn(sequences, heads, width).bfloat16() for width in (LATENT, ROTARY)]
+    queries = [torch.randn(sequences, heads, width).to(caches[0].dtype) for width in (LATENT, ROTARY)]
     tables = torch.randperm(len(caches[0])).int().view(-1, sequences, CONTEXT // BLOCK)
     calls = [[*queries, *caches, table, torch.full((sequences,), CONTEXT)] for table in tables]
 
@@ -36,27 +56,35 @@ def decoding(sequences: int, heads: int, caches: list[torch.Tensor]) -> Trial:
     return repeating(lambda: operation.forward(next(turns)))
 
 
+def against_limits(sequences: int, heads: int, ours: Figure, byte: Figure, operation: Figure) -> str:
+    keys = sequences * CONTEXT
+    size, work = 2 * keys * (LATENT + ROTARY), 2 * keys * heads * (2 * LATENT + ROTARY)
+    rounds = zip(byte.samples, operation.samples, ours.samples, strict=True)
+    share = Figure.of([max(size * read, work * multiply) / time for read, multiply, time in rounds])
+    limit = "memory" if size * byte.median > work * operation.median else "arithmetic"
+    return (
+        f"{sequences} x {heads:3} heads: {ours.median * 1e3:6.2f} ms ({ours.spread:.0%}), "
+        f"{share.median:.0%} of the {limit} limit ({share.spread:.0%})"
+    )
+
+
 def main() -> None:
     torch.manual_seed(0)
-    blocks = POOL * CONTEXT // BLOCK
-    caches = [torch.randn(blocks, BLOCK, 1, width, dtype=torch.bfloat16) for width in (LATENT, ROTARY)]
-    dtype, product = multiplying(int8=False)
-    trials = {"byte": reading(Path(".peers")), "operation": product}
-    figures = interleave(trials | {str(shape): decoding(*shape, caches) for shape in SHAPES}, ROUNDS)
-    byte, operation = figures["byte"], figures["operation"]
-    print(f"{torch.get_num_threads()} threads, context {CONTEXT}, bf16; medians of {ROUNDS} rounds, with their spread")
+    for loop in ("read_loop", "multiply_loop"):
+        subprocess.run([Path(__file__).parent / "peers" / f"{loop}.sh"], check=True)
+    caches = {dtype: [cache_of(width, dtype) for width in (LATENT, ROTARY)] for dtype in DTYPES}
+    name, large_product = multiplying(int8=False)
+    trials = {"byte": reading(PEERS), "loop": multiplying_in_registers(), "torch": large_product}
+    trials |= {str((dtype, shape)): decoding(*shape, caches[dtype]) for dtype, shape in product(DTYPES, SHAPES)}
+    figures = interleave(trials, ROUNDS)
+    byte, loop, large = figures["byte"], figures["loop"], figures["torch"]
+    print(f"{torch.get_num_threads()} threads, context {CONTEXT}; medians of {ROUNDS} rounds, with their spread")
     print(f"reading: {1e-9 / byte.median:.1f} GB/s ({byte.spread:.0%})")
-    print(f"torch's {dtype} product: {1e-9 / operation.median:.0f} GFLOP/s ({operation.spread:.0%})")
-    for sequences, heads in SHAPES:
-        keys, ours = sequences * CONTEXT, figures[str((sequences, heads))]
-        size, work = 2 * keys * (LATENT + ROTARY), 2 * keys * heads * (2 * LATENT + ROTARY)
-        rounds = zip(byte.samples, operation.samples, ours.samples, strict=True)
-        share = Figure.of([max(size * read, work * multiply) / time for read, multiply, time in rounds])
-        limit = "memory" if size * byte.median > work * operation.median else "arithmetic"
-        print(
-            f"{sequences} x {heads:3} heads: {ours.median * 1e3:6.2f} ms ({ours.spread:.0%}), "
-            f"{share.median:.0%} of the {limit} limit ({share.spread:.0%})"
-        )
+    print(f"fp32 multiply-adds: {1e-9 / loop.median:.0f} GFLOP/s ({loop.spread:.0%})")
+    print(f"torch's {name} product: {1e-9 / large.median:.0f} GFLOP/s ({large.spread:.0%})")
+    for dtype, shape in product(DTYPES, SHAPES):
+        operation = large if dtype == torch.bfloat16 and large.median < loop.median else loop
+        print(f"{dtype!s:14} {against_limits(*shape, figures[str((dtype, shape))], byte, operation)}")
 
 
 if __name__ == "__main__":

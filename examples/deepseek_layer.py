@@ -6,11 +6,9 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Decod
 
 import atb_py as atb
 
-# The heads and the latent have DeepSeek's widths. There are fewer of all else, and the weights are random.
+# The 128 heads and the latent are DeepSeek's. All else is smaller, and the weights are random.
 CONFIG = DeepseekV3Config(
     hidden_size=512,
-    num_attention_heads=8,
-    num_key_value_heads=8,
     q_lora_rank=256,
     n_routed_experts=32,
     num_experts_per_tok=4,

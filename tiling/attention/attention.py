@@ -13,12 +13,14 @@ from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, power_o
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.struct import OptionalIndices, Scratch, Tiling
 from atb_py.tiling.formats import GROUP, PANEL, Format
-from atb_py.tiling.processors import DOT_GROUP_BYTES, Multiplier
+from atb_py.tiling.processors import DOT_GROUP_BYTES, Dot, Multiplier
 
 CHUNK = 128
 _MAX_ROWS = 96  # tokens times query heads in one block: enough to repay the transposing of a chunk's keys
-_MIN_SPLIT_CHUNKS = 2
-_KEY_PIECE = 128  # columns of a head that are transposed at once
+_MIN_SPLIT_SHARE = 256  # keys
+_WIDE = 256  # values in a head, above which it is a latent
+_WIDE_CHUNK = 512  # as each chunk leaves a whole head of sums to merge, for each row
+_PIECE = 128  # of a product's reduction, so that its panel stays in L1
 
 # On accelerators.
 _MIN_SIDE = 16  # of an operand of a tensor core or a cube
@@ -120,10 +122,14 @@ class AttentionTiling(Tiling):
     fast: bool = False  # queries and weights may be rounded to bf16
     key_multiplier: Multiplier = Multiplier()  # noqa: RUF009 (it is frozen)
     value_multiplier: Multiplier = Multiplier()  # noqa: RUF009
+    keys_in_place: bool = False  # the queries are transposed, and not the keys
+    weight_terms: int = 1  # the bf16 numbers whose sum stands for a weight, unless it stays fp32
     query_bytes: int = 0
     rope_offset: int = 0  # bytes, within a query
+    weight_bytes: int = 0  # of a row's terms
+    score_stride: int = 0
     chunk: int = 0
-    key_piece: int = 0
+    piece: int = 0
     block_tokens: int = 0
     block_heads: int = 0
     splits: int = 0  # blocks that share one run of tokens by chunk; above 1, finish blocks merge their work
@@ -132,7 +138,7 @@ class AttentionTiling(Tiling):
     score_buffer: Scratch.Float = 0
     merged_state: Scratch.Float = 0  # of the chunks so far
     chunk_state: Scratch.Float = 0
-    key_panel: Scratch.Float = 0
+    key_panel: Scratch.Float = 0  # or the panels of the queries
     value_buffer: Scratch.Float = 0
     weight_buffer: Scratch.Byte = 0  # for weights in bf16
     value_rows: Scratch.Int64 = 0  # their addresses
@@ -141,40 +147,57 @@ class AttentionTiling(Tiling):
     mask_buffer: Scratch.Float = 0
 
     def tile(self, platform: Platform) -> Self:
-        divided = self._divided(platform)
-        rows = divided.block_tokens * divided.block_heads
+        return self._divided(platform)._with_products(platform)._with_scratch()
+
+    def _with_products(self, platform: Platform) -> Self:
+        narrow = self.q.dtype == (self.q_rope or self.q).dtype
+        for_keys = self._multiplier(platform, self.q.dtype if narrow else DType.FLOAT32, self.k, self.k_rope)
+        by_matrices = for_keys.dot == Dot.BFLOAT16_MATRIX and self.out.shape[3] > _WIDE
+        # For a latent, two products on a matrix unit beat one in fp32, and a bf16 result does not show the difference.
+        in_two = by_matrices and not self.fast and self.out.dtype == DType.BFLOAT16
+        whole_groups = all(cache.shape[3] % GROUP == 0 for cache in (self.k, self.k_rope) if cache)
+        return replace(
+            self,
+            key_multiplier=for_keys,
+            value_multiplier=self._multiplier(platform, DType.BFLOAT16 if in_two else DType.FLOAT32, self.v),
+            weight_terms=1 + in_two,
+            keys_in_place=by_matrices and whole_groups,
+            piece=self.chunk if by_matrices and (in_two or self.fast) else _PIECE,
+        )
+
+    def _with_scratch(self) -> Self:
+        rows = self.block_tokens * self.block_heads
         state = rows * (round_up(self.out.shape[3], PANEL) + 16)  # a row's weighted values, its maximum and its total
         widths = self.q.shape[3], self.q_rope.shape[3] if self.q_rope else 0
-        narrow = self.q.dtype == (self.q_rope or self.q).dtype
-        key_multiplier = self._multiplier(platform, self.q.dtype if narrow else DType.FLOAT32, self.k, self.k_rope)
-        rope_offset = ceil_div(widths[0], GROUP) * DOT_GROUP_BYTES[key_multiplier.dot]
-        query_bytes = key_multiplier.row_bytes(round_up(widths[0], GROUP) + widths[1])
+        query_bytes = self.key_multiplier.row_bytes(round_up(widths[0], GROUP) + widths[1])
+        weight_bytes = self.value_multiplier.row_bytes(self.weight_terms * self.piece)
+        score_stride = self.chunk + 16  # an odd number of cache lines
         plain_keys = all(cache.rank == 4 and cache.dtype in FLOATS for cache in (self.k, self.k_rope) if cache)
         return replace(
-            divided,
-            key_multiplier=key_multiplier,
-            value_multiplier=self._multiplier(platform, DType.FLOAT32, self.v),
+            self,
             query_bytes=query_bytes,
-            rope_offset=rope_offset,
+            rope_offset=ceil_div(widths[0], GROUP) * DOT_GROUP_BYTES[self.key_multiplier.dot],
+            weight_bytes=weight_bytes,
+            score_stride=score_stride,
             query_buffer=rows * query_bytes,
-            weight_buffer=2 * rows * CHUNK * self.fast,
-            value_rows=CHUNK,
-            score_buffer=rows * CHUNK,
+            weight_buffer=0 if self.value_multiplier.dot == Dot.FLOAT32 else rows * weight_bytes,
+            value_rows=self.piece,
+            score_buffer=rows * score_stride,
             merged_state=state,
             chunk_state=state,
-            key_piece=_KEY_PIECE,
-            key_panel=_KEY_PIECE * PANEL,
-            value_buffer=CHUNK * PANEL,
+            key_panel=round_up(rows, PANEL) * sum(widths) // 2 if self.keys_in_place else self.piece * PANEL,
+            value_buffer=self.piece * PANEL,
             widened_keys=0 if plain_keys else PANEL * max(widths),
             peaks=rows,
-            mask_buffer=CHUNK,
-            workspace=4 * divided.finish_blocks * divided.max_chunks * state,
+            mask_buffer=self.chunk,
+            workspace=4 * self.finish_blocks * self.max_chunks * state,
         )
 
     def _divided(self, platform: Platform) -> Self:
         batch, tokens, heads, _ = self.q.shape
         _, keys, kv_heads = self.v.shape[:3]
-        chunks = ceil_div(keys * (self.block_table.shape[1] if self.block_table else 1), CHUNK)
+        chunk = _WIDE_CHUNK if self.out.shape[3] > _WIDE and self.mask_rows != MaskRows.FOLDED else CHUNK
+        chunks = ceil_div(keys * (self.block_table.shape[1] if self.block_table else 1), chunk)
         block_heads = even_pieces(heads // kv_heads, _MAX_ROWS)
         streams = batch * kv_heads * ceil_div(heads // kv_heads, block_heads)
 
@@ -183,12 +206,12 @@ class AttentionTiling(Tiling):
         block_tokens = even_pieces(tokens, min(_MAX_ROWS // block_heads, streams * tokens // wanted))
         runs = streams * ceil_div(tokens, block_tokens)
         splittable = block_tokens == 1 and not self.rounding
-        splits = max(min(wanted // max(runs, 1), chunks // _MIN_SPLIT_CHUNKS), 1) if splittable else 1
+        splits = max(min(wanted // max(runs, 1), chunks // ceil_div(_MIN_SPLIT_SHARE, chunk)), 1) if splittable else 1
         return replace(
             self,
             blocks=runs * splits,
             finish_blocks=runs if splits > 1 else 0,
-            chunk=CHUNK,
+            chunk=chunk,
             block_tokens=block_tokens,
             block_heads=block_heads,
             splits=splits,

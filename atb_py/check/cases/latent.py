@@ -32,6 +32,10 @@ def latent_attention(t: Tensors) -> Iterator[Case]:
         t.ints([1, 1, 0]),
     )
 
+    joined, _, *places = paged_cache(t, [530, 3], 24, 1, 320)
+    wide = t(3, 17, 288), t(3, 17, 32), t.place(joined[..., :288].contiguous()), t.place(joined[..., 288:].contiguous())
+    yield Case("wide", _latent(17, "krope_ctkv", mask_type=2, calc_type=1), *wide, *places, t(1), t.ints([2, 1]))
+
     places = [t.ints([[2, 0], [1, 1]]), t.ints([9, 2])]
     yield Case("NZ", _latent(3, "nzcache"), t(2, 3, 48), t(2, 3, 16), t(3, 3, 5, 16), t(3, 1, 5, 16), *places)
     operands = t.int8s(2, 3, 64), t(2, 3, 16), t.int8s(3, 2, 5, 32), t(3, 1, 5, 16)

@@ -55,6 +55,27 @@ def test_decode_is_one_launch_whose_bits_do_not_depend_on_the_batch(heads, dtype
     assert kernels(latent(heads, "NZCACHE"), *inputs) == ["attention"]
 
 
+@pytest.mark.parametrize("window", [None, 45])
+def test_a_latent_has_the_same_bits_in_prefill_and_decode(window):
+    q, keys = randn(40, 3, 320, dtype=torch.bfloat16), [randn(530, 1, 320, dtype=torch.bfloat16)]
+    cache, _, table, _ = paged(keys, keys, 24)
+
+    def step(first, end):
+        places = {"query_start_loc": ints([0, end - first]), "window": window, "scale": SCALE}
+        return atb.paged_attention(q[first:end], cache, cache[..., :288], table, ints([490 + end]), **places)
+
+    hidden = above(40, 530, 490) | ~above(40, 530, 490 - (window or 530))
+    assert_close(step(0, 40), attend(q, keys[0], keys[0][..., :288], hiding(hidden))[0])
+    assert bits(torch.cat([step(t, t + 1) for t in range(40)])) == bits(step(0, 40))
+
+
+def test_bf16_weights_keep_their_precision_and_an_infinite_value():
+    q, k, v = (randn(1, 4, length, 288, dtype=torch.bfloat16) for length in (40, 3, 3))
+    v = 64 * v  # large values that cancel would show a weight that was rounded to bf16
+    v[0, 0, 1, 5] = torch.inf
+    assert_close(atb.attention(q, k, v, scale=SCALE), (q.double() @ k.double().mT * SCALE).softmax(3) @ v.double())
+
+
 @pytest.mark.parametrize("mask_type", ["UNDEFINED", "MASK_TYPE_SPEC", "MASK_TYPE_MASK_FREE"])
 def test_several_queries_and_a_sequence_that_ignores_the_mask(mask_type):
     q, keys, inputs = decode_inputs(4, 5, [130, 6], torch.bfloat16)
