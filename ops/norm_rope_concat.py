@@ -214,9 +214,40 @@ def _affine(kind: NormType) -> tuple[bool, bool]:
     return "AFFINE" in kind.name, kind.name.startswith("LAYER_NORM_AFFINE")
 
 
+class _Unsaid(int):
+    """A default of 0 that can be told from a 0 that the caller gave."""
+
+
+_UNSAID = _Unsaid()
+
+
+def _norm_type(given: Any, *affine: Tensor | None) -> Any:
+    """`affine` has the weight and the bias of a stream's queries, and then of its keys."""
+    if given is not _UNSAID:
+        return given
+    if affine[1] is not None or affine[3] is not None:
+        return NormType.LAYER_NORM_AFFINE
+    return NormType.NONE if affine[0] is None and affine[2] is None else NormType.RMS_NORM_AFFINE
+
+
+def _rope_type(given: Any, sin: Tensor | None) -> Any:
+    if given is _UNSAID and sin is not None:
+        raise AtbError('norm_rope_concat: rope tables need a rope_type: "interleave", "half" or "none"')
+    return RopeType.NONE if given is _UNSAID else given
+
+
+def _types(**given: Any) -> dict[str, Any]:
+    affine = [given[name] for name in _AFFINE]
+    return {
+        "norm_type": _norm_type(given["norm_type"], *affine[:4]),
+        "norm_added_type": _norm_type(given["norm_added_type"], *affine[4:]),
+        "rope_type": _rope_type(given["rope_type"], given["rope_sin"]),
+    }
+
+
 @unit_call(
-    Operator("norm_rope_concat", returns="(Tensor, Tensor, Tensor)", fixed={"is_training": False}),
-    Operator("norm_rope_concat_training", fixed={"is_training": True}),
+    Operator("norm_rope_concat", returns="(Tensor, Tensor, Tensor)", fixed={"is_training": False}, convert=_types),
+    Operator("norm_rope_concat_training", fixed={"is_training": True}, convert=_types),
 )
 def norm_rope_concat(
     query: Tensor,
@@ -236,9 +267,9 @@ def norm_rope_concat(
     rope_sin: Tensor | None = None,
     rope_cos: Tensor | None = None,
     *,
-    norm_type: NormType | int | str = 0,
-    norm_added_type: NormType | int | str = 0,
-    rope_type: RopeType | int | str = 0,
+    norm_type: NormType | int | str = _UNSAID,
+    norm_added_type: NormType | int | str = _UNSAID,
+    rope_type: RopeType | int | str = _UNSAID,
     concat_order: ConcatOrder | int | str = 0,
     eps: float = 1e-5,
     is_training: bool = False,
@@ -247,19 +278,21 @@ def norm_rope_concat(
     """Norms Q and K of both streams [B, S, N, D], joins the streams, rotates, and gives Q, K, V as [B, N, S+E, D].
 
     Row p of the tables rotates position p of the joined sequence; later positions are not rotated.
+    A norm type that is left out follows from the stream's parameters: an RMS norm for weights, and a layer norm for
+    weights and biases. Tables need a `rope_type`. A type that is given is obeyed, even if it leaves tensors unused.
     With `is_training`, the mean and rstd of the query, key, added query and added key follow. Those of a stream
     that has no layer norm are empty.
     """
+    main = (norm_query_weight, norm_query_bias, norm_key_weight, norm_key_bias)
+    added = (norm_added_query_weight, norm_added_query_bias, norm_added_key_weight, norm_added_key_bias)
     return Call(
         NormRopeConcat,
         *(query, key, value, encoder_query, encoder_key, encoder_value),
-        *(norm_query_weight, norm_query_bias, norm_key_weight, norm_key_bias),
-        *(norm_added_query_weight, norm_added_query_bias, norm_added_key_weight, norm_added_key_bias),
-        *(rope_sin, rope_cos),
+        *(*main, *added, rope_sin, rope_cos),
         out=out,
-        norm_type=norm_type,
-        norm_added_type=norm_added_type,
-        rope_type=rope_type,
+        norm_type=_norm_type(norm_type, *main),
+        norm_added_type=_norm_type(norm_added_type, *added),
+        rope_type=_rope_type(rope_type, rope_sin),
         concat_order=concat_order,
         eps=eps,
         is_training=is_training,

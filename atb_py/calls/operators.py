@@ -55,6 +55,8 @@ class _Kernels:
 
     def __init__(self, schema: Any, operator: Operator, function: Callable[..., Any], result_count: int) -> None:
         self._names = [argument.name for argument in schema.arguments]
+        # Torch leaves out an argument that equals its default, which the unit call might take for one not given.
+        self._defaults = {a.name: a.default_value for a in schema.arguments if a.has_default_value()}
         self._function, self._into = partial(function, **operator.fixed), operator.into
         self._new = [None] * (result_count - len(operator.into))
         self._writes, self._returned = schema.is_mutable, len(schema.returns)
@@ -77,7 +79,7 @@ class _Kernels:
 
     def _bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
         """The unit call's arguments, and the tensors that receive results."""
-        arguments = dict(zip(self._names, args, strict=False), **kwargs)
+        arguments = self._defaults | dict(zip(self._names, args, strict=False), **kwargs)
         return arguments, [arguments.pop(name) for name in self._into]
 
     def _unwritten(self, results: Any) -> Any:

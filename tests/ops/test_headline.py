@@ -1,7 +1,10 @@
 """Small examples of the five operators, whose results can be worked out on paper."""
 
+from functools import partial
+
 import pytest
 import torch
+import torch.nn.functional as F
 
 import atb_py as atb
 
@@ -46,6 +49,28 @@ def test_norm_rope_concat_rotates_only_the_rows_that_the_table_has(rope, order, 
 )
 def test_norms_of_two_heads(norm_type, values):
     assert_values(atb.norm_rope_concat(*[token([1, 2], [3, 4])] * 3, norm_type=norm_type)[0], values)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, atb.graph, partial(torch.compile, backend="eager", fullgraph=True)])
+def test_norm_types_that_are_left_out_follow_from_the_parameters(wrap):
+    def queries(x, weight, bias):
+        weights = {"norm_query_weight": weight, "norm_key_weight": weight}
+        added = {"norm_added_query_weight": weight, "norm_added_key_weight": weight}
+        added |= {"norm_added_query_bias": bias, "norm_added_key_bias": bias}
+        return [atb.norm_rope_concat(*[x] * 6, **weights, **added, **types)[0] for types in ({}, {"norm_type": 0})]
+
+    x, weight, bias = torch.randn(1, 3, 1, 4), torch.randn(4), torch.randn(4)
+    rms, layer = F.rms_norm(x, [4], weight, 1e-5), F.layer_norm(x, [4], weight, bias)
+    expected = [torch.cat([main, layer], 1).transpose(1, 2) for main in (rms, x)]
+    torch.testing.assert_close(wrap(queries)(x, weight, bias), expected)
+
+
+def test_rope_tables_need_a_rope_type():
+    x, tables = torch.randn(1, 3, 1, 4), {"rope_sin": torch.ones(3, 4), "rope_cos": torch.ones(3, 4)}
+    with pytest.raises(atb.AtbError, match="rope tables need a rope_type"):
+        atb.norm_rope_concat(x, x, x, **tables)
+    for call in (atb.norm_rope_concat, torch.ops.atb_py.norm_rope_concat):
+        assert torch.equal(call(x, x, x, **tables, rope_type=0)[0], x.transpose(1, 2))
 
 
 def test_mean_and_rstd():
