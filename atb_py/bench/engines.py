@@ -60,17 +60,17 @@ class Worker:
         )
 
     def prefill(self, prompts: Prompts, room: int) -> Answer:
-        return self._ask("prefill", room, len(prompts), *chain(*prompts))
+        return self.ask("prefill", room, len(prompts), *chain(*prompts))
 
     def decode(self, steps: int) -> Answer:
-        return self._ask("decode", steps)
+        return self.ask("decode", steps)
 
     def close(self) -> None:
         self._process.kill()
         self._process.communicate()
         self._log.close()
 
-    def _ask(self, *words: object) -> Answer:
+    def ask(self, *words: object) -> Answer:
         assert self._process.stdout
         _let_our_threads_sleep()
         self._process.send_signal(signal.SIGCONT)

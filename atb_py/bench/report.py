@@ -28,6 +28,7 @@ class Row:
     unit: Literal["call", "token", "bytes"] = "call"
     peers: Mapping[str, Figure] = field(default_factory=dict)  # each engine's best, where there are several engines
     left_out: tuple[str, ...] = ()  # why some settings were not timed
+    errors: Mapping[str, float] = field(default_factory=dict)  # each contender's, as a share of the result's norm
 
     @property
     def ratio(self) -> float | None:

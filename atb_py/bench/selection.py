@@ -25,4 +25,4 @@ def _winners(path: Path) -> dict[str, list[str]]:
     try:
         return {row["name"]: list(row["peers"]) for row in read_json(path)["rows"]}
     except (KeyError, TypeError):
-        raise AtbError(f"{path}: expected the output of `atb bench model --json`") from None
+        raise AtbError(f"{path}: expected the output of `atb bench` with --json") from None

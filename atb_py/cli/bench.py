@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Annotated
 
@@ -26,6 +27,8 @@ Only = Annotated[str, typer.Option(callback=_pattern, help="Run only the rows th
 Against = Annotated[str, typer.Option(callback=_pattern, help="Try only the peers' settings that this pattern finds.")]
 Rounds = Annotated[int, typer.Option(min=1, help="Turns that each contender gets.")]
 Device = Annotated[str, typer.Option(help="cpu or cuda.")]
+Peers = Annotated[Path, typer.Option(help="Where `make bench` has put the peers.")]
+Settings = Annotated[Path | None, typer.Option(help="Use the best settings of this earlier run's JSON.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")]
 
 app = typer.Typer(help="Measure speed against peers and against the hardware's floor.", no_args_is_help=True)
@@ -62,10 +65,10 @@ def model(
     device: Device = "cpu",
     precision: Precision = "fast",
     layers: Annotated[int, typer.Option(min=1, help="On cuda, the depth of the Llama-8B-shaped random model.")] = 32,
-    peers: Annotated[Path, typer.Option(help="Where `make bench` has put the peers.")] = Path(".peers"),
+    peers: Peers = Path(".peers"),
     only: Only = "",
     against: Against = "",
-    settings: Annotated[Path | None, typer.Option(help="Use the best settings of this earlier run's JSON.")] = None,
+    settings: Settings = None,
     rounds: Annotated[int | None, typer.Option(min=1, help="Turns that each gets: 5, or 3 of long ones.")] = None,
     as_json: Json = False,
 ) -> None:
@@ -82,6 +85,25 @@ def model(
         expect(precision == "fast", "--precision", "none on cuda", repr(precision))
         rows = decode_rows(found, {**LLAMA_8B, "num_hidden_layers": layers}, only, rounds or 5)
     report(rows, found, as_json=as_json)
+
+
+@app.command()
+def encoders(
+    peers: Peers = Path(".peers"),
+    only: Only = "",
+    against: Against = "",
+    settings: Settings = None,
+    rounds: Rounds = 7,
+    as_json: Json = False,
+) -> None:
+    """BERT models against ONNX Runtime and OpenVINO, and a Flux block and a first call against torch."""
+    from atb_py.bench.encoders.against_torch import torch_rows
+    from atb_py.bench.encoders.bert import bert_rows
+    from atb_py.bench.report import report
+    from atb_py.bench.selection import wanted_settings
+
+    rows = chain(bert_rows(peers, only, rounds, wanted_settings(against, settings)), torch_rows(only, rounds))
+    report(rows, torch.device("cpu"), as_json=as_json)
 
 
 @app.command()

@@ -15,14 +15,14 @@ def settings(peers: Path, model: str, int8: bool) -> Iterator[Setting]:
     home, weights = peers / "openvino", "int8" if int8 else "fp16"
     if not (folder := converted(home, model) / weights).exists():
         return
-    for hint, (attention, worker) in product(_hints(), _WORKERS.items()):
+    for hint, (attention, worker) in product(precision_hints(), _WORKERS.items()):
         # Left alone, the KV cache may have 8 bits. Ours has 16.
         properties = f"INFERENCE_PRECISION_HINT={hint}", f"KV_CACHE_PRECISION={'bf16' if hint == 'bf16' else 'f16'}"
         program = python_worker(home / "venv/bin/python", worker)
         yield Setting("OpenVINO", f"{weights}, {hint} hint, {attention}", program, (folder, *properties))
 
 
-def _hints() -> list[str]:
+def precision_hints() -> list[str]:
     cpuinfo = Path("/proc/cpuinfo")
     present = set(cpuinfo.read_text().split() if cpuinfo.exists() else ())
     return ["f32", *(hint for hint, features in _FEATURES.items() if features & present)]

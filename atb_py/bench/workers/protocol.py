@@ -11,7 +11,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Generator
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 Prompts = list[list[int]]  # of one length
 # Each item is one token for each sequence. The first comes from the prefill, and each other from a step of decode.
@@ -46,10 +46,15 @@ class Generation:
         self._steps.close()
 
 
-def serve(load: Callable[..., Generate]) -> None:
-    """Gives the program's arguments to `load`, and answers until the input ends."""
+def answer_stream() -> TextIO:
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what a library prints must not pass for an answer
+    return answers
+
+
+def serve(load: Callable[..., Generate]) -> None:
+    """Gives the program's arguments to `load`, and answers until the input ends."""
+    answers = answer_stream()
     generation = Generation(load(int(sys.argv[1]), *sys.argv[2:]))
     for line in sys.stdin:
         seconds, tokens = _answer(generation, *line.split())

@@ -180,5 +180,5 @@ def test_each_model_is_loaded_at_the_precision(monkeypatch, tmp_path, flags, pre
 
 def test_settings_come_only_from_a_model_run(tmp_path):
     (path := tmp_path / "other.json").write_text('{"rows": [{"name": "Pad"}]}')
-    with pytest.raises(atb.AtbError, match="expected the output of `atb bench model --json`"):
+    with pytest.raises(atb.AtbError, match="expected the output of `atb bench` with --json"):
         wanted_settings("", path)
