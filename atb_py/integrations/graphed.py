@@ -55,16 +55,19 @@ class GraphedForward:
         """The stock forward, whose signature libraries read."""
         return type(self._module).forward.__get__(self._module)  # type: ignore[no-any-return]
 
+    def _stock(self, *args: Any, **kwargs: Any) -> Any:
+        """What the graph stands for."""
+        return self.__wrapped__(*args, **kwargs)
+
     def _traced(self, *args: Any, **kwargs: Any) -> Any:
         _, *inner = self._module.modules()
-        expect(
-            not any(map(is_intercepted, inner)), "its layers", "no hooks, which a graph would call only once", "some"
-        )
-        return self.__wrapped__(*args, **kwargs)
+        hooked = any(map(is_intercepted, inner))
+        expect(not hooked, "its layers", "no hooks, which a graph would call only once", "some")
+        return self._stock(*args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
-            return self.__wrapped__(*args, **kwargs)
+            return self._stock(*args, **kwargs)
         tensors: list[Any] = []
         structure = nesting.flatten((args, kwargs), tensors)
         if not (reason := self._objection(structure, tensors)):
@@ -72,11 +75,11 @@ class GraphedForward:
                 return self._graph(*args, **kwargs)
             except AtbError as error:
                 reason = f"this call ({error})"
-            result = self.__wrapped__(*args, **kwargs)  # if this fails too, the call was wrong and not its kind
+            result = self._stock(*args, **kwargs)  # if this fails too, the call was wrong and not its kind
             if len(self._refusals) < _MAX_REFUSALS:
                 self._refusals[_kind(structure, tensors)], self._stamp = reason, ModuleStamp(self._module)
         else:
-            result = self.__wrapped__(*args, **kwargs)
+            result = self._stock(*args, **kwargs)
         if reason not in self._warned:
             self._warned.add(reason)
             warnings.warn(f"atb-py does not serve {reason}; the stock forward runs instead", stacklevel=2)
