@@ -15,6 +15,7 @@ from atb_py.graphs import passes
 from atb_py.graphs.inspection.precision import TOLERANCES, widened
 from atb_py.graphs.ir.graph import Graph, Node, Value
 from atb_py.graphs.ir.signature import spec_of
+from atb_py.graphs.ir.sizes import Symbols
 from atb_py.graphs.planning.function import Function
 from atb_py.graphs.planning.lowering import target_for
 from atb_py.graphs.running import units
@@ -49,8 +50,9 @@ def debug(function: Function, inputs: Sequence[torch.Tensor | None], backend: Ba
     given = {v: x.detach() for v, x in zip(graph.inputs, [*inputs, *tracer.state], strict=True) if v and x is not None}
     truths = {value: widened(value.dtype, x.cpu().clone()) for value, x in given.items()}
     with torch.no_grad(), naming(function.name):
-        # int8 weights and rounded inputs differ from the reference's on purpose.
-        passes.optimize(graph, target_for(backend), replace(function.options, weights=Wishes()))
+        # int8 weights, rounded inputs and skipped padding differ from the reference's on purpose.
+        options = replace(function.options, weights=Wishes(), every_row=True)
+        passes.optimize(graph, target_for(backend), Symbols(), options)
         run = _Run(graph, given, backend.device)
         for original in originals:
             with naming(original.node.label):

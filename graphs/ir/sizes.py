@@ -7,6 +7,7 @@ call only if all of its guards still hold. So ops and users' functions are writt
 
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -21,12 +22,20 @@ _Terms = tuple[tuple[tuple[int, ...], int], ...]
 _Relation = Callable[[int, int], bool]
 
 
+class _Quotient(int):
+    """A symbol for a division that is not exact. Its number is negative, and its value follows from the others'."""
+
+    dividend: "Size"
+    divisor: int
+
+
 class Symbols:
     """The symbols of one program. Each stands for a value of at least 1."""
 
     def __init__(self) -> None:
         self.values: list[int] = []
-        self._guards: set[tuple[_Terms, _Relation, bool]] = set()
+        self._guards: dict[tuple[_Terms, _Relation, bool], None] = {}  # an ordered set
+        self._quotients: dict[tuple[_Terms, int], int] = {}
         self._closed = False
         self.tracing = True  # users' code is running, not the planner's
 
@@ -34,12 +43,30 @@ class Symbols:
         self.values.append(value)
         return cast(int, Size(self, (((len(self.values) - 1,), 1),)))
 
+    def quotient(self, dividend: "Size", divisor: int) -> int:
+        """As for the windows of a convolution. The planner's own divisions stay plain ints, and tie the program."""
+        key = (dividend.terms, divisor)
+        if key not in self._quotients and self.tracing:
+            symbol = _Quotient(-1 - len(self._quotients))
+            symbol.dividend, symbol.divisor = dividend, divisor
+            self._quotients[key] = cast(int, Size(self, (((symbol,), 1),)))
+        return self._quotients[key] if key in self._quotients else int(dividend) // divisor
+
     def decide(self, terms: _Terms, relation: _Relation) -> bool:
         """Whether relation(terms, 0) holds now, and so must in every call that the program serves."""
         outcome = relation(_evaluate(terms, self.values), 0)
         if not self._closed and any(product for product, _ in terms):
-            self._guards.add((terms, relation, outcome))
+            self._guards[terms, relation, outcome] = None
         return outcome
+
+    @property
+    def guard_count(self) -> int:
+        return len(self._guards)
+
+    def keep_guards(self, count: int) -> None:
+        """Drops the later ones, for when nothing came of those conclusions."""
+        while len(self._guards) > count:
+            self._guards.popitem()
 
     def close(self) -> None:
         self._closed = True
@@ -50,11 +77,23 @@ class Symbols:
 
 
 def _evaluate(terms: _Terms, values: Sequence[int]) -> int:
-    return sum([factor * math.prod([values[i] for i in product]) for product, factor in terms])
+    return sum([n * math.prod([values[i] if i >= 0 else _divide(i, values) for i in product]) for product, n in terms])
+
+
+def _divide(symbol: Any, values: Sequence[int]) -> int:
+    return int(_evaluate(symbol.dividend.terms, values) // symbol.divisor)
+
+
+def _name(symbol: int) -> str:
+    return f"(({symbol.dividend}) // {symbol.divisor})" if isinstance(symbol, _Quotient) else f"s{symbol}"
 
 
 def _terms(value: "Size | int") -> _Terms:
     return value.terms if isinstance(value, Size) else (((), value),)
+
+
+def _leading(value: "Size | int") -> tuple[tuple[int, ...], int]:
+    return max(_terms(value), key=lambda term: (len(term[0]), term[0]))
 
 
 def _pinning(function: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
@@ -93,6 +132,11 @@ class Size(_Base):  # type: ignore[misc]
     def node(self) -> SymbolNode:
         return SymbolNode(self)
 
+    @property
+    def hint(self) -> Any:
+        """See `view.hint`. What the user's code does must be right at every size, so while it runs there is none."""
+        return self if self.symbols.tracing else _evaluate(self.terms, self.symbols.values)
+
     def _collect(self, terms: Sequence[tuple[tuple[int, ...], int]]) -> Any:
         sums: dict[tuple[int, ...], int] = {}
         for product, factor in terms:
@@ -120,26 +164,27 @@ class Size(_Base):  # type: ignore[misc]
         return -self + other
 
     def _quotient(self, divisor: Any) -> Any:
-        """The exact symbolic quotient, or None."""
-        if not isinstance(divisor, int | Size) or len(_terms(divisor)) != 1:
+        """The exact symbolic quotient, or None. It is a long division."""
+        if not isinstance(divisor, int | Size):
             return None
-        [(symbols, factor)] = _terms(divisor)
-        quotient = []
-        for product, coefficient in self.terms:
-            rest = list(product)
-            if coefficient % factor or any(rest.count(s) < symbols.count(s) for s in symbols):
+        (symbols, factor), left, quotient = _leading(divisor), self, 0
+        while isinstance(left, Size) or left:
+            product, coefficient = _leading(left)
+            if coefficient % factor or Counter(symbols) - Counter(product):
                 return None
-            for symbol in symbols:
-                rest.remove(symbol)
-            quotient.append((tuple(rest), coefficient // factor))
-        return self._collect(quotient)
+            term = self._collect([(tuple((Counter(product) - Counter(symbols)).elements()), coefficient // factor)])
+            left, quotient = left - term * divisor, quotient + term
+        return quotient
 
     def __floordiv__(self, other: Any) -> Any:
-        quotient = self._quotient(other)
-        return int(self) // other if quotient is None else quotient
+        if (quotient := self._quotient(other := unwrapped(other))) is not None:
+            return quotient
+        return self.symbols.quotient(self, other) if type(other) is int else _pinning(operator.floordiv)(self, other)
 
     def __mod__(self, other: Any) -> Any:
-        return int(self) % other if self._quotient(other) is None else 0
+        if not isinstance(other := unwrapped(other), int | Size):
+            return _pinning(operator.mod)(self, other)
+        return self - self // other * other
 
     def __index__(self) -> int:
         value = _evaluate(self.terms, self.symbols.values)
@@ -154,10 +199,10 @@ class Size(_Base):  # type: ignore[misc]
         return hash(int(self)) if self.symbols.tracing else hash(self.terms)
 
     def __repr__(self) -> str:
-        return " + ".join("*".join([str(factor), *(f"s{i}" for i in product)]) for product, factor in self.terms)
+        return " + ".join("*".join([str(factor), *map(_name, product)]) for product, factor in self.terms)
 
     __int__ = __index__
-    __float__, __abs__, __round__ = map(_pinning, (float, abs, round))
+    __float__, __abs__, __round__ = _pinning(float), _pinning(abs), _pinning(round)
     __sym_max__, __sym_min__, __sym_float__ = larger, smaller, __float__
     __radd__, __rmul__ = __add__, __mul__
     __eq__, __ne__ = _comparing(operator.eq), _comparing(operator.eq, negated=True)

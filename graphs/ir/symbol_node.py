@@ -13,6 +13,10 @@ def _applying(function: Callable[..., Any]) -> Callable[..., "SymbolNode"]:
     return lambda *nodes: SymbolNode(function(*[node.value for node in nodes]))
 
 
+def _applying_each(*functions: Callable[..., Any]) -> list[Callable[..., "SymbolNode"]]:
+    return [_applying(function) for function in functions]
+
+
 def _reading(convert: Callable[[Any], Any]) -> Callable[..., Any]:
     return lambda node, *_place: convert(node.value)
 
@@ -52,15 +56,15 @@ class SymbolNode:
     guard_or_false = guard_or_true = statically_known_true = _reading(bool)
     str = _graph_repr = __repr__ = _reading(repr)
 
-    add, sub, mul, mod, neg = map(_applying, (operator.add, operator.sub, operator.mul, operator.mod, operator.neg))
-    eq, ne, gt = map(_applying, (operator.eq, operator.ne, operator.gt))
-    lt, le, ge = map(_applying, (operator.lt, operator.le, operator.ge))
+    add, sub, mul, mod, neg = _applying_each(operator.add, operator.sub, operator.mul, operator.mod, operator.neg)
+    eq, ne, gt = _applying_each(operator.eq, operator.ne, operator.gt)
+    lt, le, ge = _applying_each(operator.lt, operator.le, operator.ge)
     floordiv = int_floordiv = _applying(operator.floordiv)
     truediv = int_truediv = float_truediv = _applying(operator.truediv)
     pow = float_pow = pow_by_natural = _applying(operator.pow)
     sym_and = and_ = _applying(operator.and_)
     sym_or = or_ = _applying(operator.or_)
-    sym_not, sym_float, ceil, floor = map(_applying, (operator.not_, float, math.ceil, math.floor))
+    sym_not, sym_float, ceil, floor = _applying_each(operator.not_, float, math.ceil, math.floor)
     sym_max, sym_min = _applying(larger), _applying(smaller)
     sym_ite = _applying(lambda condition, a, b: a if condition else b)
     clone = _applying(lambda value: value)

@@ -5,9 +5,12 @@ from functools import cache
 
 from atb_py import extensions
 from atb_py.graphs.ir.graph import Graph
+from atb_py.graphs.ir.sizes import Symbols
 from atb_py.graphs.passes import (
+    attention_scale,
     elementwise_chain,
     fast_attention,
+    idle_mask,
     narrow_bias,
     norm_rope_concat,
     pack_weights,
@@ -38,12 +41,15 @@ class Options:
     weights: Wishes = Wishes()  # noqa: RUF009 (it is a tuple)
     max_nodes: int = MAX_NODES
     strict: bool = False  # refuses whatever would run in torch
+    every_row: bool = False  # computes even the padding that reaches no result
 
 
 # Large patterns go before the small ones that would take their parts.
 _FUSIONS = (
+    idle_mask.idle_mask,
     projection_epilogue.regroup,
     plain_attention.plain_attention,
+    attention_scale.attention_scale,
     plain_rms_norm.formula,
     plain_rms_norm.weight,
     plain_rope.plain_rope,
@@ -59,6 +65,7 @@ _FUSIONS = (
     projection_epilogue.activation,
     projection_epilogue.residual,
     residual_norm.residual_norm,
+    residual_norm.norm_residual,
     rope_and_cache.rope_and_cache,
     plain_rms_norm.casts,  # after the fusions that would drop a norm's rounding, which here is an explicit cast
     elementwise_chain.elementwise_chain,
@@ -73,7 +80,7 @@ def _extension_rules() -> list[Rule]:
     return [member for member in members if isinstance(member, Rule)]
 
 
-def optimize(graph: Graph, target: Target, options: Options) -> Report:
+def optimize(graph: Graph, target: Target, symbols: Symbols, options: Options) -> Report:
     report = Report(len(graph.dag))
     rules: list[Rule] = []
     remove_idle(graph)
@@ -92,10 +99,10 @@ def optimize(graph: Graph, target: Target, options: Options) -> Report:
     rules += pack_weights.projections(target.backend, options.weights)
     remove_dead(graph)
     for rule in rules:
-        apply_rule(graph, rule, target, report)
+        apply_rule(graph, rule, target, symbols, report)
     fold_constants(graph)
     remove_dead(graph)
-    if options.fuse and target.backend.own_products:
+    if options.fuse and target.backend.own_products and not options.every_row:
         skip_padding(graph, report)
         narrow_activations(graph, report)
     return report

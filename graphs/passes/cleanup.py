@@ -7,10 +7,11 @@ import torch
 
 from atb_py.graphs.ir.constants import Undo, derive
 from atb_py.graphs.ir.graph import Graph, Node, Value
-from atb_py.graphs.ir.sizes import are_same, is_static
+from atb_py.graphs.ir.sizes import Size, are_same, is_static
 from atb_py.graphs.passes.matching import op_of
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.ops.base.op import Op, ViewOp
+from atb_py.ops.elementwise.elementwise import Elementwise
 from atb_py.ops.movement.as_strided import Strided, Windows
 from atb_py.ops.movement.copy import Copy
 from atb_py.ops.movement.reshape import Expand, Reshape
@@ -77,9 +78,11 @@ def _is_foldable(node: Node) -> bool:
     # Slices and broadcasts are free as views, and would cost memory as constants. Indices are checked by kernels.
     if isinstance(node.op, Expand | Narrow | Strided | Windows) or not all(value.constant for value in node.given):
         return False
-    floats = all(value.dtype in FLOATS for value in node.given)
+    if any(isinstance(attribute, Size) for attribute in vars(node.op).values()):
+        return False
+    unchecked = isinstance(node.op, Elementwise | ViewOp) or all(value.dtype in FLOATS for value in node.given)
     has_reference = type(node.op).reference is not Op.reference
-    return floats and has_reference and _is_function_of_inputs(node) and all(is_static(v.spec) for v in node.outputs)
+    return unchecked and has_reference and _is_function_of_inputs(node) and all(is_static(v.spec) for v in node.outputs)
 
 
 def _compute(op: Op, places: tuple[bool, ...], index: int, dtype: DType, *tensors: torch.Tensor) -> torch.Tensor:

@@ -32,7 +32,8 @@ def joined_program(nodes: Sequence[Node], inputs: Sequence[Value]) -> tuple[Inst
     for node in nodes:
         local = [registers[value] for value in node.given]
         for step in op_of(node, Elementwise).program:
-            program.append(replace(step, **{name: local[i] for name, i in zip("abc", step.operands, strict=False)}))
+            a, b, c, *_ = *(local[i] for i in step.operands), 0, 0, 0
+            program.append(replace(step, a=a, b=b, c=c))
             local.append(len(inputs) + len(program) - 1)
         registers[node.outputs[0]] = local[-1]
     return tuple(program)

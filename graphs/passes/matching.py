@@ -1,10 +1,11 @@
 """What rules find their patterns with."""
 
+import math
 from typing import TypeVar
 
 from atb_py.graphs.ir.graph import Node, Value
 from atb_py.ops.base.op import Op
-from atb_py.ops.elementwise.elementwise import Elementwise, with_scalar
+from atb_py.ops.elementwise.elementwise import Elementwise, plain, with_scalar
 from atb_py.tiling.elementwise.elementwise import Opcode
 
 _O = TypeVar("_O", bound=Op)
@@ -35,3 +36,14 @@ def scalar_of(node: Node, opcode: Opcode) -> float | None:
     orders = (False, True) if opcode in (Opcode.ADD, Opcode.MUL) else (False,)
     spellings = (number, int(number)) if number.is_integer() else (number,)
     return number if node.op in [with_scalar(opcode, n, scalar_first=o) for n in spellings for o in orders] else None
+
+
+def factor_of(node: Node) -> float | None:
+    """What the node scales its first input by, if it multiplies or divides by a number or a scalar constant."""
+    for opcode in (Opcode.MUL, Opcode.DIV):
+        number = scalar_of(node, opcode)
+        if node.op == plain(opcode) and (constant := node.given[1].constant) and not constant.spec.rank:
+            number = float(constant.read())
+        if number and math.isfinite(number):
+            return number if opcode == Opcode.MUL else 1 / number
+    return None

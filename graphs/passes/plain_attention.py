@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, field
 
 from atb_py.graphs.ir.graph import Node, Value
-from atb_py.graphs.passes.matching import either_way, made_by, op_of, scalar_of
+from atb_py.graphs.ir.sizes import are_same
+from atb_py.graphs.passes.matching import either_way, factor_of, made_by, op_of
 from atb_py.graphs.passes.rewriting import Decline, Rewrite, rule
 from atb_py.graphs.passes.stacking import is_plain_linear
 from atb_py.ops.attention.dense_attention import Attention
@@ -12,10 +13,12 @@ from atb_py.ops.elementwise.elementwise import Elementwise, constant, plain
 from atb_py.ops.movement.reshape import Reshape
 from atb_py.ops.movement.transpose import Transpose
 from atb_py.ops.norms.softmax import Softmax
-from atb_py.tiling.base.spec import FLOATS, DType
+from atb_py.tiling.base.spec import FLOATS, DType, Shape
+from atb_py.tiling.base.view import is_unit
 from atb_py.tiling.elementwise.elementwise import Instruction, Opcode
 
-_MAX_STEPS = 6  # between the product and the softmax
+_MAX_STEPS = 8  # between the product and the softmax
+_SWAMPING = -1e35  # added to a score, so low a number is all that is left of the sum
 
 
 @dataclass
@@ -32,20 +35,22 @@ def plain_attention(softmax: Node, rewrite: Rewrite) -> None:
     [x], [weights] = softmax.given, softmax.outputs
     if x.spec.rank not in (3, 4) or op_of(softmax, Softmax).axes not in ((-1,), (x.spec.rank - 1,)):
         return
-    narrowing = weights.only_user if weights.only_user and _is_cast(weights.only_user) else None
-    weights = narrowing.outputs[0] if narrowing else weights
+    after = []
+    while (user := weights.only_user) and (_is_cast(user) or _regroups_heads(user)):
+        after.append(user)
+        [weights] = user.outputs
     mixing = next((user for user in weights.users if _is_product(user) and user.given[0] is weights), None)
     if not mixing or not (found := _scores(x, _MAX_STEPS)):
         return
     product, scores = found
-    rewrite.take(narrowing, mixing, product, *scores.nodes)
-    if any(_is_cast(node) and node.outputs[0].dtype != DType.FLOAT32 for node in [*scores.nodes, narrowing] if node):
+    steps = [product, *scores.nodes, *after]
+    rewrite.take(mixing, *steps)
+    if any(_is_cast(node) and node.outputs[0].dtype != DType.FLOAT32 for node in steps):
         raise Decline("it rounds its scores or its weights, which the kernel would not")
-    (q, k), mask = product.given, _mask(rewrite, scores)
-    [v] = rewrite.emit(Transpose.swapping(x.spec.rank, -1, -2), mixing.given[1])
-    if x.spec.rank == 3:
-        q, k, v = (rewrite.emit(Reshape((1, *value.shape)), value)[0] for value in (q, k, v))
-    [out] = rewrite.emit(Attention(scores.scale, False, None), q, k, v, mask)
+    heads = _batch_and_heads(steps)
+    operands = [*product.given, _transposed(rewrite, mixing.given[1])]
+    q, k, v = (_with_heads(rewrite, value, heads) for value in operands)
+    [out] = rewrite.emit(Attention(scores.scale, False, None), q, k, v, _mask(rewrite, scores, heads))
     rewrite.replace(mixing.outputs, rewrite.emit(Reshape(mixing.outputs[0].shape), out))
 
 
@@ -54,17 +59,43 @@ def _is_cast(node: Node) -> bool:
 
 
 def _is_product(node: Node | None) -> bool:
-    return bool(node and is_plain_linear(node) and len(node.given) == 2 and node.given[1].spec.rank > 2)
+    return bool(node and is_plain_linear(node) and len(node.given) == 2 and node.given[1].spec.rank in (3, 4))
+
+
+def _regroups_heads(node: Node) -> bool:
+    """`bmm` wants the batch and the heads as one axis, and a mask wants them as two."""
+    if not isinstance(node.op, Reshape):
+        return False
+    before, after = node.given[0].shape, node.outputs[0].shape
+    return {len(before), len(after)} == {3, 4} and before[-2:] == after[-2:]
+
+
+def _batch_and_heads(steps: list[Node]) -> Shape:
+    shapes = [node.outputs[0].shape[:-2] for node in steps]
+    first, *others = [shape for shape in shapes if len(shape) > 1] or [(1, *shapes[0])]
+    if any(other != first for other in others):
+        raise Decline("it divides the heads among the batch in several ways")
+    return first
+
+
+def _with_heads(rewrite: Rewrite, x: Value, heads: Shape) -> Value:
+    shape = (*heads, *x.shape[-2:])
+    return x if are_same(x.shape, shape) else rewrite.emit(Reshape(shape), x)[0]
+
+
+def _transposed(rewrite: Rewrite, x: Value) -> Value:
+    swap = Transpose.swapping(x.spec.rank, -1, -2)
+    return earlier.given[0] if (earlier := made_by(x, swap)) else rewrite.emit(swap, x)[0]
 
 
 def _scores(value: Value, steps: int) -> tuple[Node, _Scores] | None:
     node = value.producer
     if node and _is_product(node):
         return node, _Scores()
-    if not node or not steps or not made_by(value, Elementwise):
+    if not node or not steps:
         return None
     for source, factor, mask in _readings(node):
-        if source.shape == value.shape and (found := _scores(source, steps - 1)):
+        if (_regroups_heads(node) or source.shape == value.shape) and (found := _scores(source, steps - 1)):
             _, scores = found
             if factor != 1 and scores.masks:
                 return None
@@ -77,36 +108,48 @@ def _scores(value: Value, steps: int) -> tuple[Node, _Scores] | None:
 
 def _readings(node: Node) -> list[tuple[Value, float, Value | None]]:
     """The ways to see the node as a step on scores: those scores, its factor, and its mask."""
-    if _is_cast(node):
+    if _is_cast(node) or _regroups_heads(node):
         return [(node.given[0], 1, None)]
-    if (factor := scalar_of(node, Opcode.MUL)) is not None:
+    if factor := factor_of(node):
         return [(node.given[0], factor, None)]
-    if divisor := scalar_of(node, Opcode.DIV):
-        return [(node.given[0], 1 / divisor, None)]
     if node.op == plain(Opcode.ADD):
         return [(scores, 1, mask) for scores, mask in either_way(node) if mask.dtype in FLOATS]
     return [(node.given[1], 1, node.given[0])] if _hides(node) is not None else []
 
 
+def _filler(node: Node) -> float:
+    return op_of(node, Elementwise).program[0].constant
+
+
 def _hides(node: Node) -> bool | None:
-    """For a choice between the scores and minus infinity: the value of the condition that hides a key."""
+    """For a choice between the scores and a very low number: the value of the condition that hides a key."""
+    if not isinstance(node.op, Elementwise) or not _filler(node) <= _SWAMPING:
+        return None
     forms = {
-        hidden: Elementwise(2, (constant(-math.inf), Instruction(Opcode.SELECT, 0, *order)), floating=True)
+        hidden: Elementwise(2, (constant(_filler(node)), Instruction(Opcode.SELECT, 0, *order)), floating=True)
         for hidden, order in ((True, (2, 1)), (False, (1, 2)))
     }
     return next((hidden for hidden, op in forms.items() if node.op == op), None)
 
 
-def _mask(rewrite: Rewrite, scores: _Scores) -> Value | None:
-    """One boolean mask stays that, as the kernel then skips keys. Several are applied to zeros, in their order."""
+def _mask(rewrite: Rewrite, scores: _Scores, heads: Shape) -> Value | None:
+    """One boolean mask stays that, as the kernel then skips keys. Others are applied to zeros, in their order."""
     if not scores.masks:
         return None
-    (node, _, mask), *others = scores.masks
-    if (hidden := _hides(node)) is not None and not others:
+    (node, source, mask), *others = scores.masks
+    mask, hidden = _by_head(rewrite, mask, source, heads), _hides(node)
+    if hidden is not None and not others and _filler(node) == -math.inf:
         return rewrite.emit(plain(Opcode.NOT), mask)[0] if hidden else mask
     if hidden is not None:
-        values = (constant(-math.inf), constant(0.0))[:: 1 if hidden else -1]
+        values = (constant(_filler(node)), constant(0.0))[:: 1 if hidden else -1]
         [mask] = rewrite.emit(Elementwise(1, (*values, Instruction(Opcode.SELECT, 0, 1, 2)), DType.FLOAT32), mask)
-    for node, source, _ in others:
-        [mask] = rewrite.emit(node.op, *(mask if value is source else value for value in node.given))
+    for node, source, other in others:
+        other = _by_head(rewrite, other, source, heads)
+        [mask] = rewrite.emit(node.op, *(mask if value is source else other for value in node.given))
     return mask
+
+
+def _by_head(rewrite: Rewrite, mask: Value, scores: Value, heads: Shape) -> Value:
+    """A mask for scores whose batch and heads are one axis, as one for those that have two."""
+    joined = scores.spec.rank == mask.spec.rank == 3 and not is_unit(mask.shape[0])
+    return _with_heads(rewrite, mask, heads) if joined else mask

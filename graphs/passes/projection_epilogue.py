@@ -5,13 +5,14 @@ from dataclasses import replace
 from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.activations import activation_of
 from atb_py.graphs.passes.matching import either_way, made_by, op_of
-from atb_py.graphs.passes.rewriting import Rewrite, rule
+from atb_py.graphs.passes.rewriting import Rewrite, replay, rule
 from atb_py.graphs.passes.stacking import is_plain_linear, stack_projections, swap_halves
 from atb_py.ops.elementwise.elementwise import Elementwise, plain
 from atb_py.ops.elementwise.swiglu import Swiglu
 from atb_py.ops.linear.linear import Linear
 from atb_py.ops.movement.reshape import Reshape
 from atb_py.ops.movement.slice import Narrow
+from atb_py.ops.movement.transpose import Transpose
 from atb_py.tiling.base.spec import FLOATS
 from atb_py.tiling.base.view import is_unit
 from atb_py.tiling.elementwise.elementwise import SILU, Opcode
@@ -70,9 +71,16 @@ def swiglu(node: Node, rewrite: Rewrite) -> None:
 
 @rule("activation into the projection", Linear)
 def activation(node: Node, rewrite: Rewrite) -> None:
-    if is_plain_linear(node) and (found := activation_of(node.outputs[0])):
-        rewrite.take(*found.nodes)
-        rewrite.replace([found.result], rewrite.emit(Linear(found.program), *node.inputs))
+    """A convolution's result is transposed on its way to the activation, which may as well come first."""
+    if not is_plain_linear(node):
+        return
+    [y], views = node.outputs, list[Node]()
+    while (view := y.only_user) and isinstance(view.op, Transpose | Reshape):
+        [y], views = view.outputs, [*views, view]
+    if found := activation_of(y):
+        rewrite.take(*views, *found.nodes)
+        [y] = rewrite.emit(Linear(found.program), *node.inputs)
+        rewrite.replace([found.result], [replay(rewrite, views, y)])
 
 
 def _factor(value: Value) -> tuple[Node, Value] | None:

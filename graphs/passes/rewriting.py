@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from atb_py.errors import AtbError
 from atb_py.graphs.ir.graph import Graph, Node, Value
+from atb_py.graphs.ir.sizes import Symbols
 from atb_py.kernels.backend import Backend
 from atb_py.ops.base.op import Op, ViewOp
 
@@ -42,6 +43,13 @@ class Rewrite:
         self.replacements.update(zip(old, new, strict=True))
 
 
+def replay(rewrite: Rewrite, views: Sequence[Node], x: Value) -> Value:
+    """Takes the same views, one after another, of another value."""
+    for view in views:
+        [x] = rewrite.emit(view.op, x)
+    return x
+
+
 class Rule(NamedTuple):
     title: str
     root: type[Op]
@@ -73,23 +81,26 @@ class Report:
     declined: list[Note] = field(default_factory=list)
 
 
-def apply_rule(graph: Graph, rule: Rule, target: Target, report: Report) -> None:
+def apply_rule(graph: Graph, rule: Rule, target: Target, symbols: Symbols, report: Report) -> None:
+    """To leave a graph as it is suits every size, so only a rewrite that is made keeps its guards."""
     roots = [node for node in graph.dag if isinstance(node.op, rule.root)]
     roots.sort(key=lambda node: (node.rank, node.serial), reverse=rule.backwards)
     for place, node in enumerate(roots):
         if node not in graph:
             continue
-        rewrite = Rewrite(graph, roots, place)
+        rewrite, guards = Rewrite(graph, roots, place), symbols.guard_count
         try:
             rule.propose(node, rewrite)
-            if not rewrite.new:
-                continue
-            _check(rewrite, target)
+            if rewrite.new:
+                _check(rewrite, target)
         except AtbError as reason:
             report.declined.append(Note(rule.title, _names(rewrite), str(reason)))
-        else:
+            rewrite.new.clear()
+        if rewrite.new:
             report.fused.append(Note(rule.title, _names(rewrite)))
             _commit(rewrite)
+        else:
+            symbols.keep_guards(guards)
 
 
 def _names(rewrite: Rewrite) -> tuple[str, ...]:

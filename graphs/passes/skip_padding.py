@@ -9,6 +9,7 @@ from typing import NamedTuple
 import networkx as nx
 
 from atb_py.graphs.ir.graph import Graph, Node, Value
+from atb_py.graphs.ir.sizes import are_same
 from atb_py.graphs.passes.matching import made_by, op_of
 from atb_py.graphs.passes.rewriting import Note, Report
 from atb_py.ops.attention.dense_attention import Attention
@@ -17,6 +18,8 @@ from atb_py.ops.elementwise.arange import Arange
 from atb_py.ops.elementwise.elementwise import Elementwise, cast, plain, with_scalar
 from atb_py.ops.elementwise.reduce import Reduce
 from atb_py.ops.linear.packed_linear import PackedLinear
+from atb_py.ops.movement.copy import Copy
+from atb_py.ops.movement.gather import Gather
 from atb_py.ops.movement.reshape import Expand, Reshape
 from atb_py.ops.movement.slice import Narrow
 from atb_py.ops.movement.transpose import Transpose
@@ -33,7 +36,9 @@ _CONVERSIONS = (Opcode.COPY, Opcode.ROUND_FLOAT16, Opcode.ROUND_BFLOAT16)
 class _Reason(NamedTuple):
     """Why some tokens matter."""
 
-    kind: str  # "weighted" by a mask, "shown" by an attention mask, "kept" or "dropped" by a choice, or the "first"
+    # "weighted" by a mask, "shown" by an attention mask, "kept" or "dropped" by a choice, "picked" by their indices,
+    # or the "first"
+    kind: str
     mask: Value | None = None
 
 
@@ -87,11 +92,11 @@ def _demand(node: Node, name: str, x: Value, wanted: _Demand | None) -> _Demand 
         return wanted._replace(axis=op.perm[wanted.axis]) if op.perm[0] == 0 else None
     result = node.outputs[0]
     if isinstance(op, Reshape):
-        keeps = x.shape[: wanted.axis + 1] == result.shape[: wanted.axis + 1]
+        keeps = are_same(x.shape[: wanted.axis + 1], result.shape[: wanted.axis + 1])
     elif isinstance(op, Narrow):
         keeps = op.axis not in (0, wanted.axis)
     elif isinstance(op, Elementwise):
-        keeps = x.shape == result.shape
+        keeps = are_same(x.shape, result.shape)
     elif isinstance(op, Attention):
         keeps = name == "q" and wanted.axis == 2
     else:
@@ -110,9 +115,11 @@ def _pooling(node: Node, x: Value) -> _Reason | None:
     """For a node that keeps only some tokens of x [batch, tokens, width]."""
     if x.spec.rank != 3 or x.dtype not in FLOATS:
         return None
-    if node.op == Narrow(1, 0, 1):
+    if isinstance(op := node.op, Narrow) and are_same((op.axis, op.start, op.size), (1, 0, 1)):
         return _Reason("first")
-    if not isinstance(node.op, Elementwise) or node.outputs[0].shape != x.shape or node.given.count(x) > 1:
+    if node.op == Gather(1, 1) and node.given[1].spec.rank == 2 and node.given[1].spec.numel:
+        return _Reason("picked", node.given[1])
+    if not isinstance(node.op, Elementwise) or not are_same(node.outputs[0].shape, x.shape) or node.given.count(x) > 1:
         return None
     # A chain has been fused by now, so x must meet the mask in the one instruction that reads it.
     register = node.given.index(x)
@@ -134,7 +141,7 @@ def _token_mask(node: Node, register: int, x: Value) -> Value | None:
     value = node.given[register]
     while source := made_by(value, Expand) or made_by(value, cast(value.dtype) if value.dtype in FLOATS else Expand):
         [value] = source.given
-    fits = value.spec.rank == 3 and is_unit(value.shape[2]) and value.shape[:2] == x.shape[:2]
+    fits = value.spec.rank == 3 and is_unit(value.shape[2]) and are_same(value.shape[:2], x.shape[:2])
     return value if fits and value.dtype not in FLOATS else None
 
 
@@ -159,18 +166,26 @@ class _LiveRows:
         live, *others = (self._flags(reason, tokens) for reason in sorted(reasons, key=lambda reason: reason.kind))
         for flags in others:
             live = self._emit(plain(Opcode.OR), live, flags)
-        self._graph.add_input(node, "live", self._emit(Expand((batch, tokens)), live))
+        if not are_same(live.shape, (batch, tokens)):  # or each projection would copy it
+            live = self._emit(Copy(), self._emit(Expand((batch, tokens)), live))
+        self._graph.add_input(node, "live", live)
         return True
 
     def _flags(self, reason: _Reason, tokens: int) -> Value:
         kind, mask = reason
         if not mask:
             return self._emit(with_scalar(Opcode.EQUAL, 0), self._emit(Arange(0, tokens)))
+        if kind == "picked":
+            indices = self._emit(Reshape((*mask.shape, 1)), mask)
+            matches = self._emit(plain(Opcode.EQUAL), indices, self._emit(Arange(0, tokens)))
+            return self._emit(Reduce(Reduction.MAX, (1,)), matches)
         if kind == "shown":
+            while repeating := made_by(mask, Expand):
+                [mask] = repeating.given
             mask = self._emit(Reshape((1,) * (4 - mask.spec.rank) + mask.shape), mask)
-            return (
-                self._emit(Reduce(Reduction.MAX, (1, 2)), mask) if mask.spec.numel else self._flags(_Reason(""), tokens)
-            )
+            if not mask.spec.numel:  # nothing is shown, so any flags will do
+                return self._flags(_Reason("first"), tokens)
+            return self._emit(Reduce(Reduction.MAX, (1, 2)), mask)
         zero = self._emit(plain(Opcode.NOT), self._emit(Reshape(mask.shape[:2]), mask))
         return zero if kind == "dropped" else self._emit(plain(Opcode.NOT), zero)
 

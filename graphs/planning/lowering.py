@@ -18,6 +18,7 @@ from atb_py.graphs.planning.placement import Placement
 from atb_py.kernels.backend import Backend
 from atb_py.kernels.schedule import HostTask
 from atb_py.ops.base.op import Op, ViewOp
+from atb_py.ops.movement.reshape import Reshape
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import Tiling
 from atb_py.tiling.base.view import View, is_unit
@@ -94,10 +95,12 @@ class Lowerer:
         if value.constant:
             buffer = self._constants.setdefault(value.constant, Buffer(0, constant=value.constant))
             return View(value.spec, buffer)
-        path = []
+        path: list[tuple[Value, ViewOp]] = []
         while value not in self._views and not value.constant:
             assert value.producer
-            path.append((value, cast(ViewOp, value.producer.op)))
+            op = cast(ViewOp, value.producer.op)
+            if not (path and isinstance(op, Reshape) and isinstance(path[-1][1], Reshape)):  # the later one decides
+                path.append((value, op))
             [value] = value.producer.given
         view = self._view(value) if value.constant else self._views[value]
         buffer = buffer_of(view)

@@ -43,7 +43,7 @@ class Program:
         self.function, self.inputs, self.history, self.backend = function, inputs, history, backend
         self.graph, self.state, self.structure = traced.graph, traced.state, structure
         inputs.symbols.tracing = False
-        self.report = passes.optimize(self.graph, target_for(backend), function.options)
+        self.report = passes.optimize(self.graph, target_for(backend), inputs.symbols, function.options)
         lowered = Lowerer(self.graph, [*inputs.specs, *map(spec_of, self.state)], backend)
         self.torch_steps = list(dict.fromkeys(map(_described, lowered.torch_steps)))
         if function.options.strict and self.torch_steps:

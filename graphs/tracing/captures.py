@@ -101,10 +101,10 @@ class Captures:
         for memory in memories:
             if not memory.written:
                 self._as_constants(memory)
-            elif (storage := memory.original()) is None:
+            elif (original := memory.original()) is None:
                 self._as_temporary(graph, memory)
             else:
-                self._as_state(graph, memory, storage)
+                self._as_state(graph, memory, original)
 
     def _as_constants(self, memory: _Memory) -> None:
         for value, tensor in memory.tensors.values():

@@ -18,6 +18,7 @@ from atb_py.errors import AtbError
 from atb_py.graphs.ir.sizes import Size
 from atb_py.graphs.ir.symbol_node import unwrapped
 from atb_py.graphs.tracing import in_place, schemas, torch_step
+from atb_py.graphs.tracing.scalar_index import without_scalars
 from atb_py.graphs.tracing.schemas import leaves, map_leaves, mapped
 from atb_py.graphs.tracing.table import ROWS, Declined, decomposition_of
 from atb_py.graphs.tracing.traced import Traced, record, value_of
@@ -66,16 +67,16 @@ class _Functions(TorchFunctionMode):
         self._captures = tracer.captures
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(function, "__name__", "") in _RAW_READS:
+        if (name := getattr(function, "__name__", "")) in _RAW_READS:
             self._captures.note_eager(_real(args[:1]))
         # Below autograd, `linear` and its like arrive whole. Autocast has to see their parts.
         with nullcontext() if torch._C._is_any_autocast_enabled() else torch._C._AutoDispatchBelowAutograd():
-            return function(*args, **(kwargs or {}))
+            return function(*(without_scalars(*args) if name == "__getitem__" else args), **(kwargs or {}))
 
 
 class _Operators(TorchDispatchMode):
     def __init__(self, tracer: Tracer) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._tracer, self._captures = tracer, tracer.captures
         self._trying: list[OpOverload] = []  # decompositions under way, which count only if they need no torch step
 

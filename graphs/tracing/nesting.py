@@ -46,6 +46,14 @@ class _Instance:
         return instance
 
 
+@dataclass(frozen=True)
+class _Slice:
+    """Before Python 3.12, a slice cannot be a key."""
+
+    def build(self, items: list[Any]) -> Any:
+        return slice(*items)
+
+
 def flatten(value: Any, tensors: list[Any], *, result: bool = False) -> Structure:
     """Appends the tensors within `value`. An object that can be a key stays whole, unless it is a `result`."""
     kind = type(value)
@@ -58,19 +66,21 @@ def flatten(value: Any, tensors: list[Any], *, result: bool = False) -> Structur
         return kind, value, math.copysign(1, value)
     if kind is Size:
         return int, int(value)
+    if kind is slice:
+        return _Slice(), tuple([flatten(item, tensors) for item in (value.start, value.stop, value.step)])
     if kind is not dict and kind in SUPPORTED_NODES:
         items, context = SUPPORTED_NODES[kind].flatten_fn(value)
         return _Registered(kind, context), tuple([flatten(item, tensors, result=result) for item in items])
     if kind is dict or (not isinstance(value, _PLAIN) and isinstance(value, Mapping)):
         return dict, tuple([(key, flatten(item, tensors, result=result)) for key, item in value.items()])
-    if (result or not kind.__hash__) and _is_plain_object(value):
+    if (result or not isinstance(value, Hashable)) and _is_plain_object(value):
         items = [flatten(item, tensors, result=result) for item in vars(value).values()]
         return _Instance(kind, tuple(vars(value))), tuple(items)
     return kind, value
 
 
 def _is_plain_object(value: Any) -> bool:
-    whole = hasattr(value, "__dict__") and type(value).__new__ is object.__new__
+    whole = hasattr(value, "__dict__") and not any("__new__" in vars(base) for base in type(value).__mro__[:-1])
     return whole and not callable(value) and not any(vars(base).get("__slots__") for base in type(value).__mro__)
 
 

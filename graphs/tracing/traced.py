@@ -71,7 +71,7 @@ class Traced(torch.Tensor):
         return record(call.op(), *call.tensors)
 
     @classmethod
-    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:  # type: ignore[override]
+    def __torch_dispatch__(cls, *_: Any, **__: Any) -> NoReturn:
         raise AtbError(f"{AFTER_RETURN}, or in another thread")
 
     @property
@@ -96,4 +96,4 @@ class Traced(torch.Tensor):
     def _refuse_values(self, *_: Any, **__: Any) -> NoReturn:
         raise AtbError(VALUE_NEEDED)
 
-    tolist = numpy = data_ptr = __array__ = __dlpack__ = _refuse_values  # type: ignore[assignment]
+    tolist = numpy = data_ptr = __array__ = __dlpack__ = _refuse_values

@@ -41,7 +41,7 @@ class Tracer:
         self._finished = False
 
     def add_input(self, spec: TensorSpec | None) -> Value | None:
-        value = spec and Value(spec.dense())
+        value = Value(spec.dense()) if spec else None
         self.graph.inputs.append(value)
         if value and spec:
             self._layouts[value] = spec

@@ -1,4 +1,4 @@
-"""LayerNorm, with an optional residual sum before it."""
+"""LayerNorm, with an optional residual sum before or after it."""
 
 import math
 from dataclasses import dataclass
@@ -90,6 +90,7 @@ class LayerNorm(Op):
     first_axis: int | None = None  # by default the axes that gamma covers, or the last
     zoom: float = 1.0  # scales the residual
     dtype: DType | None = None  # of the norm; by default x's
+    residual_after: bool = False  # it is added to the norm, and not to x
 
     @property
     def output_count(self) -> int:
@@ -119,13 +120,15 @@ class LayerNorm(Op):
         beta: Tensor | None,
         residual: Tensor | None,
     ) -> list[Tensor]:
+        residual, later = (None, residual) if self.residual_after else (residual, None)
         total = wide(x) if residual is None else wide(x) + self.zoom * wide(residual)
         rows = total.flatten(self._first_axis(x.dim(), gamma))
         mean, rstd = statistics(NormKind.LAYER, rows, self.eps)
         y = (rows - mean) * rstd
         y = y if gamma is None else y * gamma.flatten()
         y = y if beta is None else y + beta.flatten()
-        return [y.reshape(x.shape), total][: self.output_count]
+        y = y.reshape(x.shape)
+        return [y if later is None else y + later, total][: self.output_count]
 
     def lower(
         self,
@@ -149,6 +152,7 @@ class LayerNorm(Op):
                 kind=NormKind.LAYER,
                 eps=self.eps,
                 zoom=self.zoom,
+                residual_after=self.residual_after,
             )
         )
 

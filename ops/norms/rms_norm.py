@@ -102,6 +102,7 @@ class RmsNorm(Op):
     keep_rstd: bool = False
     gemma: bool = False  # scales by 1 + gamma
     dtype: DType | None = None  # of the norm; by default x's
+    residual_after: bool = False  # it is added to the norm, and not to x
 
     @property
     def output_count(self) -> int:
@@ -128,13 +129,15 @@ class RmsNorm(Op):
         bias: Tensor | None,
     ) -> list[Tensor]:
         axes, total = normed_axes(gamma), wide(x)
+        residual, later = (None, residual) if self.residual_after else (residual, None)
         for addend in (bias, residual):
             total = total if addend is None else (total + addend).reshape(x.shape)
         rows = total.flatten(-axes)
         _, rstd = statistics(NormKind.RMS, rows, self.eps)
         y = rows * rstd if gamma is None else rows * rstd * (wide(gamma).flatten() + self.gemma)
         rstd = rstd.reshape(*x.shape[:-axes], *[1] * axes)
-        return [y.reshape(x.shape), *[total] * self.keep_sum, *[rstd] * self.keep_rstd]
+        y = y.reshape(x.shape)
+        return [y if later is None else y + later, *[total] * self.keep_sum, *[rstd] * self.keep_rstd]
 
     def lower(
         self,
@@ -159,6 +162,7 @@ class RmsNorm(Op):
                 kind=NormKind.RMS,
                 eps=self.eps,
                 gamma_offset=float(self.gemma),
+                residual_after=self.residual_after,
             )
         )
 

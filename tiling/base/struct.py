@@ -7,7 +7,7 @@ A scratch array is its offset, in bytes.
 
 import struct
 import zlib
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import MISSING, dataclass, fields, is_dataclass
 from enum import IntEnum
 from functools import cache
@@ -208,14 +208,15 @@ def _serialize_float(value: float) -> bytes:
     return struct.pack("<f4x", value * float("inf") if abs(value) >= _FLOAT32_MAX else value)
 
 
-def _serialize_struct(kind: Any, values: dict[str, Any]) -> bytes:
+def _serialize_struct(kind: Any, values: Mapping[str, Any]) -> bytes:
     return b"".join([serialize(values[name]) for name, serialize in _serializers(kind)])
 
 
 def _serializer(kind: Any) -> _Serializer:
     if is_dataclass(kind) and kind is not TensorSpec:
         return lambda value: _serialize_struct(kind, vars(value))
-    return {TensorSpec: _serialize_tensor, float: _serialize_float}.get(kind) or struct.Struct("<q").pack
+    special: dict[Any, _Serializer] = {TensorSpec: _serialize_tensor, float: _serialize_float}
+    return special.get(kind) or struct.Struct("<q").pack
 
 
 def _field_serializer(field: Field) -> _Serializer:

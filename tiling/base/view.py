@@ -11,6 +11,16 @@ def is_unit(size: int) -> bool:
     return type(size) is int and size == 1
 
 
+def hint(size: int) -> int:
+    """A symbolic size's present value, without tying the plan to it."""
+    return size if type(size) is int else getattr(size, "hint", size)
+
+
+def can_equate(a: int, b: int) -> bool:
+    """`a == b`, for where a yes spares work and a no is always safe. Only a yes ties the plan to the answer."""
+    return hint(a) == hint(b) and a == b
+
+
 class View(TensorSpec):
     buffer: Hashable
     offset: int  # in elements
@@ -40,7 +50,7 @@ class View(TensorSpec):
     @property
     def is_dense(self) -> bool:
         axes = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
-        return all(is_unit(size) or stride == dense for size, stride, dense in axes)
+        return all(is_unit(size) or can_equate(stride, dense) for size, stride, dense in axes)
 
     @property
     def has_even_rows(self) -> bool:
@@ -62,9 +72,10 @@ class View(TensorSpec):
             strides.append(stride)
             if is_unit(size):
                 continue
-            if left != size and left % size:
+            whole = can_equate(left, size)
+            if not whole and (hint(left) % hint(size) or left % size):
                 return None
-            left, stride = 1 if left == size else left // size, stride * size
+            left, stride = 1 if whole else left // size, stride * size
         return self.strided(shape, strides[::-1])
 
     def _runs(self) -> list[tuple[int, int]]:
@@ -73,6 +84,6 @@ class View(TensorSpec):
         for size, stride in zip(self.shape, self.strides, strict=True):
             if is_unit(size):
                 continue
-            merges = runs and runs[-1][1] == size * stride
+            merges = runs and can_equate(runs[-1][1], size * stride)
             runs.append((runs.pop()[0] * size if merges else size, stride))
         return runs

@@ -12,7 +12,10 @@ from atb_py.tiling.base.struct import RangeTiling, Scratch
 
 @dataclass(frozen=True, kw_only=True)
 class NormTiling(RangeTiling):
-    """out = norm(summed) * (gamma + gamma_offset) + beta, where summed = x + bias + zoom * residual."""
+    """out = norm(summed) * (gamma + gamma_offset) + beta, where summed = x + bias + zoom * residual.
+
+    With `residual_after`, the residual is added to out instead.
+    """
 
     x: TensorSpec  # [rows, width], like residual, out and summed
     bias: TensorSpec | None = None  # [width], like gamma and beta
@@ -26,6 +29,7 @@ class NormTiling(RangeTiling):
     eps: float
     zoom: float = 1.0
     gamma_offset: float = 0.0
+    residual_after: bool = False
     row_buffer: Scratch.Float = 0
     residual_buffer: Scratch.Float = 0
     gamma_buffer: Scratch.Float = 0

@@ -8,7 +8,7 @@ import torch
 from torch.nn.functional import gelu, silu
 
 import atb_py as atb
-from atb_py.check.case import Case, Tensors, group
+from atb_py.check.case import FLOATS, Case, Tensors, group
 
 _SPECIAL = [0.0, -0.0, 1e-39, 1e-6, 0.5, -0.5, 20, -20, 88.6, -100, 1e4, -1e4, 65504, inf, -inf, nan]
 
@@ -57,3 +57,39 @@ def elementwise_chain(t: Tensors) -> Iterator[Case]:
     yield Case("a tree", atb.graph(long), t(7, 5, 301), t(301), t(7, 5, 1))
     yield Case("explicit casts", atb.graph(lambda x: (x.bfloat16().float() - x.half().float()) * 256), t(999))
     yield Case("exp and tan", atb.graph(lambda x: (x.exp(), x.tan(), x.sqrt())), t.floats(_SPECIAL))
+
+
+@group()
+def elementwise_selection(t: Tensors) -> Iterator[Case]:
+    def unary(x: Any) -> Any:
+        return x.erf(), x.abs().log1p(), x.floor(), x.ceil()
+
+    def choices(x: Any, y: Any) -> Any:
+        return torch.maximum(x, y), torch.minimum(x, y), torch.where(x > y, x, y), x.masked_fill(y <= 0, -inf)
+
+    yield Case("unary", atb.graph(unary), t(3, 1301, scale=3))
+    yield Case("unary, special", atb.graph(lambda x: (*unary(x), x.log1p())), t.floats(_SPECIAL))
+    yield Case("choices", atb.graph(choices), t(2, 1, 37), t(3, 37), exact=True)
+    yield Case("choices, special", atb.graph(choices), t.floats(_SPECIAL)[:, None], t.floats(_SPECIAL), exact=True)
+
+
+@group(torch.int32, torch.int64)
+def elementwise_bits(t: Tensors) -> Iterator[Case]:
+    x, y = (t.ints(torch.randint(-999, 999, shape, generator=t.random), t.dtype) for shape in ((3, 301), (301,)))
+    yield Case("bitwise", atb.graph(lambda x, y: (x & y, x | y, x ^ y, ~x)), x, y)
+    yield Case("division", atb.graph(lambda x: (x // 7, x % 7)), x)
+    yield Case("choices", atb.graph(lambda x, y: (x.maximum(y), x.minimum(y), torch.where(x > y, x, 3))), x, y)
+    yield Case("a range", atb.graph(lambda x: x.flip(1)), x)
+
+
+@group(*FLOATS, torch.int32)
+def reductions(t: Tensors) -> Iterator[Case]:
+    def along(x: Any, *, axis: int) -> Any:
+        return x.sum(axis), x.cumsum(axis), x.max(axis), x.min(axis), (x > 2).any(axis), x.float().mean(axis)
+
+    for shape, axis in (((3, 2100), 1), ((5, 2100), 0), ((2, 7, 33), 1), ((1, 1), 0), ((0, 4), 1)):
+        yield Case(f"{shape}, axis {axis}", atb.graph(along), t(*shape, scale=2), axis=axis)
+    yield Case("axes apart", atb.graph(lambda x: (x.sum((0, 2)), x.amax((0, 2), keepdim=True))), t(3, 4, 5))
+    yield Case("no values", atb.graph(lambda x: x.sum(0)), t(0, 3))
+    if t.dtype.is_floating_point:
+        yield Case("special", atb.graph(lambda x: (x.max(0), x.min(0), x[:-1].argmax(), x.sum())), t.floats(_SPECIAL))

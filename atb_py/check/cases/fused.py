@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.nn.functional import silu
+from torch.nn.functional import gelu, layer_norm, linear, rms_norm, silu
 
 import atb_py as atb
 from atb_py.check.case import Case, Tensors, group
@@ -30,6 +30,26 @@ def fused_projections(t: Tensors) -> Iterator[Case]:
 def _mlp(*weights: torch.Tensor) -> atb.Operation:
     gate, up, down, up_bias, down_bias = weights
     return atb.graph(lambda x: x + atb.linear(silu(atb.linear(x, gate)) * atb.linear(x, up, up_bias), down, down_bias))
+
+
+@group()
+def fused_encoder(t: Tensors) -> Iterator[Case]:
+    weight, bias, gamma = t(82, 50, scale=0.15), t(82), t(50)
+    x, skip = t(3, 7, 50, dtype=torch.float32), t(3, 7, 50)
+
+    def gated(x: Any) -> Any:
+        gate, up = linear(x, weight, bias).chunk(2, -1)
+        return gelu(gate) * up
+
+    def pooled(x: Any, mask: Any) -> Any:
+        return (gelu(linear(x, weight, bias)) * mask.unsqueeze(-1)).sum(1)
+
+    yield Case("GeGLU", atb.graph(gated), x)
+    yield Case("a formula", atb.graph(lambda x: (y := linear(x, weight, bias)) * (1.7 * y).sigmoid()), x)
+    yield Case("into a cat", atb.graph(lambda x: torch.cat([linear(x, weight), x.exp()], -1)), x)
+    yield Case("padding skipped", atb.graph(pooled), x, t.below(2, 3, 7))
+    for norm in (layer_norm, rms_norm):
+        yield Case(f"{norm.__name__}, then a sum", atb.graph(lambda x, y, f: f(x, (50,), gamma) + y), x, skip, f=norm)
 
 
 @group()

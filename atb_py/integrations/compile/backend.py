@@ -25,6 +25,7 @@ _OPTIONS = {"explain": False, "pack_weights": True, "quantize": None, "precision
 # These change a tensor's layout in place, after which Dynamo's record no longer says what it was before.
 _RESHAPING = {"as_strided_", "resize_", "resize_as_", "set_", "squeeze_", "swapaxes_", "swapdims_", "t_"}
 _RESHAPING |= {"transpose_", "unsqueeze_", "setattr"}
+_IDLE = {"_log_api_usage_once"}  # it touches no tensor, so it may go before a region, and need not cut it in two
 
 
 def backend(
@@ -43,7 +44,7 @@ def backend(
     cutter = _Cutter(options)
     reshapes = any(name_of(node) in _RESHAPING for node in source.nodes if node.op.startswith("call"))
     for node in source.nodes:
-        if node.op != "output" and (not node.op.startswith("call") or _is_number(node)):
+        if node.op != "output" and (not node.op.startswith("call") or _is_number(node) or name_of(node) in _IDLE):
             cutter.copy(node)
         else:
             cutter.add(node, "the graph reshapes a tensor in place" if reshapes else objection(node, cutter.region))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from atb_py.graphs.tracing.table.promotion import as_float, exactly, instruction, loosely, result_type
+from atb_py.graphs.tracing.table.ranges import range_of
 from atb_py.graphs.tracing.table.rows import decline_if, row
 from atb_py.tiling.elementwise.elementwise import Opcode
 
@@ -79,7 +80,6 @@ row("gt.Tensor gt.Scalar")(_greater)
 row("eq.Tensor eq.Scalar")(_equal)
 row("ne.Tensor ne.Scalar")(_unequal)
 row("le.Tensor le.Scalar")(lambda a, b: _or(_less(a, b), _equal(a, b)))
-row("ge.Tensor ge.Scalar")(lambda a, b: _or(_greater(a, b), _equal(a, b)))
 row("isnan")(lambda x: _unequal(x, x))
 row("isinf")(lambda x: _equal(x.float().abs(), torch.inf) if x.dtype != torch.float64 else NotImplemented)
 row("logical_not")(_not)
@@ -89,6 +89,13 @@ row("logical_xor")(lambda a, b: _unequal(_not(a), _not(b)))
 row("bitwise_and.Tensor bitwise_and.Scalar")(partial(_bitwise, _and, Opcode.BITWISE_AND))
 row("bitwise_or.Tensor bitwise_or.Scalar")(partial(_bitwise, _or, Opcode.BITWISE_OR))
 row("bitwise_xor.Tensor bitwise_xor.Scalar")(partial(_bitwise, _unequal, Opcode.BITWISE_XOR))
+
+
+@row("ge.Tensor ge.Scalar")
+def _at_least(a: Tensor, b: Any) -> Tensor:
+    if type(b) is int and (found := range_of(a)) and found.start >= b:
+        return torch.ones_like(a, dtype=torch.bool)
+    return _or(_greater(a, b), _equal(a, b))
 
 
 @row("bitwise_not")

@@ -1,4 +1,4 @@
-"""Operators that pick values by index. Each becomes a Gather, whose kernel checks the indices."""
+"""Operators that pick values by index. Most become a Gather, whose kernel checks the indices."""
 
 import math
 from collections.abc import Sequence
@@ -7,10 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from atb_py.graphs.tracing.table.ranges import range_of
 from atb_py.graphs.tracing.table.rows import apply, axis_of, decline_if, row
 from atb_py.graphs.tracing.traced import Traced
 from atb_py.ops.elementwise.arange import Arange
 from atb_py.ops.movement.gather import Gather
+from atb_py.ops.movement.reshape import Expand
+from atb_py.tiling.base.view import is_unit
 
 
 @row("embedding")
@@ -35,26 +38,54 @@ def _flip(x: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 @row("gather")
-def _gather(x: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+def _gather(x: Tensor, dim: int, index: Traced, *, sparse_grad: bool = False) -> Tensor:
     decline_if(x.ndim != index.ndim or not x.ndim)
-    x, index = x.movedim(dim, -1), index.movedim(dim, -1)
-    for axis, size in enumerate(index.shape[:-1]):
-        x = x.narrow(axis, 0, size)
-    return apply(Gather(x.ndim - 1, x.ndim - 1), x, index).movedim(-1, dim)
+    dim = axis_of(x, dim)
+    for axis, size in enumerate(index.shape):
+        x = x if axis == dim else x.narrow(axis, 0, size)
+    if index.numel() and _is_repeated_after(index, dim):  # whole rows are taken, as in pooling
+        return apply(Gather(dim, dim), x, _first_of_rows(index, dim))
+    return apply(Gather(x.ndim - 1, x.ndim - 1), x.movedim(dim, -1), index.movedim(dim, -1)).movedim(-1, dim)
+
+
+def _first_of_rows(index: Tensor, axis: int) -> Tensor:
+    return index if index.ndim == axis + 1 else _first_of_rows(index.select(-1, 0), axis)
+
+
+def _is_repeated_after(index: Traced, axis: int) -> bool:
+    node, later = index.value.producer, index.ndim - 1 - axis
+    return bool(later and node and isinstance(node.op, Expand) and all(map(is_unit, node.given[0].shape[-later:])))
 
 
 @row("index.Tensor")
 def _index(x: Tensor, indices: Sequence[Traced | None]) -> Tensor:
     given = {axis: index for axis, index in enumerate(_without_masks(x, indices)) if index is not None}
-    decline_if(
-        not given or max(given) >= x.ndim or any(i.dtype not in (torch.int32, torch.int64) for i in given.values())
-    )
+    decline_if(not given or max(given) >= x.ndim)
+    decline_if(any(index.dtype not in (torch.int32, torch.int64) for index in given.values()))
     # Indices that stand apart put their axes first, as in numpy.
     axes, sizes = list(given), [x.shape[axis] for axis in given]
     first = axes[0] if axes[-1] - axes[0] < len(axes) else 0
     x = x.movedim(axes, list(range(first, first + len(axes))))
+    if (box := _box(x, first, list(given.values()))) is not None:
+        return box
     x = x.reshape(*x.shape[:first], math.prod(sizes), *x.shape[first + len(axes) :])
     return apply(Gather(first), x, _flat_index([index.long() for index in given.values()], sizes))
+
+
+def _box(x: Tensor, first: int, indices: Sequence[Tensor]) -> Tensor | None:
+    """A slice, if the indices of the axes from `first` on are ranges, along axes of their own and in that order."""
+    ranges = list(filter(None, map(range_of, indices)))
+    axes = [found.axis for found in ranges if found.axis is not None]
+    if len(ranges) < len(indices) or axes != sorted(set(axes)):
+        return None
+    shape = [1] * max(index.ndim for index in indices)
+    for axis, found in enumerate(ranges, first):
+        if found.start < 0 or found.start + found.size > x.shape[axis]:
+            return None
+        x = x.narrow(axis, found.start, found.size)
+        if found.axis is not None:
+            shape[found.axis] = found.size
+    return x.reshape((*x.shape[:first], *shape, *x.shape[first + len(ranges) :]))
 
 
 def _without_masks(x: Tensor, indices: Sequence[Traced | None]) -> list[Tensor | None]:

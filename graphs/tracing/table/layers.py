@@ -14,7 +14,7 @@ from atb_py.ops.base import checks as check
 from atb_py.ops.linear.linear import Linear, Matmul
 from atb_py.ops.norms.layer_norm import LayerNorm
 from atb_py.ops.norms.rms_norm import RmsNorm
-from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.base.spec import DType, TensorSpec
 
 _MAX_TAPS = 7  # of a depthwise convolution, so that its inputs fit one element-wise launch
 
@@ -117,6 +117,24 @@ def _layer_norm(
     return apply(LayerNorm(eps, first_axis=None if len(shape) == 1 else -len(shape)), x, weight, bias)
 
 
+@row("group_norm")
+def _group_norm(
+    x: Tensor,
+    groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Tensor:
+    decline_if(x.ndim < 2 or groups < 1 or x.shape[1] % groups or not x.numel())
+    decline_if(x.dtype not in (torch.float32, torch.float16, torch.bfloat16))
+    decline_if(any(given is not None and given.shape != x.shape[1:2] for given in (weight, bias)))
+    y = apply(LayerNorm(eps, dtype=DType.FLOAT32), x.reshape(x.shape[0], groups, -1)).reshape(x.shape)
+    by_channel = (-1, *[1] * (x.ndim - 2))
+    y = y if weight is None else y * weight.reshape(by_channel)
+    return (y if bias is None else y + bias.reshape(by_channel)).to(x.dtype)
+
+
 @row("scaled_dot_product_attention")
 def _attention(
     q: Tensor,
@@ -130,8 +148,11 @@ def _attention(
     enable_gqa: bool = False,
 ) -> Tensor:
     decline_if(dropout_p or not 2 <= q.ndim == k.ndim == v.ndim <= 4)
-    # torch aligns the first query with the first key, and we align the last with the last.
-    decline_if(is_causal and q.shape[-2] != k.shape[-2])
+    if is_causal and q.shape[-2] != k.shape[-2]:
+        # torch aligns the first query with the first key, and we align the last with the last.
+        decline_if(mask is not None)
+        queries, keys = (torch.arange(x.shape[-2], device=x.device) for x in (q, k))
+        mask, is_causal = keys <= queries.unsqueeze(1), False
     decline_if(q.ndim > 2 and not enable_gqa and k.shape[-3] not in (q.shape[-3], 1))
     missing = 4 - q.ndim
     result = apply(

@@ -17,7 +17,7 @@ from atb_py.tiling.elementwise.elementwise import Instruction, Opcode
 
 
 def result_type(a: Any, b: Any) -> torch.dtype:
-    kinds = [
+    kinds: list[Any] = [
         (x.dtype, min(x.ndim, 1)) if isinstance(x, Tensor) else int if type(x) is Size else type(x) for x in (a, b)
     ]
     return _result_type(torch.get_default_dtype(), *kinds)
@@ -61,7 +61,7 @@ def _tensor(x: Any) -> Tensor:
     """Torch casts a captured tensor once, at no cost to the plan."""
     if type(x) is Size:
         return tensor_of(x)
-    return x.source if isinstance(x, Traced) and x.source is not None and x.ndim == 0 else x  # type: ignore[no-any-return]
+    return x.source if isinstance(x, Traced) and x.source is not None and x.ndim == 0 else x
 
 
 def instruction(opcode: Opcode, *operands: Any, dtype: torch.dtype) -> Traced:

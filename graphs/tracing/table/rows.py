@@ -19,8 +19,7 @@ ROWS: dict[OpOverload, Callable[..., Any]] = {}
 
 # Beyond torch's core set, which leaves these whole.
 _MORE = """
-    _log_softmax _native_batch_norm_legit_no_training hardtanh leaky_relu native_batch_norm native_group_norm
-    native_layer_norm
+    _log_softmax _native_batch_norm_legit_no_training hardtanh leaky_relu native_batch_norm native_layer_norm
 """
 # As formulas these are slower than torch's kernels, or lose their accuracy.
 _LESS = ("upsample", "im2col", "col2im", "reflection_pad", "max_unpool", "isin", "linspace", "logspace", "_euclidean")

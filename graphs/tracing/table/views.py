@@ -1,5 +1,6 @@
 """Views, and the operators that only move values."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -18,6 +19,7 @@ from atb_py.ops.movement.reshape import Expand, Reshape
 from atb_py.ops.movement.slice import Narrow
 from atb_py.ops.movement.split import Split
 from atb_py.ops.movement.transpose import Transpose
+from atb_py.tiling.base.spec import TensorSpec
 
 _END = 2**63 - 1
 
@@ -32,6 +34,22 @@ def _reshape(x: Traced, shape: Sequence[int]) -> Tensor:
     result = apply(Reshape(tuple(shape)), x)
     x.tracer.aliases.note_may_copy(result.value)
     return result
+
+
+@row("flatten.using_ints")
+def _flatten(x: Traced, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Torch's own would compare each size with 1, and so trace a batch of one apart."""
+    first, last = axis_of(x, start_dim), axis_of(x, end_dim)
+    decline_if(first > last)
+    return _reshape(x, (*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+
+
+@row("unflatten.int")
+def _unflatten(x: Traced, dim: int, sizes: Sequence[int]) -> Tensor:
+    axis = check.axis("dim", dim, x.ndim)
+    decline_if(not sizes)
+    [part] = Reshape(tuple(sizes)).infer(TensorSpec([x.shape[axis]], x.dtype))
+    return _reshape(x, (*x.shape[:axis], *part.shape, *x.shape[axis + 1 :]))
 
 
 @row("unsqueeze")
@@ -131,6 +149,19 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 def _stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     decline_if(any(x.shape != tensors[0].shape for x in tensors))
     return _cat([x.unsqueeze(dim) for x in tensors], dim)
+
+
+@row("roll")
+def _roll(x: Tensor, shifts: Sequence[int], dims: Sequence[int] = ()) -> Tensor:
+    if not dims and len(shifts) == 1:
+        return _roll(x.flatten(), shifts, [0]).reshape(x.shape)
+    decline_if(not dims or len(shifts) != len(dims))
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = x.shape[check.axis("dims", dim, x.ndim)]
+        shift = shift if -size <= shift <= size else shift % size if size else 0
+        start = size - shift if shift > 0 else -shift
+        x = torch.cat([x.narrow(dim, start, size - start), x.narrow(dim, 0, start)], dim)
+    return x
 
 
 @row("repeat")

@@ -1,4 +1,4 @@
-// RmsNorm and LayerNorm, with the residual sum before them.
+// RmsNorm and LayerNorm, with the residual sum before or after them.
 #include "tiling/norm.h"
 
 #include "common/norms.h"
@@ -38,7 +38,7 @@ struct Norm : NormArguments {
         from([=, factor = Vec(zoom)](auto at)
                  ATB_FORMULA { return fma(at(skip), factor, addend ? at(values) + at(addend) : at(values)); });
       };
-      if (!residual) {
+      if (!residual || residual_after) {
         from([=](auto at) ATB_FORMULA { return at(values); });
       } else if (const Row skip = residual.row(row); skip.dtype == x.dtype()) {
         with(skip.as<T>());
@@ -58,7 +58,12 @@ struct Norm : NormArguments {
         write(summed.row(row), x.size(1), [=](auto at) ATB_FORMULA { return at.fetch(next_skip), at(total); });
       }
       with_norm(kind, weight, shift, [&](auto normed) ATB_FORMULA {
-        write(result, x.size(1), [=](auto at) ATB_FORMULA { return at.fetch(next), normed(at(total), stats, at); });
+        if (residual_after) {
+          const float* const skip = widen(residual.row(row), x.size(1), residual_buffer);
+          write(result, x.size(1), [=](auto at) ATB_FORMULA { return normed(at(total), stats, at) + at(skip); });
+        } else {
+          write(result, x.size(1), [=](auto at) ATB_FORMULA { return at.fetch(next), normed(at(total), stats, at); });
+        }
       });
     });
   }

@@ -60,4 +60,8 @@ def norm(
             write(at(out, t, T.out, ALIGN, rows) + columns, values, in_rows & in_columns)
 
 
-KERNEL = Kernel(T, norm, lambda t: floats(t.x, t.residual, t.out) and t.kind in (NormKind.RMS, NormKind.LAYER))
+KERNEL = Kernel(
+    T,
+    norm,
+    lambda t: floats(t.x, t.residual, t.out) and t.kind in (NormKind.RMS, NormKind.LAYER) and not t.residual_after,
+)
