@@ -13,7 +13,7 @@ class Block(nn.Module):
     def forward(self, x):
         h = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * self.gamma
         x = x + self.down(nn.functional.silu(self.gate(h)) * self.up(h))
-        return x.cumsum(0)
+        return x.cumprod(0)
 
 
 block = torch.compile(Block(64), backend="atb", dynamic=True, options={"explain": True})

@@ -1,5 +1,6 @@
 """`@atb.graph`: arguments and results, tensor arithmetic, and `explain`."""
 
+import copy
 from collections import namedtuple
 
 import pytest
@@ -71,34 +72,49 @@ def test_zeros_of_either_sign_stay_apart():
     assert [y.item() for y in graph(torch.ones(1))] == [torch.inf, -torch.inf]
 
 
-def test_in_place_arithmetic_is_traced_only_where_it_means_the_same():
+def test_in_place_arithmetic_means_what_it_means_in_torch():
     def add(x, y, own):
         x = alias = x * 2 if own else x
         x += y
         return alias
 
-    assert atb.graph(add)(torch.ones(1), torch.ones(1), True).item() == 3
-    with refused("in-place arithmetic on an input"):
-        atb.graph(add)(torch.ones(1), torch.ones(1), False)
-    with refused(r"in-place.*float32\[1\], got float32\[2\]"):
+    x = torch.ones(1)
+    assert (atb.graph(add)(x, torch.ones(1), True).item(), x.item()) == (3, 1)
+    assert atb.graph(add)(x, torch.ones(1), False) is x
+    assert x.item() == 2
+    with refused(r"in place.*float32\[1\], got float32\[2\]"):
         atb.graph(add)(torch.ones(1), torch.ones(2), True)
-    with refused(r"in-place.*int64\[1\], got float32\[1\]"):
+    with refused(r"in place.*int64\[1\], got float32\[1\]"):
         atb.graph(add)(torch.tensor([1]), torch.ones(1), True)
 
 
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x if x[0] > 0 else -x,
         lambda x: x.cumprod(0),
         torch.fft.fft,
         lambda x: torch.div(x, 2, rounding_mode="floor"),
-        lambda x: x.__setitem__(0, 1),
+        lambda x: (x.__setitem__(0, 1), x * 2)[1],
         lambda x: torch.zeros(3).add_(x),
+        lambda x: x * 2 if isinstance(x, torch.Tensor) and torch.is_tensor(x) else x + 100,
+        lambda x: (x > 0) * (x > 0).sum(),
+        lambda x: x[:0].chunk(2),
+        lambda x: (x[x.argmax()], torch.eye(3)[None, ..., x.argmin() - 3], x.diag()[[0, 2], x.argmax()]),
     ],
 )
-def test_what_cannot_be_traced_says_so(function):
-    with refused("cannot be traced into a graph; wrap that step in @atb.custom_op"):
+def test_any_torch_code_gives_torchs_results_and_writes(function):
+    graph = atb.graph(function)
+    for ours in randn(2, 3):
+        theirs = ours.clone()
+        torch.testing.assert_close((graph(ours), ours), (function(theirs), theirs))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x if x[0] > 0 else -x, lambda x: x[x > 0], lambda x: x * x.sum().item(), lambda x: x.tolist()],
+)
+def test_values_cannot_steer_a_graph(function):
+    with refused("values cannot steer a graph.*use torch.where"):
         atb.graph(function)(randn(3))
 
 
@@ -149,16 +165,42 @@ def test_explain_does_not_let_a_name_steer_the_terminal():
         lambda x, state: state["past"].reverse(),
     ],
 )
-def test_a_change_to_a_list_or_dict_argument_is_refused_and_not_dropped(change):
+def test_a_change_to_a_list_or_dict_argument_reaches_the_caller(change):
     def step(x, state):
         change(x, state)
         return x * 2
 
-    state = {"total": randn(4), "steps": 0, "past": [randn(4), randn(4)]}
-    with refused("step: state: expected its lists and dicts left as they were"):
-        atb.graph(step)(randn(4), state)
-    with refused("step: state: expected its lists and dicts left as they were"):
-        atb.graph(step)(state=state, x=randn(4))
+    graph = atb.graph(step)
+    for x in randn(2, 4):
+        ours = {"total": randn(4), "steps": 0, "past": [randn(4), randn(4)]}
+        theirs, past = copy.deepcopy(ours), ours["past"]
+        torch.testing.assert_close((graph(x, state=ours), ours), (step(x, theirs), theirs))
+        assert ours["past"] is past
+
+
+def test_a_tensor_that_is_stored_in_an_object_is_refused_and_taken_back():
+    class Remembering(torch.nn.Module):
+        def forward(self, x):
+            self.last = x * 2
+            return x
+
+    module = Remembering()
+    with refused("stores a tensor in a Remembering"):
+        atb.graph(module)(randn(3))
+    assert not hasattr(module, "last")
+
+
+def test_minus_zero_does_not_find_the_plan_of_zero():
+    graph = atb.graph(lambda x, divisor: x / divisor)
+    assert [graph(torch.ones(1), zero).item() for zero in (0.0, -0.0)] == [torch.inf, -torch.inf]
+
+
+def test_autocast_is_followed():
+    x, weight = randn(3, 16), randn(8, 16) / 4
+    graph = atb.graph(lambda x: F.linear(x, weight))
+    for enabled in (False, True, False):
+        with torch.autocast("cpu", torch.bfloat16, enabled=enabled):
+            torch.testing.assert_close(graph(x), F.linear(x, weight))
 
 
 def test_a_written_tensor_may_be_put_back_in_its_list():

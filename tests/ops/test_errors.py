@@ -18,7 +18,7 @@ def test_an_error_names_the_op_the_node_the_argument_and_both_shapes():
     ("gamma", "cause"),
     [
         ([1.0] * 4, "a tensor, got list"),
-        (torch.ones(4).double(), "got torch.float64"),
+        (torch.ones(4).double(), r"got float64\[4\]"),
         (torch.ones(4).int(), r"got int32\[4\]"),
         (torch.ones(4, device="meta"), "device cpu, like x, got meta"),
         (torch.ones(4).to_sparse(), "a dense tensor"),

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import atb_py as atb
-from atb_py.calls.operators import UNIT_CALLS
+from atb_py.graphs.tracing.table import ROWS
 
+UNIT_CALLS = [operator for operator in ROWS if operator.namespace == "atb_py"]
 ops = torch.ops.atb_py
 r = torch.randn
 
@@ -155,7 +156,7 @@ def test_every_unit_call_exports():
     for tokens in (7, 9):
         shapes.add(every_argument(tokens))
     program = torch.export.export(EveryCall(), every_argument(7), dynamic_shapes=shapes)
-    assert {node.target for node in program.graph.nodes} >= UNIT_CALLS.keys() - {ops.trig.default}
+    assert {node.target for node in program.graph.nodes} >= set(UNIT_CALLS) - {ops.trig.default}
     assert_like_eager(program.module(), 11)
 
 

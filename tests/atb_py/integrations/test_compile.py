@@ -63,8 +63,8 @@ def test_a_whole_model(capsys):
     given = {"input_ids": ids, "attention_mask": (torch.arange(7) >= torch.tensor([[0], [2]])).long()}
     assert_close(compiled(model)(**given).logits[:, 2:], model(**given).logits[:, 2:])
     report = capsys.readouterr().out
-    assert "left to torch: embedding" in report
-    assert "gate, up and SwiGLU into one projection" in report
+    assert "region 2" not in report
+    assert "gate, up and activation into one projection" in report
 
 
 def test_flux_reaches_norm_rope_concat(capsys):
@@ -76,15 +76,15 @@ def test_flux_reaches_norm_rope_concat(capsys):
 
 def test_the_rest_is_left_to_torch(capsys):
     def function(x, w):
-        y = F.silu(F.linear(x, w)).cumsum(0)
-        top, _ = y.max(1, keepdim=True)
+        y = F.silu(F.linear(x, w)).cumprod(0)
+        top, _ = y.topk(1)
         return torch.add(y, top, alpha=2).exp() * y.shape[0], y.shape[0] + 1, x.double() * 2
 
     x, w = r(3, 4), r(5, 4)
     assert_close(compiled(function, dynamic=True)(x, w), function(x, w))
     report = capsys.readouterr().out
     assert "taken, as region 1: linear, silu" in report
-    assert re.findall(r"left to torch: (\w+)", report)[:2] == ["cumsum", "max"]
+    assert re.findall(r"left to torch: (\w+)", report)[:2] == ["cumprod", "topk"]
 
 
 def writes_through_views(x):

@@ -15,7 +15,7 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
         ("accelerate_transformers", "The capital of France is Paris"),
         ("accelerate_diffusers", "stock model: "),
         ("torch_ops", "torch.ops.atb_py.pad.default"),
-        ("torch_compile", "left to torch: cumsum"),
+        ("torch_compile", "left to torch: cumprod"),
     ],
 )
 def test_example(name, pattern, capsys):

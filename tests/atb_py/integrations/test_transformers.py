@@ -190,14 +190,21 @@ def test_bf16_keeps_its_dtype():
 def test_what_cannot_be_accelerated_is_refused(llama):
     with pytest.raises(atb.AtbError, match="transformers or diffusers"):
         atb.accelerate(torch.nn.Linear(2, 2))
-    with pytest.raises(atb.AtbError, match="got LlamaModel"):
-        atb.accelerate(llama[1].model)
     model = make()
-    model.model.layers[0].mlp.act_fn = torch.nn.ReLU()
-    with pytest.raises(atb.AtbError, match="act_fn"):
+    model.forward = lambda ids: ids
+    with pytest.raises(atb.AtbError, match="one that was replaced"):
         atb.accelerate(model)
     with pytest.raises(atb.AtbError, match="64"):
         llama[0](torch.tensor([[64]]))
+
+
+def test_a_decoder_that_is_not_as_we_define_it_becomes_a_graph_of_its_own_forward():
+    pair = make(), make()
+    for model in pair:
+        model.model.layers[0].mlp.act_fn = torch.nn.ReLU()
+    atb.accelerate(pair[0])
+    assert_same(pair, logits)
+    assert_same((atb.accelerate(make().model), make().model), lambda model: model(**PADDED).last_hidden_state)
 
 
 def test_a_real_model_in_a_pipeline_with_a_streamer(capsys):

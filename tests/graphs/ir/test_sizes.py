@@ -50,6 +50,20 @@ def test_whatever_a_function_concludes_from_a_size_is_guarded(function):
         assert_close((x, graph(x)), (x, function(x.double())))
 
 
+def test_windows_and_halves_of_new_lengths_are_not_traced_again():
+    traces = []
+
+    def windows(x):
+        traces.append(x)
+        return x.unfold(1, 3, 2).reshape(x.shape[0], -1) * 2, x[:, : x.shape[1] // 2] + 1
+
+    graph = atb.graph(windows)
+    for shape in [(2, 7), (3, 12), (1, 9), (5, 30), (2, 4)]:
+        x = randn(*shape)
+        assert_close(graph(x), windows(x))
+    assert sum(type(x) is not torch.Tensor for x in traces) == 2
+
+
 def test_sizes_that_were_equal_may_part():
     add = atb.graph(lambda x, y: x + y)
     for rows, others in [(2, 2), (3, 3), (4, 1), (1, 5), (1, 1), (6, 6)]:

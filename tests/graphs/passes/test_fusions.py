@@ -148,7 +148,7 @@ def test_bias_residual_and_swiglu_into_the_projection(function):
 def test_epilogues_decline():
     x = randn(3, 8)
     check(lambda x: ((y := x @ W) + ROW, y), x, launches="linear elementwise", declined="needed elsewhere")
-    check(lambda x: (y := x @ W) + y.exp(), x / 4, launches="linear elementwise")
+    check(lambda x: (y := x @ W) + (y * x).exp(), x / 4, launches="linear elementwise")
     check(lambda x: x @ W + x[:, :1], x, launches="linear elementwise", declined="residual: expected")
     check(lambda x: F.silu((halves := atb.linear(x, WIDE).chunk(2, -1))[1]) * halves[0], x)
     graph = atb.graph(lambda x, r: x @ W + r)

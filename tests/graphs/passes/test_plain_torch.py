@@ -154,5 +154,5 @@ def test_attention_keeps_the_meaning_that_torch_gives_it():
         return F.scaled_dot_product_attention(q, k, k, is_causal=True, enable_gqa=True)
 
     assert kernels(attend, q, k) == ["attention"]
-    with pytest.raises(atb.AtbError, match="as many queries as keys"):
-        atb.graph(attend)(q[:, :, :2], k)
+    # With fewer queries, torch aligns the first of them with the first key.
+    assert "attention" in kernels(attend, q[:, :, :2], k)

@@ -49,7 +49,7 @@ def test_a_function_that_needs_ints_is_compiled_for_each_size(of_size):
 
 
 def test_explain_says_why_sizes_stay_fixed():
-    graph = atb.graph(lambda x: x * x.shape[0].bit_length())
+    graph = atb.graph(lambda x: x * x.shape[0].bit_count())
     assert "these sizes alone" not in graph.explain(randn(2))
     assert "these sizes alone, as symbolic ones gave AttributeError: 'Size' object" in graph.explain(randn(3))
 
@@ -91,10 +91,10 @@ def test_an_op_that_fails_on_a_symbol_is_not_hidden(stage):
             graph(randn(3, 4))
 
 
-def test_a_tensor_method_that_fails_on_a_symbol_is_not_hidden():
+def test_a_row_of_the_table_that_fails_on_a_symbol_is_not_hidden():
     graph = atb.graph(lambda x: x.split(x.shape[0]))
     graph(randn(2))
-    min_of_ints_alone = mock.patch("atb_py.graphs.tracing.traced.min", int.__and__, create=True)
+    min_of_ints_alone = mock.patch("atb_py.graphs.tracing.table.views.min", int.__and__, create=True)
     with min_of_ints_alone, pytest.raises(TypeError, match="Size"):
         graph(randn(3))
 

@@ -86,15 +86,30 @@ def test_a_written_tensor_stays_live():
     assert caches[1].flatten().tolist() == [-1, -2, 0]
 
 
-@pytest.mark.parametrize("read", [lambda t: t * 2, lambda t: t[0].half(), lambda t: t.tolist()[0][0], atb.softmax])
+@pytest.mark.parametrize("read", [lambda t: t * 2, lambda t: t[0].half(), atb.rms_norm])
+def test_a_written_tensor_is_read_anew_on_each_call(read):
+    total = torch.zeros(1, 2)
+
+    @atb.graph
+    def step(x):
+        ACCUMULATE.forward([x, torch.eye(2), total])
+        return x + read(total)
+
+    rows = randn(3, 1, 2)
+    for x, so_far in zip(rows, rows.cumsum(0), strict=True):
+        assert_close(step(x), x + read(so_far))
+
+
+@pytest.mark.parametrize("read", [lambda t: t * 2, lambda t: t.tolist()[0][0], atb.softmax])
 def test_a_written_tensor_cannot_be_read_behind_the_graphs_back(read):
-    """Torch would do that once, while the function is traced, and each later call would use the stale result."""
+    """Until the graph writes it, torch reads it there and then, and each later call would use the stale result."""
     total = torch.zeros(1, 1)
 
     @atb.graph
     def step(x):
+        before = read(total)
         ACCUMULATE.forward([x, x, total])
-        return x + read(total)
+        return x + before
 
     with refused("captured tensor that the graph writes.*pass it as an argument"):
         step(torch.ones(1, 1))
