@@ -16,15 +16,21 @@ ATB_INLINE Vec polynomial(Vec x, float constant, Rest... rest) {
   }
 }
 
-// exp(x) for x <= 0, which cannot overflow. Results below the normal range become zero.
-ATB_INLINE Vec exp_negative(Vec x) {
-  const Vec shifted = fma(x, Vec(1.44269504f), Vec(kRoundingShift));
-  const Vec k = shifted - kRoundingShift;
-  const Vec r = fnma(k, Vec(-2.12194440e-4f), fnma(k, Vec(0.693359375f), x));
-  const Vec power = as_floats((as_bits(shifted) + 127u) << 23);
-  const Vec series = polynomial(r, 1.f, 1.f, 1 / 2.f, 1 / 6.f, 1 / 24.f, 1 / 120.f, 1 / 720.f);
-  return select(x < -87.f, Vec(0.f), series * power);
+// 2^rest, for what `split_power` leaves.
+ATB_INLINE Vec small_power(Vec rest) {
+  return polynomial(rest, 1.f, 0.693147004f, 0.240222424f, 0.0555073395f, 0.00967152230f, 0.00132647436f);
 }
+
+// Results near and below the end of the normal range become zero.
+ATB_INLINE Vec power_of_two(Vec x) {
+  const auto [whole, rest] = split_power(x);
+  return small_power(rest) * whole;
+}
+
+inline constexpr float kLog2E = 1.44269504f;
+
+// exp(x) for x <= 0. Rounding the product costs accuracy only as the result becomes too small to count.
+ATB_INLINE Vec exp_negative(Vec x) { return power_of_two(x * kLog2E); }
 
 // xsimd's own overflows a little early, at 88.4. Halving the argument first does not.
 ATB_INLINE Vec exp_any(Vec x) {
@@ -42,20 +48,18 @@ ATB_INLINE Vec log1p_any(Vec x) {
 
 // 1 + exp(-x).
 ATB_INLINE Vec logistic_divisor(Vec x) {
-  const auto [whole, r] = split_power(x * -1.44269504f);
-  const Vec series = polynomial(r, 1.f, 0.693147181f, 0.240222116f, 0.0555035711f, 0.00967076794f, 0.00133952798f);
-  return fma(series, whole, Vec(1.f));
+  const auto [whole, rest] = split_power(x * -kLog2E);
+  return fma(small_power(rest), whole, Vec(1.f));
 }
 
 ATB_INLINE Vec sigmoid(Vec x) { return 1.f / logistic_divisor(x); }
 
 ATB_INLINE Vec silu(Vec x) { return x / logistic_divisor(x); }
 
-// The normal distribution's tail is formula 26.2.17 of Abramowitz and Stegun, which is within 7.5e-8.
+// The polynomial is a minimax fit to the logarithm of the normal distribution's tail. The result is within 7e-7.
 ATB_INLINE Vec gelu(Vec x) {
-  const Vec t = 1.f / fma(abs(x), Vec(0.2316419f), Vec(1.f));
-  const Vec series = t * polynomial(t, 0.127414796f, -0.142248368f, 0.710706871f, -0.726576013f, 0.530702714f);
-  const Vec tail = series * exp_negative(x * x * -0.5f);
+  const Vec tail = power_of_two(
+      polynomial(abs(x), -1.f, -1.15107024f, -0.459368110f, -0.0523881912f, 0.00730075454f, -0.000502885203f));
   return x * select(x < 0.f, tail, 1.f - tail);
 }
 

@@ -153,10 +153,17 @@ ATB_INLINE Bits round_to_bf16(Vec v) {
 ATB_INLINE void store(bf16* p, Vec v) { store_halves(p, round_to_bf16(v) >> 16); }
 
 ATB_INLINE Vec load(const int8_t* p) {
+  // GCC widens the general form lane by lane.
+#if defined(__AVX512F__)
+  return to_float(Ints(_mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p)))));
+#elif defined(__AVX2__)
+  return to_float(Ints(_mm256_cvtepi8_epi32(_mm_loadu_si64(p))));
+#else
   typedef int8_t Narrow __attribute__((vector_size(kLanes), aligned(1)));
   typedef int32_t Wide __attribute__((vector_size(4 * kLanes)));
   const Wide values = __builtin_convertvector(*reinterpret_cast<const Narrow*>(p), Wide);
   return to_float(Ints(Ints::register_type(values)));
+#endif
 }
 
 // Rounds to nearest even, and saturates. NaN becomes zero.
@@ -223,7 +230,8 @@ ATB_INLINE Power split_power(Vec x) {
 #if defined(__AVX512F__)
   constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
   const Vec rest = _mm512_reduce_ps(x, kNearest);
-  return {_mm512_scalef_ps(Vec(1.f), x - rest), rest};
+  const __mmask16 normal = _mm512_cmp_ps_mask(x, Vec(-125.f), _CMP_NLT_UQ);  // Intel's cores are slow below that
+  return {_mm512_maskz_scalef_ps(normal, Vec(1.f), x - rest), rest};
 #else
   const Vec bounded = select(x < -127.f, Vec(-127.f), select(x > 128.f, Vec(128.f), x));
   const Vec shifted = bounded + (kRoundingShift + 127);
