@@ -9,7 +9,8 @@ import torch
 
 from atb_py.errors import AtbError
 from atb_py.kernels.backend import Backend
-from atb_py.kernels.schedule import ALIGNMENT, tensor_at
+from atb_py.kernels.coded import Coded, Coding
+from atb_py.kernels.schedule import ALIGNMENT, TORCH_DTYPES, tensor_at
 from atb_py.tiling.base.platform import round_up
 from atb_py.tiling.base.spec import TensorSpec
 
@@ -47,6 +48,14 @@ class Constant:
         self.held = held = (place[: len(values)] if place.dim() == 1 else place).copy_(values)
         self._read_from(lambda: held)
         return held.nbytes
+
+
+class CodedConstant(Constant):
+    """A quantized weight. Products take its codes as they are, and any other reader gets its values."""
+
+    def __init__(self, spec: TensorSpec, coding: Coding, load: Callable[[], Coded]) -> None:
+        super().__init__(spec, lambda: load().dequantized(TORCH_DTYPES[spec.dtype]))
+        self.coding, self.stored = coding, load
 
 
 def _undone(undo: Undo, load: Callable[[], torch.Tensor], index: int) -> torch.Tensor:
