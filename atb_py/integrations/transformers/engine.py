@@ -11,7 +11,7 @@ import transformers
 from atb_py.errors import AtbError, expect
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.passes import Options
-from atb_py.graphs.running.stamps import Stamp
+from atb_py.graphs.running.stamps import ModuleStamp
 from atb_py.integrations.graphed import is_intercepted
 from atb_py.integrations.transformers.cache import PADDING, Pages
 from atb_py.kernels.devices import backend_for
@@ -32,22 +32,11 @@ class Watch:
     """The state of a model, as far as it decides what the model computes."""
 
     def __init__(self, model: Any) -> None:
-        self._modules = list(model.modules())
-        self._config = copy.deepcopy(vars(model.config))
-        self.tensors = self._tensors()  # also keeps their ids from being reused
-        self._state, self._stamp = self._read(), Stamp(self.tensors)
-
-    def _tensors(self) -> list[torch.Tensor]:
-        groups = [group for module in self._modules for group in (module._parameters, module._buffers) if group]
-        return [tensor for group in groups for tensor in group.values() if tensor is not None]
-
-    def _read(self) -> Any:
-        children = [child for module in self._modules if module._modules for child in module._modules.values()]
-        return children, list(filter(is_intercepted, self._modules[1:])), list(map(id, self._tensors()))
+        self._config, self._fields = model.config, copy.deepcopy(vars(model.config))
+        self._stamp = ModuleStamp(model)
 
     def holds(self) -> bool:
-        same = vars(self._modules[0].config) == self._config and self._read() == self._state
-        return bool(same) and self._stamp.holds(self.tensors)
+        return vars(self._config) == self._fields and self._stamp.holds()
 
 
 class Engine:

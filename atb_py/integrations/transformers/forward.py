@@ -34,7 +34,8 @@ def accelerate(model: Any) -> None:
     with naming("accelerate"):
         own = vars(model).get("forward")
         expect(own is None or isinstance(own, Forward), "model", "its class's forward", "one that was replaced")
-        model.forward = Forward(model, Engine(model))
+        engine, model.forward = Engine(model), Forward(model)
+        model.forward._seen = Watch(model), engine  # the new forward is part of what is watched
 
 
 def restore(model: Any) -> None:
@@ -52,10 +53,10 @@ def _decline_if(condition: object, what: str) -> None:
 
 
 class Forward:
-    def __init__(self, model: Any, engine: Engine | None = None) -> None:
+    def __init__(self, model: Any) -> None:
         self._model, self._warned = model, set[str]()
         # The engine, or why the model as it was last seen cannot have one.
-        self._seen: tuple[Watch, Engine | str] | None = (Watch(model), engine) if engine else None
+        self._seen: tuple[Watch, Engine | str] | None = None
 
     def __reduce__(self) -> Any:
         """A copy of the model packs its own weights."""

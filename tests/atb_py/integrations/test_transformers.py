@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import transformers
 from safetensors.torch import load_file
 
 import atb_py as atb
+from atb_py.integrations.transformers import forward
 
 # A call that falls back would pass any comparison with the stock model.
 pytestmark = pytest.mark.filterwarnings("error:atb-py")
@@ -164,6 +166,25 @@ def test_changes_to_the_model_are_noticed():
         model.model.norm.register_forward_hook(lambda _module, _inputs, output: output * 2)
     with pytest.warns(UserWarning, match="model.norm: expected a module without hooks"):
         assert_same(pair, logits)
+
+
+def test_broad_edits_that_torch_does_not_count_are_noticed():
+    pair, update = twins(), torch.randn(16, 2) @ torch.randn(2, 32)
+    for change in (
+        lambda model: None,
+        lambda model: model.model.layers[0].self_attn.v_proj.weight.data.add_(update),  # as PEFT merges a LoRA
+        lambda model: model.model.layers[1].bfloat16().float(),
+    ):
+        assert_same(pair, lambda model, change=change: (change(model), logits(model))[1])
+
+
+def test_an_unchanged_model_is_packed_once():
+    model = atb.accelerate(make())
+    with mock.patch.object(forward, "Engine", wraps=forward.Engine) as engines:
+        for _ in range(2):
+            model.eval().generate(**PADDED, max_new_tokens=2)
+            model(IDS[:1], labels=IDS[:1])
+    assert not engines.called
 
 
 def test_only_the_instance_changes_and_can_be_restored(llama, tmp_path):
