@@ -38,12 +38,15 @@ def scalar_of(node: Node, opcode: Opcode) -> float | None:
     return number if node.op in [with_scalar(opcode, n, scalar_first=o) for n in spellings for o in orders] else None
 
 
+def number_of(value: Value) -> float | None:
+    """What it holds, if it is a constant without axes."""
+    return float(value.constant.read()) if value.constant and not value.spec.rank else None
+
+
 def factor_of(node: Node) -> float | None:
     """What the node scales its first input by, if it multiplies or divides by a number or a scalar constant."""
     for opcode in (Opcode.MUL, Opcode.DIV):
-        number = scalar_of(node, opcode)
-        if node.op == plain(opcode) and (constant := node.given[1].constant) and not constant.spec.rank:
-            number = float(constant.read())
+        number = number_of(node.given[1]) if node.op == plain(opcode) else scalar_of(node, opcode)
         if number and math.isfinite(number):
             return number if opcode == Opcode.MUL else 1 / number
     return None

@@ -2,10 +2,11 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.ir.sizes import are_same
-from atb_py.graphs.passes.matching import either_way, factor_of, made_by, op_of
+from atb_py.graphs.passes.matching import either_way, factor_of, made_by, number_of, op_of, scalar_of
 from atb_py.graphs.passes.rewriting import Decline, Rewrite, rule
 from atb_py.graphs.passes.stacking import is_plain_linear
 from atb_py.ops.attention.dense_attention import Attention
@@ -28,6 +29,14 @@ class _Scores:
     nodes: list[Node] = field(default_factory=list)
     scale: float = 1.0
     masks: list[tuple[Node, Value, Value]] = field(default_factory=list)  # a node, its scores and its mask
+
+
+class _Choice(NamedTuple):
+    """A `where` or a `masked_fill`, between the scores and a very low number."""
+
+    scores: Value
+    hides: bool  # the value of the condition that hides a key
+    filler: float
 
 
 @rule("attention from its formula", Softmax)
@@ -108,28 +117,28 @@ def _scores(value: Value, steps: int) -> tuple[Node, _Scores] | None:
 
 def _readings(node: Node) -> list[tuple[Value, float, Value | None]]:
     """The ways to see the node as a step on scores: those scores, its factor, and its mask."""
-    if _is_cast(node) or _regroups_heads(node):
+    if _is_cast(node) or _regroups_heads(node) or scalar_of(node, Opcode.ADD) == 0:
         return [(node.given[0], 1, None)]
     if factor := factor_of(node):
         return [(node.given[0], factor, None)]
     if node.op == plain(Opcode.ADD):
         return [(scores, 1, mask) for scores, mask in either_way(node) if mask.dtype in FLOATS]
-    return [(node.given[1], 1, node.given[0])] if _hides(node) is not None else []
+    return [(choice.scores, 1, node.given[0])] if (choice := _choice(node)) else []
 
 
-def _filler(node: Node) -> float:
-    return op_of(node, Elementwise).program[0].constant
-
-
-def _hides(node: Node) -> bool | None:
-    """For a choice between the scores and a very low number: the value of the condition that hides a key."""
-    if not isinstance(node.op, Elementwise) or not _filler(node) <= _SWAMPING:
+def _choice(node: Node) -> _Choice | None:
+    if not isinstance(node.op, Elementwise):
         return None
-    forms = {
-        hidden: Elementwise(2, (constant(_filler(node)), Instruction(Opcode.SELECT, 0, *order)), floating=True)
-        for hidden, order in ((True, (2, 1)), (False, (1, 2)))
-    }
-    return next((hidden for hidden, op in forms.items() if node.op == op), None)
+    for hides, order in ((True, (2, 1)), (False, (1, 2))):
+        if node.op == plain(Opcode.SELECT):
+            scores, filler = node.given[order.index(1) + 1], number_of(node.given[order.index(2) + 1])
+        else:
+            scores, filler = node.given[-1], node.op.program[0].constant
+            if node.op != Elementwise(2, (constant(filler), Instruction(Opcode.SELECT, 0, *order)), floating=True):
+                continue
+        if filler is not None and filler <= _SWAMPING:
+            return _Choice(scores, hides, filler)
+    return None
 
 
 def _mask(rewrite: Rewrite, scores: _Scores, heads: Shape) -> Value | None:
@@ -137,15 +146,15 @@ def _mask(rewrite: Rewrite, scores: _Scores, heads: Shape) -> Value | None:
     if not scores.masks:
         return None
     (node, source, mask), *others = scores.masks
-    mask, hidden = _by_head(rewrite, mask, source, heads), _hides(node)
-    if hidden is not None and not others and _filler(node) == -math.inf:
-        return rewrite.emit(plain(Opcode.NOT), mask)[0] if hidden else mask
-    if hidden is not None:
-        values = (constant(_filler(node)), constant(0.0))[:: 1 if hidden else -1]
+    mask, choice = _by_head(rewrite, mask, source, heads), _choice(node)
+    if choice and not others and choice.filler == -math.inf:
+        return rewrite.emit(plain(Opcode.NOT), mask)[0] if choice.hides else mask
+    if choice:
+        values = (constant(choice.filler), constant(0.0))[:: 1 if choice.hides else -1]
         [mask] = rewrite.emit(Elementwise(1, (*values, Instruction(Opcode.SELECT, 0, 1, 2)), DType.FLOAT32), mask)
     for node, source, other in others:
-        other = _by_head(rewrite, other, source, heads)
-        [mask] = rewrite.emit(node.op, *(mask if value is source else other for value in node.given))
+        stand_ins = {source: mask, other: _by_head(rewrite, other, source, heads)}
+        [mask] = rewrite.emit(node.op, *(stand_ins.get(value, value) for value in node.given))
     return mask
 
 

@@ -62,6 +62,9 @@ ATTENTIONS = {
     "added": lambda q, k, v, shown: (q @ k.mT * 0.3 + torch.where(shown, 0.0, LOWEST)).softmax(-1) @ v,
     "filled": lambda q, k, v, shown: (q @ k.mT).masked_fill(~shown[:1], -math.inf).softmax(-1) @ v,
     "lowest": lambda q, k, v, shown: (q @ k.mT).masked_fill(~shown, LOWEST).softmax(-1) @ v,
+    "by a tensor": lambda q, k, v, shown: (
+        (torch.where(shown, q @ k.mT, torch.tensor(LOWEST)) + ROW[:5]).softmax(-1) @ v
+    ),
     "two masks": lambda q, k, v, shown: torch.where(shown[:1], q @ k.mT + ROW[:5], -math.inf).softmax(-1) @ v,
     "scaled first": lambda q, k, v, shown: ((q * 0.5) @ (k.mT / torch.tensor(3.0))).softmax(-1) @ v,
     "one head": lambda q, k, v, shown: (q[0] @ k[0].mT + shown[0, 0] * 1.0).softmax(-1) @ v[0],
