@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import combinations
 
 import torch
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from atb_py.errors import AtbError, expect
 from atb_py.graphs.ir.constants import Constant, Snapshots, Versions, memory_key, version_of
@@ -36,6 +37,7 @@ class Captures:
         self.constants: list[Constant] = []
         self.state: list[torch.Tensor] = []  # written, and so inputs of the graph
         self.layouts: dict[Value, TensorSpec] = {}
+        self.originals = WeakTensorKeyDictionary()  # a set: the tensors whose values the graph keeps
         self._device = device
         self._by_storage = weakref.WeakKeyDictionary[torch.UntypedStorage, _Memory]()
         self._by_value: dict[Value, _Memory] = {}
@@ -50,6 +52,7 @@ class Captures:
         on_device = tensor.device == self._device or tensor.dim() == 0
         expect(on_device, "a captured tensor", f"device {self._device}", tensor.device)
         storage, key = tensor.untyped_storage(), memory_key(tensor)
+        self._note_original(tensor)
         with torch._C._DisableTorchDispatch():
             if storage not in self._by_storage:
                 copy = storage.clone() if storage in self._made else None
@@ -60,6 +63,10 @@ class Captures:
                 memory.tensors[key] = value, tensor if memory.copy is None else _moved(tensor, memory.copy)
                 self._by_value[value], self.layouts[value] = memory, spec_of(tensor)
         return memory.tensors[key][0]
+
+    def _note_original(self, tensor: torch.Tensor) -> None:
+        """A view may not outlive the trace. Its base counts the writes to both."""
+        self.originals[tensor if tensor._base is None else tensor._base] = None
 
     def note_write(self, root: Value) -> None:
         if root in self._by_value:
@@ -73,6 +80,7 @@ class Captures:
         for tensor in read:
             if self.is_written(tensor):
                 raise AtbError(_READ_ONCE)
+            self._note_original(tensor)
             storage = tensor.untyped_storage()
             self._reads[storage] = max(version_of(tensor), self._reads.get(storage, 0))
         self._made.update(tensor.untyped_storage() for tensor in made)
@@ -84,9 +92,13 @@ class Captures:
     def written_storages(self) -> list[torch.UntypedStorage]:
         return [storage for storage, memory in self._by_storage.items() if memory.written]
 
+    def is_made(self, tensor: torch.Tensor) -> bool:
+        """Whether the function made it, so that every call would find the same values in it."""
+        return tensor.untyped_storage() in self._made
+
     def is_scratch(self, tensor: torch.Tensor) -> bool:
         """Whether the function made it and the graph has not met it, so that torch may write it there and then."""
-        return tensor.untyped_storage() in self._made and tensor.untyped_storage() not in self._by_storage
+        return self.is_made(tensor) and tensor.untyped_storage() not in self._by_storage
 
     def settle(self, graph: Graph) -> None:
         """Once the function has returned: makes each captured value a constant, an input or a temporary."""
@@ -98,6 +110,8 @@ class Captures:
             captured = self._by_storage[storage].tensors.values() if storage in self._by_storage else ()
             if storage not in self._made:
                 self.snapshots.note_read(storage, max([version, *(version_of(tensor) for _, tensor in captured)]))
+        for tensor in list(filter(self.is_written, self.originals)):
+            del self.originals[tensor]
         for memory in memories:
             if not memory.written:
                 self._as_constants(memory)

@@ -1,13 +1,14 @@
 """`@atb.custom_op`: a user's torch function as a node of a graph."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from atb_py.errors import AtbError, expect
+from atb_py.graphs.ir.constants import version_of
 from atb_py.graphs.ir.signature import check_tensor
 from atb_py.graphs.tracing import nesting
 from atb_py.graphs.tracing.dispatch import paused
@@ -24,6 +25,7 @@ class _Custom(Op):
     arguments: nesting.Structure
     arity: int
     specs: Sequence[TensorSpec]
+    originals: Iterable[torch.Tensor]  # of the graph's constants
 
     __eq__, __hash__ = object.__eq__, object.__hash__
 
@@ -39,10 +41,16 @@ class _Custom(Op):
         return self.specs
 
     def reference(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
-        versions = [tensor._version for tensor in tensors]
+        originals = list(self.originals)
+        versions, kept = _versions(tensors), _versions(originals)
         _, results = _call(self.function, self.arguments, tensors)
-        if versions != [tensor._version for tensor in tensors]:
+        if versions != _versions(tensors):
             raise AtbError("a custom op must not write its inputs")
+        if kept != _versions(originals):
+            raise AtbError(
+                "a custom op wrote a tensor that the graph holds as a constant, and would read stale; "
+                "read that tensor within the custom op, and return what is needed"
+            )
         for result, spec in zip(results, self.specs, strict=False):
             expect(
                 result.is_floating_point() == (spec.dtype in FLOATS),
@@ -51,6 +59,10 @@ class _Custom(Op):
                 result.dtype,
             )
         return results
+
+
+def _versions(tensors: Iterable[torch.Tensor]) -> list[int]:
+    return list(map(version_of, tensors))
 
 
 def _call(function: Callable[..., Any], arguments: nesting.Structure, inputs: Sequence[Any]) -> tuple[Any, list[Any]]:
@@ -77,7 +89,8 @@ def custom_op(function: Callable[..., Any] | None = None, *, infer: Callable[...
     """Lets a graph call a torch function, which then runs in Python between native launches.
 
     To learn the shapes of its results, planning calls it once on zeros. `infer` avoids that: it takes the same
-    arguments with a TensorSpec for each tensor, and returns specs. The function must not write or keep its inputs.
+    arguments with a TensorSpec for each tensor, and returns specs. The function must not write or keep its inputs,
+    nor write a tensor that the rest of the graph captures.
     """
     if function is None:
         return functools.partial(custom_op, infer=infer)
@@ -86,14 +99,14 @@ def custom_op(function: Callable[..., Any] | None = None, *, infer: Callable[...
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         tensors: list[Any] = []
         arguments = nesting.flatten((args, kwargs), tensors)
-        if not tracer_of(tensors):
+        if not (tracer := tracer_of(tensors)):
             return function(*args, **kwargs)
         if infer:
             structure, specs = _call(infer, arguments, [TensorSpec(x.shape, x.dtype) for x in tensors])
         else:
             with paused():
                 structure, specs = _rehearse(function, arguments, tensors)
-        op = _Custom(function, arguments, len(tensors), specs)
+        op = _Custom(function, arguments, len(tensors), specs, tracer.captures.originals)
         for path, leaf in nesting.leaves(structure, "result"):
             expect(leaf is None or leaf[1] is None, f"{op.name}: {path}", "a tensor", leaf and leaf[0].__name__)
         return nesting.unflatten(structure, iter(record(op, *tensors)))

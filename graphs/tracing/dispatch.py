@@ -17,8 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _pop_mode
 from atb_py.errors import AtbError
 from atb_py.graphs.ir.sizes import Size
 from atb_py.graphs.ir.symbol_node import unwrapped
-from atb_py.graphs.tracing import in_place, schemas, torch_step
-from atb_py.graphs.tracing.scalar_index import without_scalars
+from atb_py.graphs.tracing import in_place, scalar_index, schemas, torch_step
 from atb_py.graphs.tracing.schemas import leaves, map_leaves, mapped
 from atb_py.graphs.tracing.table import ROWS, Declined, decomposition_of
 from atb_py.graphs.tracing.traced import Traced, record, value_of
@@ -27,6 +26,7 @@ from atb_py.ops.movement.copy import Copy
 
 # Reads of a tensor that pass by torch's dispatcher. Our own kernels read through data_ptr.
 _RAW_READS = frozenset({"tolist", "numpy", "data_ptr", "__array__"})
+_INDEXING: dict[str, Any] = {"__getitem__": scalar_index.get_item, "__setitem__": scalar_index.set_item}
 # How torch refuses an operator's arguments.
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, AssertionError, ZeroDivisionError)
 # Their results are contiguous, or of a layout that we do not know, whatever that of their operands.
@@ -69,9 +69,11 @@ class _Functions(TorchFunctionMode):
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (name := getattr(function, "__name__", "")) in _RAW_READS:
             self._captures.note_eager(_real(args[:1]))
+        if name in _INDEXING and scalar_index.has_scalars(args[1]):
+            function = _INDEXING[name]
         # Below autograd, `linear` and its like arrive whole. Autocast has to see their parts.
         with nullcontext() if torch._C._is_any_autocast_enabled() else torch._C._AutoDispatchBelowAutograd():
-            return function(*(without_scalars(*args) if name == "__getitem__" else args), **(kwargs or {}))
+            return function(*args, **(kwargs or {}))
 
 
 class _Operators(TorchDispatchMode):

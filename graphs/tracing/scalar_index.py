@@ -1,17 +1,17 @@
-"""`x[i]`, where i is a traced tensor without axes. Torch would ask for its value, before any operator is called."""
+"""`x[i]` and `x[i] = y`, where i is a traced tensor without axes. Torch would ask for its value first."""
 
 from typing import Any
 
 import torch
 
-from atb_py.graphs.tracing.traced import Traced, value_of
+from atb_py.errors import AtbError
+from atb_py.graphs.ir.sizes import Size
+from atb_py.graphs.tracing.traced import VALUE_NEEDED, Traced, value_of
 
 
-def without_scalars(x: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
+def get_item(x: torch.Tensor, key: Any) -> torch.Tensor:
     """Takes each such entry out of x, as an axis of one, and leaves a 0 in the key."""
-    items = list(key) if isinstance(key, tuple) else [key]
-    if not any(map(_is_scalar, items)):
-        return x, key
+    items = _items(key)
     rest, axis = x.ndim - sum(map(_axes_taken, items)), 0
     for place, item in enumerate(items):
         if _is_scalar(item):
@@ -19,7 +19,30 @@ def without_scalars(x: torch.Tensor, key: Any) -> tuple[torch.Tensor, Any]:
             item.tracer.aliases.note_loose_view("an index", *(value_of(item.tracer, one) for one in (x, taken)))
             x, items[place] = taken, 0
         axis += rest if item is Ellipsis else _axes_taken(item)
-    return x, tuple(items)
+    return x[tuple(items)]
+
+
+def set_item(x: torch.Tensor, key: Any, value: Any) -> None:
+    """The other entries must give a view, which is then written by index."""
+    items, indices = _items(key), list[Any]()
+    rest = x.ndim - sum(map(_axes_taken, items))
+    for item in items:
+        if _is_scalar(item):
+            indices.append(item.long())
+        elif item is None or item is Ellipsis or isinstance(item, slice):
+            indices += [None] * (rest if item is Ellipsis else 1)
+        elif type(item) not in (int, Size):
+            raise AtbError(VALUE_NEEDED)
+    view = x[tuple(slice(None) if _is_scalar(item) else item for item in items)]
+    torch.ops.aten.index_put_(view, indices, value.to(x.dtype) if torch.is_tensor(value) else x.new_full((), value))
+
+
+def has_scalars(key: Any) -> bool:
+    return any(map(_is_scalar, _items(key)))
+
+
+def _items(key: Any) -> list[Any]:
+    return list(key) if isinstance(key, tuple) else [key]
 
 
 def _is_flags(item: Any) -> bool:

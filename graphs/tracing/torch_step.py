@@ -30,6 +30,7 @@ class TorchStep(Op):
     args: Sequence[Any]
     kwargs: dict[str, Any]
     specs: Sequence[TensorSpec]
+    places: tuple[int, ...]  # of the new tensors, among all that it gives
     targets: tuple[int, ...]  # the inputs that it writes
     repeatable: bool
     source: str
@@ -64,11 +65,12 @@ class TorchStep(Op):
         given = iter(tensors)
         args, kwargs = map_leaves(lambda x: next(given) if x is _TENSOR else x, self.args, self.kwargs)
         try:
-            with torch._C._DisableAutocast():  # its casts were traced
-                result = self.operator(*args, **kwargs)
+            with torch.no_grad(), torch._C._DisableAutocast():  # its casts were traced
+                results = leaves([self.operator(*args, **kwargs)])
         except (RuntimeError, IndexError, ValueError) as error:
             raise AtbError(str(error)) from error
-        return _new_tensors(result, [tensors[i] for i in self.targets])
+        # What only a backward pass would need may be None, where the meta kernel gives an empty tensor.
+        return [torch.empty(0) if results[i] is None else results[i] for i in self.places]
 
 
 def record_step(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -83,11 +85,11 @@ def record_step(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> 
     for i in targets:
         expect(twins[i].shape == tensors[i].shape, "out", f"shape {list(twins[i].shape)}", list(tensors[i].shape))
 
-    new = _new_tensors(result, [twins[i] for i in targets])
-    specs = [TensorSpec([unwrapped(size) for size in x.shape], x.dtype) for x in new]
+    new = {i: x for i, x in enumerate(leaves([result])) if _is_tensor(x) and not any(x is twins[t] for t in targets)}
+    specs = [TensorSpec([unwrapped(size) for size in x.shape], x.dtype) for x in new.values()]
     repeatable = bool(new or targets) and not schemas.is_random(op, args, kwargs)
     template = map_leaves(lambda x: _TENSOR if isinstance(x, Traced) else x, args, kwargs)
-    outputs = record(TorchStep(op, *template, specs, targets, repeatable, _source()), *tensors)[: len(new)]
+    outputs = record(TorchStep(op, *template, specs, tuple(new), targets, repeatable, _source()), *tensors)[: len(new)]
 
     tracer.aliases.written += [x.value for x in written if isinstance(x, Traced)]
     tracer.aliases.sources.update(dict.fromkeys(x.value for x in outputs))
@@ -99,10 +101,6 @@ def record_step(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> 
 
 def _is_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor)
-
-
-def _new_tensors(result: Any, targets: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    return [x for x in leaves([result]) if _is_tensor(x) and not any(x is target for target in targets)]
 
 
 def _on_meta(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, list[torch.Tensor]]:

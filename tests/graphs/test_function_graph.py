@@ -99,6 +99,7 @@ def test_in_place_arithmetic_means_what_it_means_in_torch():
         lambda x: x * 2 if isinstance(x, torch.Tensor) and torch.is_tensor(x) else x + 100,
         lambda x: (x > 0) * (x > 0).sum(),
         lambda x: x[:0].chunk(2),
+        lambda x: (x.__setitem__(x.argmax(), 0), (y := x.diag()).__setitem__((None, ..., x.argmin()), x), y)[2],
         lambda x: (x[x.argmax()], torch.eye(3)[None, ..., x.argmin() - 3], x.diag()[[0, 2], x.argmax()]),
     ],
 )

@@ -47,6 +47,20 @@ def test_strict_refuses_a_torch_step_by_name():
     assert_follows(atb.graph(module := mlp(), strict=True), module, randn(3, 64))
 
 
+@pytest.mark.parametrize(
+    ("make", "shapes"),
+    [
+        (lambda: nn.LSTM(4, 4), [(3, 2, 4), (5, 1, 4)]),
+        (lambda: nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.MaxPool2d(2)), [(2, 3, 8, 8), (1, 3, 7, 9)]),
+    ],
+)
+def test_layers_without_kernels_run_as_torch_steps(make, shapes):
+    graph = atb.graph(module := make().eval())
+    for shape in shapes:
+        x = randn(*shape)
+        assert_close(graph(x), module(x))
+
+
 def test_a_random_step_draws_on_every_call():
     graph = atb.graph(lambda x: x + torch.rand(3))
     ours = [graph(torch.zeros(3)) for _ in range(2)]

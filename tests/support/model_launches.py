@@ -110,6 +110,7 @@ WORKLOADS = {
     "colwise mul": (atb.colwise_mul, [meta(torch.complex64, 4096, 4096), meta(torch.complex64, 4096)]),
     "unpad": (atb.UnpadParam(), [meta(torch.int64, 64, 4096), ints(64, 1), meta(torch.int64, 1, 1), ints(64, 1)]),
     "chain": (chain, [meta(BF16, 300, 4096), meta(BF16, 4096), meta(FP32, 300, 1)]),
+    "choices": (lambda x, y: torch.where(x > y, x.erf(), x.clamp(-1, 1)), [meta(BF16, 300, 4096)] * 2),
     "widest chain": (chain, [meta(FP32, 300, 4096)] * MAX_INPUTS),
     "transposes": (lambda x: (x.transpose(1, 2), x.transpose(2, 3)), [meta(BF16, 2, 300, 24, 128)]),
 }

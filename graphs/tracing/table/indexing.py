@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from atb_py.graphs.tracing.table.ranges import range_of
-from atb_py.graphs.tracing.table.rows import apply, axis_of, decline_if, row
+from atb_py.graphs.tracing.table.rows import Declined, apply, axis_of, decline_if, row
 from atb_py.graphs.tracing.traced import Traced
 from atb_py.ops.elementwise.arange import Arange
 from atb_py.ops.movement.gather import Gather
@@ -107,3 +107,13 @@ def _flat_index(indices: Sequence[Tensor], sizes: Sequence[int]) -> Tensor:
     for index, size in zip(rest, sizes[1:], strict=True):
         flat = torch.where((index > -1) & (index < size) & (flat > -1), flat * size + index, -1)
     return flat
+
+
+@row("index_put")
+def _index_put(x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False) -> Tensor:
+    """Only `x[mask] = number`, which is a choice."""
+    mask = indices[0] if len(indices) == 1 else None
+    if mask is None or mask.dtype != torch.bool or mask.shape != x.shape[: mask.ndim]:
+        raise Declined
+    decline_if(accumulate or values.ndim or values.dtype != x.dtype)
+    return torch.where(mask.reshape((*mask.shape, *[1] * (x.ndim - mask.ndim))), values, x)

@@ -26,7 +26,10 @@ def range_of(x: object) -> Range | None:
     axes = [axis - x.ndim for axis, size in enumerate(x.shape) if not is_unit(size)]
     if len(axes) > 1 or not x.numel():
         return None
-    start = _start_of_node(x.value, x.tracer.written) if x.source is None else _start_of_values(x.source.flatten())
+    if x.source is not None and x.tracer.captures.is_made(x.source):
+        start = _start_of_values(x.source.flatten())
+    else:
+        start = _start_of_node(x.value, x.tracer.written)
     return None if start is None else Range(start, x.numel(), axes[0] if axes else None)
 
 

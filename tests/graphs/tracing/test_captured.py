@@ -128,6 +128,18 @@ def test_reads_keep_their_side_of_a_write(fuse):
     assert written is total
 
 
+def test_a_written_index_is_not_taken_for_a_fixed_range():
+    position = torch.tensor([0])
+
+    @atb.graph
+    def step(x):
+        chosen = x[position]
+        position.add_(1)
+        return chosen
+
+    assert [step(torch.tensor([5, 6, 7])).item() for _ in range(3)] == [5, 6, 7]
+
+
 def test_a_node_may_read_the_tensor_that_it_writes():
     x, weight = randn(300, 300) / 10, randn(300, 300)
     truth = x.double() + x.double() @ weight.double().T

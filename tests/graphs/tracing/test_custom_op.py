@@ -44,6 +44,16 @@ def test_tensors_that_it_captures_are_live():
         assert torch.equal(graph(torch.ones(size)), factor.expand(size))
 
 
+@pytest.mark.parametrize("infer", [None, lambda x: x])
+@pytest.mark.parametrize("read", [lambda count: count, lambda count: count[1:], lambda count: count * 2])
+def test_a_tensor_that_it_writes_is_never_read_stale(read, infer):
+    count = torch.zeros(2)
+    counting = atb.custom_op(lambda x: x + count.add_(1), infer=infer)
+    with refused("wrote a tensor that the graph holds as a constant"):
+        atb.graph(lambda x: counting(x) + read(count))(torch.zeros(2))
+    assert torch.equal(atb.graph(lambda x: counting(x))(torch.zeros(2)), count)
+
+
 def test_its_own_errors_pass_through_and_the_graph_still_works():
     graph = atb.graph(atb.custom_op(torch.linalg.inv, infer=lambda x: x))
     with pytest.raises(torch.linalg.LinAlgError):

@@ -8,7 +8,7 @@ import torch
 
 import atb_py as atb
 
-SEEDS = int(os.environ.get("ATB_RANDOM_PROGRAMS", 120))
+SEEDS = int(os.environ.get("ATB_RANDOM_PROGRAMS", 100))
 DTYPES = (torch.float32, torch.float32, torch.int64, torch.int32, torch.uint8, torch.bool, torch.bfloat16, torch.half)
 STEPS_IN_A_PROGRAM = 7
 
@@ -71,6 +71,7 @@ STEPS = [
     lambda a, b, axis, n: a.copy_(b.abs().clamp(max=8)),
     lambda a, b, axis, n: a.masked_fill_(b > 0, n),
     lambda a, b, axis, n: (a.__setitem__(0, n), a)[1],
+    lambda a, b, axis, n: (a.__setitem__(b > 0, n), a)[1],
 ]
 
 

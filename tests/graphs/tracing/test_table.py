@@ -25,13 +25,14 @@ SAMPLED_AS = {
     "linalg_vector_norm": "linalg.vector_norm",
     "zero": "zero_",
 }
-# They have no samples, or none with defined values.
+# They have no samples, none with defined values, or none that the row serves.
 OTHERS = {
     "_assert_tensor_metadata": lambda x: (torch.ops.aten._assert_tensor_metadata(x, dtype=torch.float32), x + 1)[1],
     "copy": lambda x: (x * 2).copy_(x[0]),
     "detach": lambda x: x.detach(),
     "empty": lambda x: torch.empty(x.shape).copy_(x),
     "empty_like": lambda x: torch.empty_like(x).fill_(2),
+    "index_put": lambda x: (x.index_put((x > 0,), torch.tensor(2.0)), x.index_put((x[:, 0] > 0,), x[0, 0])),
     "lift_fresh": torch.ops.aten.lift_fresh,
     "lift_fresh_copy": torch.ops.aten.lift_fresh_copy,
     "new_empty": lambda x: x.new_empty(3).zero_(),
