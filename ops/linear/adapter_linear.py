@@ -22,7 +22,7 @@ def panels_shape(columns: int, depth: int, step: int) -> Shape:
 def as_panels(matrix: Tensor, step: int) -> Tensor:
     """From [columns, depth]."""
     padded = pad(matrix, (0, -matrix.shape[1] % step, 0, -len(matrix) % PANEL))
-    return padded.unflatten(1, (-1, step)).unflatten(0, (-1, PANEL)).transpose(1, 2)
+    return padded.reshape(-1, PANEL, padded.shape[1] // step, step).transpose(1, 2)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,14 @@ def test_a_family_matches_transformers(random_model, family, options):
     assert new == model(torch.tensor([prompt + new])).logits[0, len(prompt) - 1 : -1].argmax(-1).tolist()
 
 
+def test_a_causal_model_embeds_when_it_is_asked_to(random_model):
+    folder, model = random_model("qwen3", head_dim=24)
+    engine = LLM(folder, runner="pooling", dtype="float32", skip_tokenizer_init=True, **SMALL)
+    [result] = engine.embed({"prompt_token_ids": [7, 8, 200]})
+    last = model.model(torch.tensor([[7, 8, 200]])).last_hidden_state[0, -1]
+    torch.testing.assert_close(torch.tensor(result.outputs.embedding), last / last.norm(), atol=1e-5, rtol=0)
+
+
 def test_bf16_gives_the_tokens_of_our_own_loop():
     prompts = ["Once upon a time", "The capital of France is", "def fibonacci(n):"]
     results = LLM(MODEL, **SMALL).generate(prompts, SamplingParams(temperature=0, max_tokens=16, ignore_eos=True))

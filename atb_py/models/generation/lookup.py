@@ -14,7 +14,7 @@ _NEAR = 8  # and that far ahead in its source
 
 def spell(tokens: ArrayLike) -> str:
     """A character for each token, as strings are searched fast."""
-    return (np.asarray(tokens, "<u4") % _CHARACTERS).tobytes().decode("utf-32-le", "surrogatepass")
+    return str((np.asarray(tokens, "<u4") % _CHARACTERS).tobytes(), "utf-32-le", "surrogatepass")
 
 
 def look_up(text: str, lengths: Sequence[int]) -> tuple[int, int]:

@@ -50,8 +50,9 @@ class Text:
 
         name, options = self._source
         try:
-            options = {**options, "config": self._model_config(), "local_files_only": True, "trust_remote_code": False}
-            tokenizer = AutoTokenizer.from_pretrained(name, **options)
+            tokenizer = AutoTokenizer.from_pretrained(
+                name, config=self._model_config(), local_files_only=True, trust_remote_code=False, **options
+            )
             tokenizer.encode("")  # switches off a saved truncation, which threads could not do side by side
         except Exception as error:  # tokenizers raises nothing narrower
             for path in (*files, *self._folder.glob("config.json")):  # a large vocabulary has it read that too
