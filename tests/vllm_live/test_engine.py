@@ -36,7 +36,7 @@ def test_a_family_matches_transformers(random_model, family, options):
 
 def test_a_causal_model_embeds_when_it_is_asked_to(random_model):
     folder, model = random_model("qwen3", head_dim=24)
-    engine = LLM(folder, runner="pooling", dtype="float32", skip_tokenizer_init=True, **SMALL)
+    engine = LLM(folder, runner="pooling", dtype="float32", tokenizer=MODEL, **SMALL)
     [result] = engine.embed({"prompt_token_ids": [7, 8, 200]})
     last = model.model(torch.tensor([[7, 8, 200]])).last_hidden_state[0, -1]
     torch.testing.assert_close(torch.tensor(result.outputs.embedding), last / last.norm(), atol=1e-5, rtol=0)

@@ -62,11 +62,15 @@ class Text:
 
     def _model_config(self) -> Any:
         """What transformers chooses a tokenizer by. It could not read every config.json that we can."""
-        from transformers import AutoConfig
+        from transformers import AutoConfig, PreTrainedConfig
 
         raw = read_json(self._folder / "config.json", optional=True)
         known = {key: raw[key] for key in ("model_type", "model_name", "tokenizer_class") if key in raw}
-        return AutoConfig.for_model(**known, name_or_path=str(self._source[0])) if known else None
+        settings = read_json(self._folder / _SETTINGS[0], optional=True)
+        # The family's own class takes a second to import, and counts only if no built-in tokenizer is named.
+        named = settings.get("tokenizer_class") and "auto_map" not in settings
+        make = PreTrainedConfig if named else AutoConfig.for_model
+        return make(**known, name_or_path=str(self._source[0])) if known else None
 
     @cached_property
     def skipped(self) -> frozenset[int]:

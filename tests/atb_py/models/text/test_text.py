@@ -48,7 +48,7 @@ def test_tokens_that_only_transformers_set_up_gets_right(folder):
 @pytest.mark.parametrize(
     "config", [{}, {"model_type": "qwen2"}, {"model_type": "mistral"}, {"tokenizer_class": "GPT2Tokenizer"}], ids=str
 )
-@pytest.mark.parametrize("named", [None, "LlamaTokenizerFast"])
+@pytest.mark.parametrize("named", [None, "LlamaTokenizerFast", "GPT2Tokenizer", "Unheard"])
 def test_the_tokenizers_class_is_the_one_that_transformers_chooses(folder, edit_json, config, named):
     edit_json(**config)
     edit_json("tokenizer_config.json", tokenizer_class=named)
