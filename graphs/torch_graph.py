@@ -17,7 +17,7 @@ from atb_py.graphs.running.stamps import ModuleStamp
 from atb_py.graphs.tracing.dispatch import paused
 from atb_py.graphs.tracing.leaks import refusing_leaks
 from atb_py.graphs.tracing.tracer import MAX_NODES, current_tracer
-from atb_py.kernels.packing import Wishes
+from atb_py.kernels.packing import Wishes, bits_of
 
 
 class _Watch:
@@ -87,14 +87,13 @@ class Choices(TypedDict, total=False):
     fuse: bool
     max_nodes: int
     strict: bool
-    quantize: Literal["int8"] | None
+    quantize: Literal["int8", "int4"] | None
     precision: Literal["exact", "fast"]
 
 
 def wishes_for(quantize: object, precision: object) -> Wishes:
-    expect(quantize in (None, "int8"), "quantize", 'None or "int8"', repr(quantize))
     expect(precision in ("exact", "fast"), "precision", '"exact" or "fast"', repr(precision))
-    return Wishes(int8=quantize == "int8", fast=precision == "fast")
+    return Wishes(bits=bits_of(quantize), fast=precision == "fast")
 
 
 @overload
@@ -107,13 +106,14 @@ def graph(
     fuse: bool = True,
     max_nodes: int = MAX_NODES,
     strict: bool = False,
-    quantize: Literal["int8"] | None = None,
+    quantize: Literal["int8", "int4"] | None = None,
     precision: Literal["exact", "fast"] = "exact",
 ) -> Any:
     """Makes a fused, planned graph of a torch module, a function or an exported program, to be called as that is.
 
     What no kernel serves runs as a torch step, unless `strict` refuses it. `quantize="int8"` stores the weights of
-    projections in 8 bits. `precision="fast"` lets a product round its operands where the processor gains by it.
+    projections in 8 bits, and "int4" in 4. `precision="fast"` lets a product round its operands where the
+    processor gains by it.
 
     The graph follows changes to a module's weights. Tensors that a plain function captures are constants, copied at
     the first call, unless the graph writes them.

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from atb_py.kernels.coded import Coding
 from atb_py.kernels.lowering import Lowering
 from atb_py.kernels.packing import Packing, Wishes
 from atb_py.kernels.schedule import Address, Executable, Schedule, Step
@@ -41,6 +42,10 @@ class Backend(ABC):
     @abstractmethod
     def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, *, gated: bool) -> Packing | None:
         """How to hold a constant [rows, depth] or [experts, rows, depth]. None leaves it as it is."""
+
+    @abstractmethod
+    def coded_packing(self, weight: TensorSpec, coding: Coding, *, gated: bool) -> Packing | None:
+        """The same for a quantized constant, without loss. With None it is widened."""
 
     @abstractmethod
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:

@@ -7,6 +7,7 @@ zero points. Each factor holds one number for a span of a row, and all but `scal
 from dataclasses import dataclass
 
 from atb_py.tiling.base.spec import DType
+from atb_py.tiling.formats import PANEL
 
 SMALLEST_SPAN = 16  # every span is a multiple of this
 
@@ -33,3 +34,17 @@ class Factors:
     @property
     def all(self) -> tuple[Factor, ...]:
         return self.scales, self.fine_scales, self.mins, self.fine_mins
+
+    def panel_bytes(self, depth: int) -> int:
+        """Packed, a panel has each factor in turn, as a line of PANEL numbers for each span."""
+        return PANEL * sum(factor.count(depth) * factor.dtype.itemsize for factor in self.all)
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """What a kernel needs beside a format of codes. The factors of all panels follow the codes of all."""
+
+    factors: Factors = Factors()
+    shift: int = 0  # a code's number, less what the format takes it for
+    table_low: int = 0  # the 16 numbers of TABLE4, as two little-endian words
+    table_high: int = 0

@@ -20,7 +20,8 @@ ESCAPE_BYTES = 4 + 4 * PANEL
 class Scales(Enum):
     NONE = auto()
     BY_COLUMN = auto()  # fp32, in a tensor of their own
-    BY_GROUP = auto()  # fp16, one for each column after the lines of each step
+    BY_GROUP = auto()  # with offsets, from the factors that factors.py describes
+    BY_HALF_GROUP = auto()
 
 
 class Format(IntEnum):
@@ -41,10 +42,20 @@ class Format(IntEnum):
     # nibbles are the low halves of the high bytes, and the other halves are in an escape, after all the panels.
     BFLOAT12 = DType.BFLOAT16, 12, 8
     INT8 = DType.INT8, 8, GROUP, Scales.BY_COLUMN
-    INT8_GROUPED = DType.INT8, 8, GROUP, Scales.BY_GROUP
-    # These two are never stored: the rows of a KV cache as they lie, and int8 once a kernel has unpacked it.
+    # Codes, each of which stands for itself less half of their range, in planes of 4, 2 and 1 bits, the lowest first.
+    # A line of a plane has one code of a quad in each byte, with the next quads above it. Those of 8 bits are signed.
+    CODES2 = DType.INT8, 2, GROUP, Scales.BY_HALF_GROUP
+    CODES3 = DType.INT8, 3, GROUP, Scales.BY_HALF_GROUP
+    CODES4 = DType.INT8, 4, GROUP, Scales.BY_GROUP
+    CODES5 = DType.INT8, 5, GROUP, Scales.BY_GROUP
+    CODES6 = DType.INT8, 6, GROUP, Scales.BY_HALF_GROUP
+    CODES8 = DType.INT8, 8, GROUP, Scales.BY_GROUP
+    TABLE4 = DType.INT8, 4, GROUP, Scales.BY_GROUP  # a code chooses one of 16 int8 numbers
+    FLOAT8 = DType.FLOAT32, 8, GROUP, Scales.BY_GROUP  # e4m3
+    # These are never stored: the rows of a KV cache as they lie, and what kernels unpack integers to.
     BFLOAT16_ROWS = DType.BFLOAT16, 16, 1
     INT16 = DType.INT16, 16, GROUP
+    HALVES8 = DType.INT8, 8, GROUP, Scales.BY_HALF_GROUP
 
     def __new__(cls, dtype: DType, bits: int, step: int, scales: Scales = Scales.NONE) -> Self:
         number = len(cls.__members__)
@@ -58,6 +69,11 @@ class Format(IntEnum):
         return cls[dtype.name]
 
     @property
+    def span(self) -> int:
+        """The codes that share a scale, or 0 if it does not hold codes."""
+        return {Scales.BY_GROUP: GROUP, Scales.BY_HALF_GROUP: GROUP // 2}.get(self.scales, 0)
+
+    @property
     def has_escapes(self) -> bool:
         return self is Format.BFLOAT12
 
@@ -67,10 +83,14 @@ class Format(IntEnum):
 
     @property
     def step_bytes(self) -> int:
-        return PANEL * (self.step * self.bits // 8 + 2 * (self.scales is Scales.BY_GROUP))
+        return PANEL * self.step * self.bits // 8
 
     def steps(self, depth: int) -> int:
         return -(-depth // self.step)
+
+    def factor_floats(self, depth: int) -> int:
+        """Of a panel's scales and offsets, once they are multiplied out."""
+        return self.span and 2 * PANEL * self.steps(depth) * (GROUP // self.span)
 
     def panel_bytes(self, depth: int) -> int:
         return self.header_bytes + self.steps(depth) * self.step_bytes
@@ -79,5 +99,6 @@ class Format(IntEnum):
 # For the kernels, by the number of a format.
 FORMAT_BITS = tuple(row.bits for row in Format)
 FORMAT_STEPS = tuple(row.step for row in Format)
+FORMAT_SPANS = tuple(row.span for row in Format)
 FORMAT_STEP_BYTES = tuple(row.step_bytes for row in Format)
 FORMAT_HEADER_BYTES = tuple(row.header_bytes for row in Format)

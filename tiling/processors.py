@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from atb_py.tiling.base.spec import DType
-from atb_py.tiling.formats import GROUP, MIN_BFLOAT12_LANES, PANEL, Format, Scales
+from atb_py.tiling.formats import GROUP, MIN_BFLOAT12_LANES, PANEL, Format
 
 
 class Dot(IntEnum):
@@ -17,10 +17,13 @@ class Dot(IntEnum):
     INT8 = 4  # vpdpbusd, sdot
     INT8_MATRIX = 5  # smmla
     BFLOAT16_MATRIX = 6  # tdpbf16ps
+    INT8_TILES = 7  # tdpbssd, and vpdpbusd for a few rows
+    INT8_PAIRS = 8  # vpmaddubsw, or plain arithmetic
 
 
-# The bytes of GROUP activations, by the number of a Dot. Integers come with a scale and a sum.
-DOT_GROUP_BYTES = (4 * GROUP, 2 * GROUP, 8 + 2 * GROUP, 8 + 2 * GROUP, 8 + GROUP, 8 + GROUP, 2 * GROUP)
+# The bytes of GROUP activations, by the number of a Dot. Integers come with a scale and with sums.
+_SHORTS, _BYTES = 8 + 2 * GROUP, 16 + GROUP
+DOT_GROUP_BYTES = (4 * GROUP, 2 * GROUP, _SHORTS, _SHORTS, _BYTES, _BYTES, 2 * GROUP, _BYTES, _BYTES)
 
 ON_BFLOAT16 = (Dot.BFLOAT16_MATRIX, Dot.BFLOAT16)  # the best first
 _ON_BYTES = (Dot.INT8_MATRIX, Dot.INT8)
@@ -54,7 +57,8 @@ class Processor:
     @property
     def dots(self) -> tuple[Dot, ...]:
         """The twin of INT8_MATRIX is INT8, which gives the same sums."""
-        return Dot.FLOAT32, Dot.INT16, *(dot for dot in self.extra_dots if not self.plain or dot != Dot.INT8_MATRIX)
+        extra = (dot for dot in self.extra_dots if not self.plain or dot != Dot.INT8_MATRIX)
+        return Dot.FLOAT32, Dot.INT16, Dot.INT8_PAIRS, *extra
 
     @property
     def tile_rows(self) -> int:
@@ -62,11 +66,15 @@ class Processor:
         vectors = min(PANEL // self.lanes, self.registers // 8)
         return self.registers * 3 // 4 // vectors
 
-    def weight_format(self, dtype: DType, *, int8: bool = False, fast: bool = False, compress: bool = False) -> Format:
+    def weight_format(
+        self, dtype: DType, *, bits: int = 0, least_bits: int = 0, fast: bool = False, compress: bool = False
+    ) -> Format:
         """Activations in int8 spend the accuracy that scales for each group of the weight win back."""
-        if int8:
+        if bits == 4:
+            return Format.CODES8 if least_bits > 4 else Format.CODES4
+        if bits:
             on_bytes = fast and Dot.INT8 in self.dots and Dot.BFLOAT16_MATRIX not in self.dots
-            return Format.INT8_GROUPED if on_bytes else Format.INT8
+            return Format.CODES8 if on_bytes else Format.INT8
         if compress and dtype == DType.BFLOAT16 and self.lanes >= MIN_BFLOAT12_LANES:
             return Format.BFLOAT12
         if fast and dtype == DType.FLOAT32 and Dot.BFLOAT16 in self.dots:
@@ -74,12 +82,14 @@ class Processor:
         return Format.holding(dtype)
 
     def multiplier(self, x: DType, weights: Format, *, fast: bool = False) -> Multiplier:
-        """`fast` allows rounding x to bf16. Never a matter of the rows, so that a row's bits are not either."""
+        """`fast` allows rounding x to bf16, or for codes to int8. The rows never count, lest they change its bits."""
         narrow = x == DType.BFLOAT16 or (fast and x != DType.INT8)
         wanted: tuple[Dot, ...] = (Dot.FLOAT32,)
-        if weights.dtype == DType.BFLOAT16 and narrow:
+        if weights.span:
+            wanted = (Dot.INT8_TILES, *_ON_BYTES, Dot.INT8_PAIRS) if fast and weights.dtype == DType.INT8 else wanted
+        elif weights.dtype == DType.BFLOAT16 and narrow:
             wanted = (*ON_BFLOAT16, Dot.FLOAT32)
-        elif weights.dtype == DType.INT8 and (x == DType.INT8 or weights.scales is Scales.BY_GROUP):
+        elif weights.dtype == DType.INT8 and x == DType.INT8:
             wanted = _ON_BYTES + _ON_SHORTS
         elif weights.dtype == DType.INT8:
             wanted = (Dot.BFLOAT16_MATRIX,) * narrow + _ON_SHORTS
@@ -89,7 +99,7 @@ class Processor:
 
 _VNNI = (Dot.INT16_FUSED, Dot.INT8)
 _BF16 = (*_VNNI, Dot.BFLOAT16)
-_AMX = (*_BF16, Dot.BFLOAT16_MATRIX)
+_AMX = (*_BF16, Dot.BFLOAT16_MATRIX, Dot.INT8_TILES)
 
 # Of those that a machine can run, it takes the last.
 PROCESSORS = (

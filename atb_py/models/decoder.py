@@ -13,14 +13,14 @@ from atb_py.errors import AtbError, expect
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.passes import Options
 from atb_py.kernels.devices import backend_for, find_device
-from atb_py.kernels.packing import Wishes
+from atb_py.kernels.packing import Wishes, bits_of
 from atb_py.models.checkpoints.adapters import has_adapter
 from atb_py.models.checkpoints.checkpoint import Checkpoint
 from atb_py.models.checkpoints.config import ModelConfig
 from atb_py.models.checkpoints.files import read_json, weight_files
 from atb_py.models.checkpoints.hub import find_folder
 from atb_py.models.checkpoints.sharding import Shard
-from atb_py.models.checkpoints.weights import Progress, as_constants
+from atb_py.models.checkpoints.weights import EMBEDDING, HEAD, Progress, as_constants
 from atb_py.models.families.lora import LoraBatch
 from atb_py.models.families.network import Batch, KVMemory, Network
 from atb_py.models.peers import join
@@ -87,7 +87,7 @@ class Decoder:
         process group: each then holds its own heads' KV memory, is given the same tokens, and gets all the results.
         `precision` is as in `LLM`.
         """
-        expect(quantize in (None, "int8"), "quantize", "'int8' or None", repr(quantize))
+        bits = bits_of(quantize)
         expect(precision in ("fast", "exact"), "precision", "'fast' or 'exact'", repr(precision))
         expect(isinstance(weights, Mapping), "weights", "a mapping of names to tensors", type(weights).__name__)
         self._config = model = ModelConfig.parse(config)
@@ -98,12 +98,14 @@ class Decoder:
         activations = _dtype("activation_dtype", activation_dtype) or backend_for(self.device).activation_dtype(dtype)
         self.kv_spec = KVSpec(model.num_hidden_layers, shard.kv_heads, model.head_size, dtype)
         constants = as_constants(shard, weights, dtype, _progress)
+        for name, constant in constants.items():  # few bits cost these most, and save little
+            constant.least_bits = 8 * name.endswith((EMBEDDING, HEAD, "mlp.gate.weight"))
         network = Network(shard, constants, activations, self.device)
         fast = precision == "fast" and (dtype != torch.float32 or quantize is not None)
         size = sum(constant.spec.nbytes for constant in set(constants.values()))
         self._weight_bytes = size // dtype.itemsize if quantize else size
 
-        options = Options(weights=Wishes(int8=quantize == "int8", fast=fast, compress=size > _CACHED_BYTES))
+        options = Options(weights=Wishes(bits=bits, fast=fast, compress=size > _CACHED_BYTES))
         self.body = body = FunctionGraph(network.body, options, VARYING)
         self.head = head = FunctionGraph(network.head, options, VARYING)
         self._final_norm = FunctionGraph(network.final_norm, options, VARYING)  # what embeddings are pooled from

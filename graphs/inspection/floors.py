@@ -53,7 +53,7 @@ def work_of(tiling: Tiling, operands: Mapping[str, torch.Tensor]) -> Work:
         return _attention_work(tiling, operands, sum(sizes.values()) - sizes["k"] - sizes["v"])
     if isinstance(tiling, LinearTiling):
         products = tiling.x.shape[0] * tiling.x.shape[1] * tiling.out.shape[2] * (1 + tiling.gated) * tiling.depth
-        if tiling.format:  # its spec has room for more escapes than there are
+        if tiling.format.has_escapes:  # its spec has room for more escapes than there are
             sizes["weight"] = (
                 tiling.matrices * tiling.groups * (1 + tiling.gated) * tiling.format.panel_bytes(tiling.depth)
             )

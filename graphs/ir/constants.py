@@ -21,6 +21,9 @@ _serials = itertools.count()
 
 
 class Constant:
+    coding: Coding | None = None
+    least_bits = 0  # that quantizing may leave it
+
     def __init__(self, spec: TensorSpec, load: Callable[[], torch.Tensor]) -> None:
         self.spec = spec.dense()
         self.held: torch.Tensor | None = None
@@ -53,6 +56,8 @@ class Constant:
 class CodedConstant(Constant):
     """A quantized weight. Products take its codes as they are, and any other reader gets its values."""
 
+    coding: Coding
+
     def __init__(self, spec: TensorSpec, coding: Coding, load: Callable[[], Coded]) -> None:
         super().__init__(spec, lambda: load().dequantized(TORCH_DTYPES[spec.dtype]))
         self.coding, self.stored = coding, load
@@ -76,6 +81,18 @@ def derive(
         constant = cache[key] = Constant(spec, lambda: compute(*(source.read() for source in sources)))
         constant._sources, constant._undo = sources, undo
     return cache[key]
+
+
+def derive_from_codes(
+    key: Hashable, source: CodedConstant, spec: TensorSpec, compute: Callable[[Coded], torch.Tensor]
+) -> Constant:
+    return source._derived.setdefault(key, Constant(spec, lambda: compute(source.stored())))
+
+
+def stack_codes(sources: Sequence[CodedConstant], spec: TensorSpec) -> Constant:
+    """Of one coding. Like `derive`, it gives every plan the same constant."""
+    stacked = CodedConstant(spec, sources[0].coding, lambda: Coded.cat([source.stored() for source in sources]))
+    return sources[0]._derived.setdefault(("stack", *(source.serial for source in sources)), stacked)
 
 
 def hold_all(constants: Iterable[Constant], backend: Backend) -> None:

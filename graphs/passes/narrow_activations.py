@@ -46,7 +46,7 @@ def _is_enough(node: Node, writers: dict[Node, None]) -> bool:
 
 def _rounds(user: Node, value: Value, writers: dict[Node, None]) -> bool:
     if isinstance(user.op, PackedLinear):
-        return user.op.fast and value not in user.inputs[1:]
+        return user.op.rounds and value not in user.inputs[1:]
     if isinstance(user.op, Attention):
         return user in writers and value not in user.inputs[3:]
     return isinstance(user.op, ViewOp) and user.outputs[0].dtype == value.dtype

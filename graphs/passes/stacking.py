@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from atb_py.graphs.ir.constants import Constant, derive
+from atb_py.graphs.ir.constants import CodedConstant, Constant, derive, stack_codes
 from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.rewriting import Decline
 from atb_py.ops.linear.linear import Linear
@@ -22,7 +22,13 @@ def stack_projections(linears: Sequence[Node]) -> tuple[Value, Value | None]:
         raise Decline("the weights are not matrices of one dtype")
     sizes = [weight.shape[0] for weight in weights]
     spec = TensorSpec((sum(sizes), weights[0].shape[1]), weights[0].dtype)
-    weight = derive("stack", _constants(weights), spec, _cat, lambda whole, i: whole.split(sizes)[i])
+    constants = _constants(weights)
+    if len({constant.coding for constant in constants}) > 1:
+        raise Decline("the weights are not quantized alike")
+    if coded := [constant for constant in constants if isinstance(constant, CodedConstant)]:
+        weight = stack_codes(coded, spec)
+    else:
+        weight = derive("stack", constants, spec, _cat, lambda whole, i: whole.split(sizes)[i])
     if not any(biases):
         return Value.of(weight), None
     present = tuple(bias is not None for bias in biases)
@@ -36,6 +42,8 @@ def swap_halves(linear: Node) -> list[Value | None]:
     weight, bias = linear.given[1], linear.input("bias")
     if not all(value.constant for value in linear.given[1:]) or weight.spec.rank != 2:
         raise Decline("weights that are given at the call would have to be copied on every call")
+    if weight.constant and weight.constant.coding:
+        raise Decline("the quantized weight would have to be widened")
 
     def swapped(value: Value, axis: int) -> Value:
         swap = partial(torch.roll, shifts=value.shape[axis] // 2, dims=axis)

@@ -8,10 +8,12 @@ from functools import cache
 
 import torch
 
+from atb_py.errors import expect
 from atb_py.kernels.accelerator.executable import DeviceExecutable
 from atb_py.kernels.accelerator.products import int8_rows, is_plain, lower_product
 from atb_py.kernels.accelerator.vendor import Vendor
 from atb_py.kernels.backend import Backend
+from atb_py.kernels.coded import Coding
 from atb_py.kernels.lowering import Lowering
 from atb_py.kernels.packing import Packing, Wishes
 from atb_py.kernels.schedule import HostTask, Schedule
@@ -56,7 +58,13 @@ class AcceleratorBackend(Backend):
         return True
 
     def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, *, gated: bool) -> Packing | None:
-        return int8_rows(weight, x) if wishes.int8 and weight.rank == 2 else None
+        expect(wishes.bits != 4, "quantize", f"'int8' or None on {self.description}", "'int4'")
+        if wishes.bits and weight.rank > 2:
+            warnings.warn(f"atb-py: experts are not quantized on {self.description}", stacklevel=1)
+        return int8_rows(weight, x) if wishes.bits and weight.rank == 2 else None
+
+    def coded_packing(self, weight: TensorSpec, coding: Coding, *, gated: bool) -> Packing | None:
+        return None
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights

@@ -10,7 +10,9 @@ import torch
 
 from atb_py.errors import AtbError
 from atb_py.kernels.backend import Backend
+from atb_py.kernels.coded import Coding
 from atb_py.kernels.cpu import _native, isa, limits, memory
+from atb_py.kernels.cpu.coded_packing import coded_packing
 from atb_py.kernels.cpu.executable import CpuExecutable
 from atb_py.kernels.cpu.packing import packing_as
 from atb_py.kernels.cpu.self_check import first_difference
@@ -65,6 +67,9 @@ class CpuBackend(Backend):
         format = self.processor.weight_format(weight.dtype, **wishes._asdict())
         rounds = wishes.fast and self.processor.multiplier(x, format, fast=True).dot in ON_BFLOAT16
         return packing_as(self, weight, format, 1 + gated)._replace(rounds=rounds)
+
+    def coded_packing(self, weight: TensorSpec, coding: Coding, *, gated: bool) -> Packing | None:
+        return coded_packing(self, weight, coding, 1 + gated)
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return torch.float32

@@ -1,6 +1,5 @@
 """Constant weights become the panels that the CPU's matrix product streams through."""
 
-import math
 from functools import partial
 
 import torch
@@ -11,13 +10,21 @@ from atb_py.kernels.packing import Derived, Packing
 from atb_py.kernels.quantizing import row_scales
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.tiling.base.spec import DType, Shape, TensorSpec
-from atb_py.tiling.formats import ESCAPE_BYTES, Format, Scales
+from atb_py.tiling.factors import Decoding, Factor, Factors
+from atb_py.tiling.formats import ESCAPE_BYTES, GROUP, Format, Scales
 from atb_py.tiling.linear.compress import CompressTiling
+from atb_py.tiling.linear.quantize import QuantizeTiling
+
+_SCALE_FOR_EACH_GROUP = Factors(Factor(DType.FLOAT16, GROUP))
 
 
 def packing_as(backend: Backend, weight: TensorSpec, format: Format, parts: int) -> Packing:
-    *matrices, rows, depth = weight.shape
-    shape = (math.prod(matrices), parts, rows // parts, depth)
+    shape, depth = panels.by_parts(weight.shape, parts), weight.shape[-1]
+    if format.span:
+        size = format.panel_bytes(depth) + _SCALE_FOR_EACH_GROUP.panel_bytes(depth)
+        spec = TensorSpec((panels.panel_count(shape) * size,), DType.UINT8)
+        quantized = Derived((format, parts), spec, partial(_quantize, backend, format, shape, spec))
+        return Packing(format, quantized, decoding=Decoding(_SCALE_FOR_EACH_GROUP))
     most_escapes = format.steps(depth) * ESCAPE_BYTES * format.has_escapes
     spec = TensorSpec((panels.panel_count(shape) * (format.panel_bytes(depth) + most_escapes),), DType.UINT8)
     floats = format.scales is Scales.NONE
@@ -34,6 +41,13 @@ def packing_as(backend: Backend, weight: TensorSpec, format: Format, parts: int)
 
 def _unpack(format: Format, shape: Shape, original: Shape, data: torch.Tensor) -> torch.Tensor:
     return panels.unpack(data, format, shape).reshape(original)
+
+
+def _quantize(backend: Backend, format: Format, shape: Shape, spec: TensorSpec, weight: torch.Tensor) -> torch.Tensor:
+    weight, data = weight.resolve_neg().contiguous().view(shape), backend.empty(spec.shape, torch.uint8)
+    tiling = QuantizeTiling(weight=TensorSpec(shape, weight.dtype), out=spec, format=format)
+    backend.launch_once(tiling, weight=weight, out=data)
+    return data
 
 
 def _compress(backend: Backend, weight: torch.Tensor, room: TensorSpec) -> torch.Tensor:

@@ -1,12 +1,14 @@
-"""The torch reference of every weight format: from a weight to the bytes of its panels, and back.
+"""The torch reference of the formats that hold values: from a weight to the bytes of its panels, and back.
 
 Weights here are [matrices, parts, columns, depth]. The panels of a matrix's parts, SwiGLU's gate and up, alternate.
 """
 
+import math
+
 import torch
 from torch.nn.functional import pad
 
-from atb_py.kernels.quantizing import to_int8, to_int8_groups
+from atb_py.kernels.quantizing import to_int8
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.tiling.base.platform import ceil_div
 from atb_py.tiling.base.spec import Shape
@@ -16,18 +18,20 @@ _WORDS = {2: torch.int16, 4: torch.int32}
 _LINE = 4 * PANEL
 
 
+def by_parts(shape: Shape, parts: int) -> Shape:
+    *matrices, rows, depth = shape
+    return math.prod(matrices), parts, rows // parts, depth
+
+
 def panel_count(shape: Shape) -> int:
     matrices, parts, columns, _ = shape
     return matrices * parts * ceil_div(columns, PANEL)
 
 
 def pack(weight: torch.Tensor, format: Format) -> torch.Tensor:
-    """For any format but BFLOAT12, which a kernel writes."""
+    """For any format but BFLOAT12 and those of codes, which kernels write."""
     padding = (0, -weight.shape[3] % format.step, 0, -weight.shape[2] % PANEL)
     values = pad(weight, padding) if any(padding) else weight
-    if format.scales is Scales.BY_GROUP:
-        values, scales = to_int8_groups(values, format.step)
-        return torch.cat([_lines(values, format.step), _lines(scales, 1)], 2).flatten()
     return _lines(to_int8(values) if format.scales is Scales.BY_COLUMN else values, format.step).flatten()
 
 

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
 from atb_py.kernels.backend import Backend
 from atb_py.kernels.cpu.packing import packing_as
+from atb_py.kernels.packing import Packing
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.formats import Format
 from atb_py.tiling.linear.linear import LinearTiling
@@ -20,8 +22,8 @@ _SLACK = 1e-4  # the order and the rounding of additions may differ, and nothing
 
 def formats_of(processor: Processor) -> Iterator[tuple[Format, bool]]:
     """With whether the product is fast, enough formats to reach each of the processor's dot products."""
-    modes = [(int8, fast) for int8 in (False, True) for fast in (False, True)]
-    found = [(processor.weight_format(DType.BFLOAT16, int8=i, fast=fast, compress=True), fast) for i, fast in modes]
+    modes = [(bits, fast) for bits in (0, 8, 4) for fast in (False, True)]
+    found = [(processor.weight_format(DType.BFLOAT16, bits=b, fast=fast, compress=True), fast) for b, fast in modes]
     yield from {processor.multiplier(DType.FLOAT32, f, fast=fast).dot: (f, fast) for f, fast in found}.values()
 
 
@@ -31,25 +33,30 @@ def first_difference(backend: Backend, processor: Processor) -> str | None:
     x, weight = (torch.from_numpy(random.standard_normal((n, _DEPTH), np.float32)) for n in (max(_ROWS), _COLUMNS))
     twin = replace(processor, plain=True)
     for format, fast in formats_of(processor):
-        data = packing_as(backend, TensorSpec(weight.shape, DType.BFLOAT16), format, 1).weight.compute(
-            weight.bfloat16()
-        )
-        truth = _product(backend, twin, x, data, format, fast)
+        packing = packing_as(backend, TensorSpec(weight.shape, DType.BFLOAT16), format, 1)
+        product = partial(_product, backend, packing.weight.compute(weight.bfloat16()), packing, fast)
+        truth = product(twin, x)
         for rows in _ROWS:
-            error = np.abs(_product(backend, processor, x[:rows], data, format, fast) - truth[:rows]).max()
+            error = np.abs(product(processor, x[:rows]) - truth[:rows]).max()
             if not error <= _SLACK * np.abs(truth).max():
                 return f"{processor.multiplier(DType.FLOAT32, format, fast=fast).dot.name} by {format.name}"
     return None
 
 
 def _product(
-    backend: Backend, processor: Processor, x: torch.Tensor, weight: torch.Tensor, format: Format, fast: bool
+    backend: Backend, weight: torch.Tensor, packing: Packing, fast: bool, processor: Processor, x: torch.Tensor
 ) -> np.ndarray:
     out = np.empty((len(x), _COLUMNS), np.float32)
     tensors = {"x": x[None], "weight": weight, "out": torch.from_numpy(out[None])}
     specs = {name: TensorSpec(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
     tiling = LinearTiling(
-        x=specs["x"], weight=specs["weight"], out=specs["out"], depth=_DEPTH, format=format, fast=fast
+        x=specs["x"],
+        weight=specs["weight"],
+        out=specs["out"],
+        depth=_DEPTH,
+        format=packing.format,
+        decoding=packing.decoding,
+        fast=fast,
     )
     backend.launch_once(tiling, replace(backend.platform(), cores=1, processor=processor), **tensors)
     return out

@@ -10,6 +10,7 @@ from atb_py.ops.experts.grouped_linear import for_each_choice
 from atb_py.tiling.base.spec import DType, Shape, TensorSpec
 from atb_py.tiling.base.view import View
 from atb_py.tiling.elementwise.elementwise import Instruction
+from atb_py.tiling.factors import Decoding
 from atb_py.tiling.formats import Format
 from atb_py.tiling.linear.embedding import EmbeddingTiling
 from atb_py.tiling.linear.linear import LinearTiling
@@ -26,10 +27,12 @@ class PackedLinear(Op):
     stands_for: str
     shape: Shape  # of the weight before it was packed
     format: Format
+    decoding: Decoding
     dtype: DType
     activation: tuple[Instruction, ...]
     gated: bool
     fast: bool
+    rounds: bool  # x to bf16
 
     @property
     def name(self) -> str:
@@ -59,6 +62,7 @@ class PackedLinear(Op):
                 depth=depth,
                 matrices=matrices,
                 format=self.format,
+                decoding=self.decoding,
                 activation=self.activation,
                 gated=self.gated,
                 fast=self.fast,
@@ -76,6 +80,7 @@ class Embedding(Op):
     rows: int
     width: int
     format: Format
+    decoding: Decoding
 
     def infer(self, _panels: TensorSpec, indices: TensorSpec) -> list[TensorSpec]:
         return [TensorSpec((*indices.shape, self.width), DType.FLOAT32)]
@@ -83,4 +88,8 @@ class Embedding(Op):
     def lower(self, emit: Lowering, panels: View, indices: View, out: View) -> None:
         count = indices.numel
         indices, out = emit.reshape(indices, count), emit.rows(out, count, self.width)
-        emit.launch(EmbeddingTiling(panels=panels, indices=indices, out=out, rows=self.rows, format=self.format))
+        emit.launch(
+            EmbeddingTiling(
+                panels=panels, indices=indices, out=out, rows=self.rows, format=self.format, decoding=self.decoding
+            )
+        )

@@ -14,9 +14,15 @@ from atb_py.tiling.base import spec
 from atb_py.tiling.base.heads import HeadNorm
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.struct import WORD, Field, RangeTiling, Tiling, fingerprint, layout, words
+from atb_py.tiling.factors import Decoding
 
-_SCALARS = {int: "int64_t", bool: "bool", float: "float", TensorSpec: "Layout"}
-_SHARED = (HeadNorm, formats.Format, processors.Multiplier)  # extend.h needs them, whether a tiling has them or not
+_SCALARS = {int: "int64_t", bool: "bool", float: "float", TensorSpec: "Layout", DType: "DType"}
+_SHARED = (
+    HeadNorm,
+    formats.Format,
+    processors.Multiplier,
+    Decoding,
+)  # extend.h needs them, whether a tiling has them or not
 
 
 def tilings(package: str = "atb_py.tiling") -> Iterator[type[Tiling]]:
@@ -96,7 +102,7 @@ def _struct_headers(kind: Any) -> dict[str, str]:
     if issubclass(kind, Tiling):
         headers[kind.kernel] = _header(["common/kernel", *includes], [_definition(kind), _arguments(kind)])
     else:
-        headers[kind.__name__] = _header(includes, [_definition(kind)])
+        headers[kind.__name__] = _header(["tiling/spec", *includes], [_definition(kind)])
     return headers
 
 

@@ -12,6 +12,7 @@ from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, round_u
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.struct import OptionalIndices, Scratch, Tiling, changed
 from atb_py.tiling.elementwise.elementwise import Instruction
+from atb_py.tiling.factors import Decoding
 from atb_py.tiling.formats import GROUP, PANEL, Format
 from atb_py.tiling.processors import Multiplier
 
@@ -44,9 +45,10 @@ class LinearTiling(Tiling):
     depth: int
     matrices: int = 1
     format: Format = Format.NONE
+    decoding: Decoding = Decoding()  # noqa: RUF009 (it is frozen)
     activation: Annotated[tuple[Instruction, ...], MAX_ACTIVATION] = ()  # a program, with the sum in register 0
     gated: bool = False  # the weight's second half gives factors for what its first half gives
-    fast: bool = False  # x may be rounded to bf16
+    fast: bool = False  # x may be rounded to bf16, or to int8 for codes
 
     multiplier: Multiplier = Multiplier()  # noqa: RUF009 (it is frozen)
     slab: int = 0
@@ -56,6 +58,8 @@ class LinearTiling(Tiling):
     whole_rows: int = 0  # so many rows of x fit the scratch in all their depth; more go slab by slab
     whole_row_bytes: int = 0
     slab_row_bytes: int = 0
+    factor_stride: int = 0
+    factor_buffer: Scratch.Float = 0  # for a slab of each stream
     chosen: Scratch.Int64 = 0  # the rows at hand
     activations: Scratch.Byte = 0
     totals: Scratch.Float = 0
@@ -81,11 +85,14 @@ class LinearTiling(Tiling):
         tiled = changed(self, multiplier=multiplier, slab=_SLAB, block_rows=block_rows, whole_rows=whole_rows)
         tiled = tiled._by_experts(platform) if self.experts else tiled._by_rows(platform)
 
+        factors = self.format.factor_floats(min(self.depth, _SLAB))
         waiting = ceil_div(self.groups, tiled.column_blocks) if whole_rows < block_rows else 1
         return changed(
             tiled,
             whole_row_bytes=whole_row,
             slab_row_bytes=slab_row,
+            factor_stride=factors,
+            factor_buffer=_STREAMS * factors,
             chosen=block_rows,
             activations=max(whole_rows * whole_row, block_rows * slab_row),
             totals=max(waiting * block_rows, _STREAMS) * self.group_width,

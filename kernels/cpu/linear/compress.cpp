@@ -1,7 +1,7 @@
 // Packs a bf16 weight as BFLOAT12, which tiling/formats.py describes.
 #include "tiling/compress.h"
 
-#include "matmul/matmul.h"
+#include "linear/panel_rows.h"
 #include "matmul/plain.h"
 
 namespace atb {
@@ -83,14 +83,10 @@ struct Compress : CompressArguments {
     }
   }
 
-  // A panel as BFLOAT16. Columns past the end repeat the last, as zeros would make every step escape.
+  // A panel as BFLOAT16. Zeros in the columns past the end would make every step escape.
   const std::byte* read(int64_t p) const {
-    const int64_t parts = weight.size(1), groups = ceil_div(weight.size(2), kPanel);
     const std::byte* rows[kPanel];
-    for (int64_t j = 0; j < kPanel; ++j) {
-      const int64_t column = std::min(p / parts % groups * kPanel + j, weight.size(2) - 1);
-      rows[j] = weight.row(p / parts / groups, p % parts, column).data;
-    }
+    find_panel_rows(rows, weight, p, 0);
     std::fill_n(pairs + (steps - 1) * kPairsBytes / 4, kPairsBytes / 4, 0.f);
     return transpose_into_panel(rows, DType::BFLOAT16, depth, pairs).data;
   }

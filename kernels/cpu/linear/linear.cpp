@@ -3,6 +3,7 @@
 
 #include "common/checks.h"
 #include "linear/epilogue.h"
+#include "matmul/coded.h"
 #include "matmul/matmul.h"
 
 namespace atb {
@@ -25,6 +26,7 @@ struct Streams {
 
 struct Linear : Epilogue {
   const int64_t groups = ceil_div(columns, kPanel), slabs = std::max<int64_t>(ceil_div(depth, slab), 1);
+  const CodedWeight coded{weight.row().data, format, decoding, matrices * groups * parts, depth};
 
   Fault check(Block) const { return check_indices("experts", experts, matrices); }
 
@@ -80,7 +82,8 @@ struct Linear : Epilogue {
     Panel panels[kMaxStreams];
     for (int64_t i = 0; i < streams.count; ++i) {
       const int64_t index = (rows.matrix * groups + streams.first + i * streams.gap) * parts + part;
-      panels[i] = Panel::packed(weight.row().data, format, depth, index).from(s * slab);
+      panels[i] = span_of(format) ? coded.panel(index, s * slab, a.depth, factor_buffer + i * factor_stride)
+                                  : Panel::packed(weight.row().data, format, depth, index).from(s * slab);
     }
     if (streams.count > 1) return multiply_streams(a, panels, target);
     const int64_t to_next = onward ? steps_in(format, a.depth) * panels->step_bytes : panel_bytes_of(format, depth);

@@ -20,13 +20,14 @@ ATB_INLINE void store_group(Group<int16_t>& group, const Vec (&values)[kVectors]
 }
 
 ATB_INLINE void store_group(Group<int8_t>& group, const Vec (&values)[kVectors]) {
-  Bits total(0);  // unsigned, as a NaN rounds to the least integer
+  Bits halves[] = {Bits(0), Bits(0)};  // unsigned, as a NaN rounds to the least integer
   ATB_UNROLL for (int v = 0; v < kVectors; ++v) {
     const Ints rounded = nearbyint_as_int(values[v]);
     store_bytes(group.values + v * kLanes, rounded);
-    total += xsimd::bitwise_cast<uint32_t>(rounded);
+    halves[2 * v / kVectors] += xsimd::bitwise_cast<uint32_t>(rounded);
   }
-  group.deficit = -reduce_add(total);
+  const uint32_t first = -reduce_add(halves[0]), second = -reduce_add(halves[1]);
+  group.deficit = first + second, group.half_deficits[0] = first, group.half_deficits[1] = second;
 }
 
 template <class T>
@@ -88,6 +89,8 @@ void prepare(Dot dot, std::byte* out, Row in, int64_t n) {
       return prepare_groups<int16_t>(out, in, n);
     case Dot::INT8:
     case Dot::INT8_MATRIX:
+    case Dot::INT8_TILES:
+    case Dot::INT8_PAIRS:
       return prepare_groups<int8_t>(out, in, n);
   }
 }

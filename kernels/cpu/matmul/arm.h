@@ -18,6 +18,8 @@ struct Native : Plain<4, 32> {
 
   static ATB_INLINE Floats load_f16(const void* p) { return vcvt_f32_f16(load<float16x4_t>(p)); }
 
+  static ATB_INLINE Bytes look_up(Bytes table, Bytes nibbles) { return vqtbl1q_u8(table, nibbles); }
+
   static ATB_INLINE void add_floats(Floats& sum, Floats x, Floats w) { ATB_PRODUCT("fmla", "4s"); }
   static ATB_INLINE void add_bf16_pairs(Floats& sum, Words x, Words w) { ATB_PRODUCT("bfdot", "8h"); }
   static ATB_INLINE void add_pairs(Words& sum, Words x, Words w) {

@@ -1,7 +1,7 @@
 // The unpacking step of each weight format: from one step of a panel to vectors, with a column in each lane.
 //
 // A step offers what its values can be read as: floats(k), bf16_pairs(k), int16_pairs(k) or int8_quads(k), where k
-// counts values from the start of the step.
+// counts values from the start of the step. unsigned_quads(k) are higher than those by half of their range.
 #pragma once
 
 #include "matmul/operands.h"
@@ -16,7 +16,7 @@ struct Step;
 template <class L>
 struct Lines {
   static constexpr int64_t kLine = 4 * kPanel;
-  static constexpr bool kEscapes = false, kScaled = false;
+  static constexpr bool kEscapes = false;
   const std::byte* first;
 
   ATB_INLINE Lines(const Panel& panel, int64_t column) : first(panel.data + 4 * column) {}
@@ -95,6 +95,7 @@ template <class L>
 struct Bytewise : Lines<L> {
   using Lines<L>::Lines;
   ATB_INLINE L::Words int8_quads(int k) const { return this->line(k / 4); }
+  ATB_INLINE L::Words unsigned_quads(int k) const { return int8_quads(k) ^ 0x80808080; }
   // The even bytes of a quad, and then the odd ones. Activations are laid out to match.
   ATB_INLINE L::Words int16_pairs(int k) const {
     return k % 4 ? L::odd_bytes(this->line_again(k / 4)) : L::even_bytes(this->line(k / 4));
@@ -111,14 +112,61 @@ struct Step<Format::INT8, L> : Bytewise<L> {
   }
 };
 
-template <class L>
-struct Step<Format::INT8_GROUPED, L> : Bytewise<L> {
-  static constexpr bool kScaled = true;
-  const std::byte* scale;
+// The bits of an integer weight, once it is unpacked.
+constexpr int integer_bits(Format format) { return format == Format::TABLE4 ? 8 : kFormatBits[int64_t(format)]; }
+
+// The codes of a quad, each in a byte, gathered from their planes.
+template <int kBits, int kBelow = 0, class L>
+ATB_INLINE L::Words gather_planes(const Lines<L>& lines, int quad) {
+  constexpr int kWidth = std::bit_floor(unsigned(kBits - kBelow)), kQuads = 8 / kWidth;
+  const int shift = quad % kQuads * kWidth - kBelow;
+  const typename L::Words line = lines.line(kBelow + quad / kQuads);
+  const typename L::Words plane =
+      (shift < 0 ? line << -shift : line >> shift) & (((1u << kWidth) - 1) << kBelow) * 0x01010101;
+  if constexpr (kBelow + kWidth < kBits) return plane | gather_planes<kBits, kBelow + kWidth>(lines, quad);
+  return plane;
+}
+
+template <Format kFormat, class L>
+  requires(span_of(kFormat) > 0)
+struct Step<kFormat, L> : Lines<L> {
+  using Words = L::Words;
+  using Bytes = L::Bytes;
+  using Floats = L::Floats;
+  static constexpr int kBits = kFormatBits[int64_t(kFormat)];
+  const float* scales;
+  int64_t to_offsets;
+  const void* table;
 
   ATB_INLINE Step(const Panel& panel, int64_t column)
-      : Bytewise<L>(panel, column), scale(panel.data + kGroup * kPanel + 2 * column) {}
-  ATB_INLINE L::Floats scales() const { return L::load_f16(scale); }
+      : Lines<L>(panel, column), scales(panel.scales + column), to_offsets(panel.to_offsets), table(panel.table) {}
+
+  ATB_INLINE Words unsigned_quads(int k) const {
+    const Words codes = gather_planes<kBits>(*this, k / 4);
+    if constexpr (kFormat == Format::TABLE4) return Words(L::look_up(L::repeat_16_bytes(table) ^ 0x80, Bytes(codes)));
+    return kBits == 8 ? codes ^ 0x80808080 : codes;
+  }
+  ATB_INLINE Words int8_quads(int k) const {
+    if constexpr (kBits == 8) return this->line(k / 4);
+    return Words(Bytes(unsigned_quads(k)) - uint8_t(1 << (integer_bits(kFormat) - 1)));
+  }
+  ATB_INLINE Floats floats(int k) const {
+    const Words quads = int8_quads(k / 4 * 4);
+    const Floats number = kFormat == Format::FLOAT8 ? e4m3(quads << (24 - k % 4 * 8)) : L::byte_as_float(quads, k % 4);
+    const float* const scale = scales + k / span_of(kFormat) * kPanel;
+    const Floats scaled = number * L::template load<Floats>(scale);
+    return to_offsets ? scaled - L::template load<Floats>(scale + to_offsets) : scaled;
+  }
+
+ private:
+  // From the highest byte. A subnormal is what its bits would mean in a normal number, doubled, less the least of
+  // those.
+  static ATB_INLINE Floats e4m3(Words high) {
+    const Words magnitude = high >> 4 & 0x07f00000;
+    const Floats normal = Floats(magnitude + (120u << 23)), subnormal = normal + normal - 0x1p-6f;
+    return Floats(Words(subnormal < normal ? subnormal : normal) | (high & 0x80000000) |
+                  Words(magnitude == 0x07f00000));
+  }
 };
 
 }  // namespace atb

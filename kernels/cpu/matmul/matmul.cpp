@@ -8,13 +8,12 @@ namespace {
 // An unpacked piece of a panel stays in L1, beside the rows that stream past it.
 constexpr int64_t kUnpackedBytes = 16 << 10;
 
-struct Fetch {
-  const std::byte* start;
-  int64_t bytes;
-};
+// Fewer do not repay the latency of a matrix unit.
+constexpr int64_t kManyRows = 8;
 
 // Covers the rows with tiles, which share the fetching of what comes next, so that memory is busy throughout.
 void run_tiles(const Microkernel& kernel, const Operand& a, const Panel& panel, const Sums& sums, Fetch next) {
+  if (kernel.many_rows && a.rows >= kManyRows) return kernel.many_rows(a, panel, sums, next);
   const int64_t most = std::min(kernel.tile_rows, a.multiplier.tile_rows);
   int64_t tiles = a.rows <= most ? 1 : small_ceil_div(a.rows, most);
   Tile tile{static_cast<const std::byte*>(a.data),
@@ -51,12 +50,21 @@ void unpack_and_multiply(const Microkernel& kernel, const Operand& a, Panel pane
     const Panel rest = panel.from(part.depth);
     // The lead is one piece, also across the end of a panel.
     const int64_t bytes = upcoming ? steps_in(panel.format, piece) * panel.step_bytes : 0;
-    run_tiles(after, part, {buffer, kernel.unpacked}, sums, {k + piece < a.depth ? rest.data : upcoming, bytes});
+    const Panel unpacked{
+        .data = buffer, .format = kernel.unpacked, .scales = panel.scales, .to_offsets = panel.to_offsets};
+    run_tiles(after, part, unpacked, sums, {k + piece < a.depth ? rest.data : upcoming, bytes});
     panel = rest;
   }
 }
 
 }  // namespace
+
+const Microkernel& microkernel(const Multiplier& multiplier, Format format) {
+  const Microkernels& table = (span_of(format) ? microkernels_of_codes : microkernels_of_values)(multiplier.plain);
+  const Microkernel& kernel = table[int(format)][int(multiplier.dot)];
+  if (!kernel.streams) __builtin_trap();  // the processor's row names a dot product that this library lacks
+  return kernel;
+}
 
 void multiply(const Operand& a, const Panel& panel, const Sums& sums, const std::byte* upcoming) {
   if (!a.rows) return;

@@ -45,7 +45,7 @@ class MatrixTile {
   };
 
   ATB_INLINE MatrixTile(const Operand& a, const Panel& panel, const Sums& sums, const std::byte* upcoming, Room& room)
-      : unit_(std::min(a.rows, kMatrixRows)),
+      : unit_(std::min(a.rows, kMatrixRows), kMatrixRowBytes),
         room_(room),
         x_(static_cast<const std::byte*>(a.data)),
         row_bytes_(a.row_bytes),

@@ -26,6 +26,12 @@ struct Tile {
   int64_t ahead_bytes;     // for each step
 };
 
+// What is to come from memory meanwhile.
+struct Fetch {
+  const std::byte* start;
+  int64_t bytes;
+};
+
 struct Microkernel {
   struct Shape {
     void (*run)(const Tile&);
@@ -44,7 +50,15 @@ struct Microkernel {
 
   // A matrix unit has no register tiles, and takes the whole product.
   void (*whole)(const Operand& a, const Panel& panel, const Sums& sums, const std::byte* upcoming);
+  // Or it takes the place of many tiles, to the same effect.
+  void (*many_rows)(const Operand& a, const Panel& panel, const Sums& sums, Fetch next);
 };
+
+using Microkernels = std::array<std::array<Microkernel, std::size(kDotGroupBytes)>, std::size(kFormatSteps)>;
+
+// The table has two halves, which compile side by side.
+const Microkernels& microkernels_of_values(bool plain);
+const Microkernels& microkernels_of_codes(bool plain);
 
 const Microkernel& microkernel(const Multiplier& multiplier, Format format);
 

@@ -12,6 +12,7 @@ namespace atb {
 
 constexpr int64_t step_of(Format format) { return kFormatSteps[int64_t(format)]; }
 constexpr int64_t step_bytes_of(Format format) { return kFormatStepBytes[int64_t(format)]; }
+constexpr int64_t span_of(Format format) { return kFormatSpans[int64_t(format)]; }
 
 static_assert(std::ranges::all_of(kFormatSteps, std::has_single_bit<uint64_t>));
 constexpr int64_t steps_in(Format format, int64_t depth) {
@@ -45,7 +46,10 @@ struct Panel {
   int64_t step_bytes = step_bytes_of(format);
   const std::byte* next_escaped = nullptr;  // a step, which `escape` completes
   const Escape* escape = nullptr;
-  int64_t exponent = 0;  // a byte would leave padding, for which GCC keeps some tiles in memory
+  int64_t exponent = 0;           // a byte would leave padding, for which GCC keeps some tiles in memory
+  const float* scales = nullptr;  // of codes: a line for each span, and `to_offsets` further on, unless 0, its offsets
+  int64_t to_offsets = 0;
+  const void* table = nullptr;
 
   // Number `index` of a packed weight.
   static Panel packed(const std::byte* weight, Format format, int64_t depth, int64_t index) {
@@ -66,6 +70,7 @@ struct Panel {
   Panel from(int64_t k) const {
     Panel rest = *this;
     rest.data += steps_in(format, k) * step_bytes;
+    if (scales) rest.scales += steps_in(format, k) * (span_of(format) < kGroup ? 2 * kPanel : kPanel);
     while (rest.escape && rest.next_escaped < rest.data) rest.pass_escape();
     return rest;
   }
@@ -74,9 +79,20 @@ struct Panel {
 // kGroup activations as integers. Their sums are exact, and are scaled once for the group.
 template <class T>
 struct Group {
+  alignas(8) float scale;
+  T values alignas(8)[kGroup];
+};
+
+template <>
+struct Group<int8_t> {
   float scale;
-  int32_t deficit;  // minus the sum of the values, which undoes an offset on the weights
-  T values[kGroup];
+  int32_t deficit, half_deficits[2];  // minus the sum of the values, which undoes an offset on the weights
+  int8_t values[kGroup];
+
+  template <int kSpan>
+  const int32_t& deficit_of(int64_t part) const {
+    return kSpan == kGroup ? deficit : half_deficits[part];
+  }
 };
 
 // The left-hand matrix, in the form that its dot product reads. Zeros follow a row, up to a whole step of the panel.

@@ -68,7 +68,7 @@ void read_column(const Multiplier& multiplier, Panel panel, int64_t column, int6
   for (int64_t first = 0; first < depth; first += kPiece, panel = panel.from(first < depth ? kPiece : 0)) {
     const int64_t count = std::min(kPiece, depth - first);
     Panel plain = panel;
-    if (panel.escape) {
+    if (panel.escape || panel.scales) {
       kernel.unpack(panel, steps_in(panel.format, count), buffer);
       plain = {buffer, kernel.unpacked};
     }

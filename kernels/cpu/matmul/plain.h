@@ -21,6 +21,7 @@ template <int kLanes_, int kRegisters_>
 struct Plain {
   static constexpr int kLanes = kLanes_, kRegisters = kRegisters_, kBytes = 4 * kLanes;
   static constexpr bool kUnsignedBytes = false;  // whether `add_quads` takes its weights as u8, and not as s8
+  static constexpr bool kBytePairs = false;      // whether it has `byte_pairs`
   using Floats = Packed<float, kBytes>;
   using Ints = Packed<int32_t, kBytes>;
   using Words = Packed<uint32_t, kBytes>;
@@ -58,6 +59,11 @@ struct Plain {
   // As int16.
   static ATB_INLINE Words even_bytes(Words quads) { return odd_bytes(quads << 8); }
   static ATB_INLINE Words odd_bytes(Words quads) { return Words(Shorts(quads) >> 8); }
+
+  static ATB_INLINE Bytes repeat_16_bytes(const void* p) {
+    return [words = load<Packed<uint32_t, 16>>(p)]<int... i>(std::integer_sequence<int, i...>)
+               ATB_FORMULA { return Bytes(Words{words[i % 4]...}); }(std::make_integer_sequence<int, kLanes>());
+  }
 
   // These two work within each 16 bytes, so that a layout suits every width.
   static ATB_INLINE Bytes look_up(Bytes table, Bytes nibbles) {

@@ -23,7 +23,29 @@ ATB_INLINE void advance(Panel& panel) {
   }
   // Only a format of single values may lie in a caller's tensor, with a stride of its own.
   panel.data += step_of(kFormat) == 1 ? panel.step_bytes : step_bytes_of(kFormat);
+  if constexpr (span_of(kFormat) > 0) panel.scales += kGroup / span_of(kFormat) * kPanel;
 }
+
+// The scales and offsets of a vector's columns, for one span of codes.
+template <class L, bool kOffsets>
+struct Scaling {
+  using Floats = L::Floats;
+  Floats scales, offsets;
+
+  ATB_INLINE Scaling(const float* line, int64_t to_offsets)
+      : scales(L::template load<Floats>(line)),
+        offsets(kOffsets ? L::template load<Floats>(line + to_offsets) : Floats{}) {}
+
+  // total += x_scale * (scale * dots - offset * the sum of x)
+  ATB_INLINE void add(float* place, L::Words dots, const float& x_scale, const int32_t& deficit) const {
+    Floats sum = __builtin_convertvector(typename L::Ints(dots), Floats) * scales,
+           total = L::template load<Floats>(place);
+    if (kOffsets)
+      L::add_floats(sum, __builtin_convertvector(typename L::Ints(L::broadcast(&deficit)), Floats), offsets);
+    L::add_floats(total, sum, Floats(L::broadcast(&x_scale)));
+    L::store(place, total);
+  }
+};
 
 // kRows rows, by the columns of part of a panel or else of kStreams whole ones.
 template <class L, Format kFormat, Dot kDot, int kRows, int kStreams = 1>
@@ -41,12 +63,14 @@ class RegisterTile {
   }
 
  private:
-  using D = DotProduct<kDot, L>;
+  using D = DotProduct<kDot, L, integer_bits(kFormat)>;
   using S = Step<kFormat, L>;
   using Sum = D::Sum;
   using Floats = L::Floats;
   using Value = D::Value;
   static constexpr int kStep = step_of(kFormat), kVectors = kStreams * kWithin;
+  static constexpr bool kCoded = span_of(kFormat) > 0;
+  static constexpr int kSpan = kCoded ? span_of(kFormat) : kStep;
   static constexpr int kBands = (kRows + D::kRows - 1) / D::kRows;
   // A wide tile unpacks two vectors at a time, as it has no registers for the parts of more.
   static constexpr int kTogether = kRows <= 2 ? 2 : kVectors;
@@ -83,53 +107,69 @@ class RegisterTile {
 
   // A step is one group of the activations.
   ATB_INLINE void multiply_integers() {
-    constexpr int kPiece = kRows <= 2 ? kStep : 8;  // so that a large tile's loop stays in the cache of decoded code
     if (!tile_.sums.resume) each([&](int r, int v) ATB_FORMULA { L::store(place(r, v), Floats{}); });
     for (int64_t left = tile_.steps; left > 0; --left) {
       if (!kFetchesAsItGoes) fetch_ahead<1>(0, 0, 1);
-      each([&](int r, int v) ATB_FORMULA { sums_[r / D::kRows][v] = D::start(group(r)); });
-      _Pragma("GCC unroll 1") for (int k = 0; k < kStep; k += kPiece) {
-        add_products<kPiece>(offsetof(Group<Value>, values), k);
-        advance_rows(kPiece * sizeof(Value));
-      }
-      advance_rows(-int64_t(kStep * sizeof(Value)));
-      tile_.sums.integers ? settle<true>() : settle<false>();
+      multiply_span<0>();
+      if constexpr (kSpan < kStep) multiply_span<1>();
       ahead_ += tile_.ahead_bytes;
       advance_panels();
       advance_rows(sizeof(Group<Value>));
     }
   }
 
-  // The exact sums of a group join those in memory.
-  template <bool kIntegers>
-  ATB_INLINE void settle() {
+  template <int kPart>
+  ATB_INLINE void multiply_span() {
+    // A large tile loops where its lines are all alike, so as to stay in the cache of decoded code.
+    constexpr int kPiece = kRows <= 2 || kFormatBits[int64_t(kFormat)] < 8 ? kSpan : 8, kFirst = kPart * kSpan;
+    each([&](int r, int v) ATB_FORMULA { sums_[r / D::kRows][v] = D::start(deficit(r, kPart)); });
+    _Pragma("GCC unroll 1") for (int k = 0; k < kSpan; k += kPiece) {
+      add_products<kPiece, kFirst>(offsetof(Group<Value>, values), k);
+      advance_rows(kPiece * sizeof(Value));
+    }
+    advance_rows(-int64_t(kSpan * sizeof(Value)));
+    (kCoded ? panels_[0].to_offsets : tile_.sums.integers) ? settle<true>(kPart) : settle<false>(kPart);
+  }
+
+  // The exact sums of a span join those in memory. kOther is for codes with offsets, and else for integer sums.
+  template <bool kOther>
+  ATB_INLINE void settle(int part) {
     float* sums = tile_.sums.data + tile_.column;
     const int64_t stride = tile_.sums.stride;
     ATB_UNROLL for (int r = 0; r < kRows; ++r, sums += stride) {
       asm volatile("" : "+r"(sums));
       ATB_UNROLL for (int v = 0; v < kVectors; ++v) {
         float* const sum = sums + v / kWithin * stride + v % kWithin * L::kLanes;
-        const typename L::Words dots = D::of_row(sums_[r / D::kRows][v], r % D::kRows);
-        if constexpr (kIntegers) {
+        const typename L::Words dots = D::of_row(sums_[r / D::kRows][v], r % D::kRows, deficit(r, part));
+        if constexpr (kCoded) {
+          const Scaling<L, kOther> scaling(step(v).scales + part * kPanel, panels_[0].to_offsets);
+          scaling.add(sum, dots, group(r).scale, deficit(r, part));
+        } else if constexpr (kOther) {
           L::store(sum, L::load(sum) + dots);
         } else {
-          Floats scale = Floats(L::broadcast(&group(r).scale)), total = L::template load<Floats>(sum);
-          if constexpr (S::kScaled) scale *= step(v).scales();
-          L::add_floats(total, __builtin_convertvector(typename L::Ints(dots), Floats), scale);
+          Floats total = L::template load<Floats>(sum);
+          L::add_floats(total, __builtin_convertvector(typename L::Ints(dots), Floats),
+                        Floats(L::broadcast(&group(r).scale)));
           L::store(sum, total);
         }
       }
     }
   }
 
-  // kCount values of the step from `first_k` on, by those that lie `offset` bytes further along each row.
-  template <int kCount>
+  ATB_INLINE const int32_t& deficit(int r, int part) {
+    static constexpr int32_t kNone = 0;
+    if constexpr (std::is_same_v<Value, int8_t>) return group(r).template deficit_of<kSpan>(part);
+    return kNone;
+  }
+
+  // kCount values of the step from kFirst + first_k on, by those that lie `offset` bytes further along each row.
+  template <int kCount, int kFirst = 0>
   ATB_INLINE void add_products(int64_t offset, int first_k) {
     ATB_UNROLL for (int first = 0; first < kVectors; first += kTogether) {
       if (L::kRegisters <= 16 && first) advance_rows(0);  // so that x is read again, and not kept on the stack
       [&]<int... v>(std::integer_sequence<int, v...>) ATB_FORMULA {
         const S steps[] = {step(first + v, first_k)...};
-        ATB_UNROLL for (int k = 0; k < kCount; k += D::kDepth) {
+        ATB_UNROLL for (int k = kFirst; k < kFirst + kCount; k += D::kDepth) {
           if constexpr (kFetchesAsItGoes) {
             const int part = (first % kWithin / kTogether * kStep + k) / D::kDepth;
             fetch_ahead<1>(first / kWithin, part, kWithin / kTogether * kStep / D::kDepth);
@@ -204,15 +244,22 @@ class RegisterTile {
   Sum sums_[kBands][kVectors];
 };
 
-// Writes a panel's steps as the vectors that a dot product takes, which is again a panel.
+// Writes a panel's steps as the vectors that a dot product takes, which is again a panel. Its bytes are signed.
 template <class L, Format kFormat, Dot kDot>
 ATB_INLINE void unpack_steps(Panel& panel, int64_t steps, std::byte* out) {
   using D = DotProduct<kDot, L>;
-  constexpr int kLine = 4 * kPanel, kLines = step_of(kFormat) / D::kDepth;
+  constexpr bool kBytes = std::is_same_v<typename D::Value, int8_t>;
+  constexpr int kLine = 4 * kPanel, kDepth = 4 / sizeof(typename D::Value), kLines = step_of(kFormat) / kDepth;
   for (; steps > 0; --steps, out += kLines * kLine) {
-    ATB_UNROLL for (int column = 0; column < kPanel; column += L::kLanes) {
+    _Pragma("GCC unroll 2") for (int column = 0; column < kPanel; column += L::kLanes) {
       const Step<kFormat, L> step(panel, column);
-      ATB_UNROLL for (int i = 0; i < kLines; ++i) L::store(out + i * kLine + 4 * column, D::right(step, i * D::kDepth));
+      _Pragma("GCC unroll 32") for (int i = 0; i < kLines; ++i) {
+        if constexpr (kBytes) {
+          L::store(out + i * kLine + 4 * column, step.int8_quads(i * kDepth));
+        } else {
+          L::store(out + i * kLine + 4 * column, D::right(step, i * kDepth));
+        }
+      }
     }
     advance<kFormat, L>(panel);
   }

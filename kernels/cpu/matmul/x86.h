@@ -25,7 +25,7 @@ using Widest = Plain<8, 16>;
 #define ATB_PRODUCT(instruction) asm volatile(instruction " %1, %2, %0" : "+v"(sum) : "v"(x), "v"(w))
 
 struct Native : Widest {
-  static constexpr bool kUnsignedBytes = true;
+  static constexpr bool kUnsignedBytes = true, kBytePairs = true;
   static constexpr bool kHasBf16 = kLanes == 16, kHasDots = true;
   using Whole = Packed<long long, kBytes>;
   using Half = Packed<long long, kBytes / 2>;
@@ -64,6 +64,21 @@ struct Native : Widest {
     asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(ATB_INTRINSIC(madd_epi16)(Whole(x), Whole(w))));
   }
   static ATB_INLINE void add_pairs_at_once(Words& sum, Words x, Words w) { ATB_PRODUCT(ATB_VNNI(vpdpwssd)); }
+  // Of unsigned by signed bytes, as int16, which saturates.
+  static ATB_INLINE Words byte_pairs(Words w, Words x) {
+    return Words(ATB_INTRINSIC(maddubs_epi16)(Whole(w), Whole(x)));
+  }
+  static ATB_INLINE void add_shorts(Words& sum, Words shorts) {
+    asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(shorts));
+  }
+  static ATB_INLINE Words magnitudes(Words bytes) { return Words(ATB_INTRINSIC(abs_epi8)(Whole(bytes))); }
+  static ATB_INLINE Words times_signs(Words bytes, Words signs) {
+#if defined(__AVX512F__)
+    return Words(_mm512_mask_sub_epi8(Whole(bytes), _mm512_movepi8_mask(Whole(signs)), Whole{}, Whole(bytes)));
+#else
+    return Words(_mm256_sign_epi8(Whole(bytes), Whole(signs)));
+#endif
+  }
   static ATB_INLINE void add_quads(Words& sum, Words x, Words w) { ATB_PRODUCT(ATB_VNNI(vpdpbusd)); }
 };
 

@@ -17,7 +17,8 @@ namespace atb {
 // Linux lets a process use AMX's registers only once it has asked for them.
 inline bool obtain_amx() {
   constexpr int kRequestPermission = 0x1023, kTileData = 18;
-  return __builtin_cpu_supports("amx-bf16") && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  const bool present = __builtin_cpu_supports("amx-bf16") && __builtin_cpu_supports("amx-int8");
+  return present && syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #endif
 

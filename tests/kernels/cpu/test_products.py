@@ -27,8 +27,8 @@ MODES = {
     "bf16 fast": (torch.bfloat16, Wishes(fast=True)),
     "12 bits": (torch.bfloat16, Wishes(compress=True)),
     "12 bits fast": (torch.bfloat16, Wishes(compress=True, fast=True)),
-    "int8": (torch.bfloat16, Wishes(int8=True)),
-    "int8 fast": (torch.bfloat16, Wishes(int8=True, fast=True)),
+    "int8": (torch.bfloat16, Wishes(bits=8)),
+    "int8 fast": (torch.bfloat16, Wishes(bits=8, fast=True)),
 }
 every_mode = pytest.mark.parametrize(("dtype", "wishes"), MODES.values(), ids=MODES)
 
@@ -77,7 +77,7 @@ def test_rounding_costs_what_its_bits_predict(processor, dtype, wishes):
     truth = x.double() @ weight.double().T
     error = (graph_of(lambda x: atb.linear(x, weight), wishes)(x) - truth).norm() / truth.norm()
     rounds_x = wishes.fast and Dot.BFLOAT16 in processor.dots
-    least, most = (4e-3, 9e-3) if wishes.int8 else (1e-3, 2e-3) if rounds_x else (0, 1e-6)
+    least, most = (4e-3, 9e-3) if wishes.bits else (1e-3, 2e-3) if rounds_x else (0, 1e-6)
     assert least < error < most
 
 

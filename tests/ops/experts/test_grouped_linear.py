@@ -50,14 +50,12 @@ def test_int8_experts_follow_the_formula_on_weights_that_int8_holds():
     for weight in random_weights(5, 832, 64):
         steps = weight.abs().amax(-1, keepdim=True) / 127
         weights.append((weight / steps).round() * steps)
-    x, graph = torch.randn(30, 832), mixture(*weights, 2, options=Options(weights=Wishes(int8=True)))
+    x, graph = torch.randn(30, 832), mixture(*weights, 2, options=Options(weights=Wishes(bits=8)))
     torch.testing.assert_close(graph(x).double(), formula(x, *weights, 2, True), atol=2**-11, rtol=2**-11)
     assert "int8 experts" in str(graph.explain(x))
 
 
-@pytest.mark.parametrize(
-    "options", [None, Options(), Options(weights=Wishes(int8=True))], ids=["given", "packed", "int8"]
-)
+@pytest.mark.parametrize("options", [None, Options(), Options(weights=Wishes(bits=8))], ids=["given", "packed", "int8"])
 def test_bits_depend_on_neither_batch_nor_threads(options):
     torch.manual_seed(0)
     forward = mixture(*(w.bfloat16() for w in random_weights(6, 896, 96)), 2, options=options)

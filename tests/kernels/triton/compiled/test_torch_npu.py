@@ -118,7 +118,7 @@ def test_the_int8_product(wheel, vendor, monkeypatch):
     vendor.multiplies_int8, vendor.int8_matmul = Ascend.multiplies_int8, Ascend().int8_matmul
 
     x, weight = randn(5, 64, dtype=torch.bfloat16), randn(48, 64, dtype=torch.bfloat16)
-    graph = FunctionGraph(lambda x: atb.linear(x, weight), Options(weights=Wishes(int8=True)))
+    graph = FunctionGraph(lambda x: atb.linear(x, weight), Options(weights=Wishes(bits=8)))
     assert kernels(graph, x) == ["torch: int8 matmul"]
     truth = x.double() @ weight.double().T
     assert (graph(x) - truth).norm() < 0.01 * truth.norm()

@@ -1,0 +1,122 @@
+// code = round(value / scale), with one scale for each group of a column. A vector holds a column in each lane.
+#include "tiling/quantize.h"
+
+#include "linear/panel_rows.h"
+
+namespace atb {
+namespace {
+
+// One group of each of a vector's columns.
+struct Groups {
+  Vec values[kGroup];
+  float lowest, highest;  // of the codes
+
+  // The value of the largest magnitude, with its sign. NaN unless all are finite.
+  Vec extreme() const {
+    Vec found(0.f), poison(0.f);
+    for (const Vec value : values) found = select(abs(value) > abs(found), value, found), poison += value * 0.f;
+    return found + poison;
+  }
+
+  Vec code(int k, Vec inverse) const { return min(max(nearbyint(values[k] * inverse), Vec(lowest)), Vec(highest)); }
+
+  static Vec inverse_of(Vec scale) { return select(abs(scale) > 0.f, 1.f / scale, Vec(0.f)); }
+
+  struct Trial {
+    Vec scale, error, better;  // `better` is the scale that suits these codes best
+  };
+
+  Trial attempt(Vec wanted) const {
+    f16 stored[kLanes];
+    store(stored, wanted);
+    const Vec scale = load(stored), inverse = inverse_of(scale);
+    Vec error(0.f), along(0.f), length(0.f);
+    for (int k = 0; k < kGroup; ++k) {
+      const Vec c = code(k, inverse), miss = fnma(c, scale, values[k]);
+      error = fma(miss, miss, error), along = fma(c, values[k], along), length = fma(c, c, length);
+    }
+    return {scale, error, select(length > 0.f, along / length, scale)};
+  }
+
+  // The first trial gives the extreme the lowest code, as GGUF's Q4_0 does, so no group ends worse than there.
+  Vec searched_scale() const {
+    const Vec peak = extreme();
+    Trial best = attempt(peak / lowest);
+    const auto keep = [&](const Trial& other) {
+      const auto wins = other.error < best.error;
+      best = {select(wins, other.scale, best.scale), select(wins, other.error, best.error),
+              select(wins, other.better, best.better)};
+    };
+    for (const float reach : {-0.7f, 0.7f}) keep(attempt(peak / (lowest + reach)));
+    keep(attempt(best.better));
+    return best.scale;
+  }
+
+  // Rounded up, a scale clips nothing, even where fp16 has few bits left for it.
+  Vec covering_scale() const {
+    const Vec exact = abs(extreme()) / highest;
+    f16 stored[kLanes];
+    store(stored, select(exact == 0.f, exact, fma(exact, Vec(1.f + 0x1p-11f), Vec(0x1p-25f))));
+    const Vec above = load(stored);
+    store(stored, exact);
+    return select(load(stored) == exact, exact, above);
+  }
+};
+
+struct Quantize : QuantizeArguments {
+  const int64_t depth = weight.size(3), steps = steps_in(format, depth), step_bytes = step_bytes_of(format);
+  const bool nibbles = format == Format::CODES4;
+
+  void run(Block block) const {
+    for (const int64_t p : block.items(tiling)) {
+      const std::byte* rows[kPanel];
+      find_panel_rows(rows, weight, p, 0);
+      for (int64_t s = 0; s < steps; ++s) {
+        float* const lines = out.row((p * steps + s) * step_bytes).as<float>();
+        f16* const scales = out.row(items * steps * step_bytes).as<f16>() + (p * steps + s) * kPanel;
+        for (int64_t j = 0; j < kPanel; j += kLanes) {
+          const Groups groups = read(rows + j, s * kGroup);
+          const Vec scale = nibbles ? groups.searched_scale() : groups.covering_scale();
+          store(scales + j, scale);
+          nibbles ? write_codes<4>(lines + j, groups, scale) : write_codes<8>(lines + j, groups, scale);
+        }
+      }
+    }
+  }
+
+  Groups read(const std::byte* const* rows, int64_t first) const {
+    Groups groups{{}, nibbles ? -8.f : -127.f, nibbles ? 7.f : 127.f};
+    visit(weight.row(), [&]<class T>(T*) ATB_FORMULA {
+      for_lanes(std::min(kGroup, depth - first), [&](auto at) ATB_FORMULA {
+        Vec square[kLanes];
+        ATB_UNROLL for (int i = 0; i < kLanes; ++i) {
+          const T* const row = reinterpret_cast<const T*>(rows[i]) + first;
+          __builtin_prefetch(row + at.index + 4 * kGroup);
+          square[i] = at(row);
+        }
+        transpose(square);
+        std::copy_n(square, kLanes, groups.values + at.index);
+      });
+    });
+    return groups;
+  }
+
+  template <int kBits>
+  static void write_codes(float* lines, const Groups& groups, Vec scale) {
+    constexpr int kQuads = 8 / kBits, kBias = kBits == 8 ? 0 : 1 << (kBits - 1);
+    const Vec inverse = Groups::inverse_of(scale);
+    for (int line = 0; line < kBits; ++line) {
+      Bits word(0);
+      ATB_UNROLL for (int i = 0; i < 4 * kQuads; ++i) {
+        const Bits code = xsimd::bitwise_cast<uint32_t>(to_int(groups.code(line * 4 * kQuads + i, inverse)));
+        word |= ((code + kBias) & ((1 << kBits) - 1)) << (i % 4 * 8 + i / 4 * kBits);
+      }
+      store(lines + line * kPanel, as_floats(word));
+    }
+  }
+};
+
+Registered<Quantize> registered;
+
+}  // namespace
+}  // namespace atb
