@@ -69,7 +69,7 @@ class Text:
         settings = read_json(self._folder / _SETTINGS[0], optional=True)
         # The family's own class takes a second to import, and counts only if no built-in tokenizer is named.
         named = settings.get("tokenizer_class") and "auto_map" not in settings
-        make = PreTrainedConfig if named else AutoConfig.for_model
+        make: Any = PreTrainedConfig if named else AutoConfig.for_model
         return make(**known, name_or_path=str(self._source[0])) if known else None
 
     @cached_property
