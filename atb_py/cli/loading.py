@@ -4,7 +4,9 @@ from typing import Annotated
 
 import typer
 
-Model = Annotated[str, typer.Argument(help="A hub name, or a folder of safetensors files.")]
+Model = Annotated[
+    str, typer.Argument(help="A hub name, a folder of safetensors files, a GGUF file, or owner/repo:Q4_K_M.")
+]
 Device = Annotated[str, typer.Option(help="cpu, cuda or npu.")]
 Dtype = Annotated[str | None, typer.Option(help="Of the weights and the KV cache. By default the checkpoint's.")]
 Quantize = Annotated[str | None, typer.Option(help="int8 quantizes the weights as they load.")]

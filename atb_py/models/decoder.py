@@ -3,7 +3,6 @@
 import gc
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -15,12 +14,12 @@ from atb_py.graphs.passes import Options
 from atb_py.kernels.devices import backend_for, find_device
 from atb_py.kernels.packing import Wishes, bits_of
 from atb_py.models.checkpoints.adapters import has_adapter
-from atb_py.models.checkpoints.checkpoint import Checkpoint
 from atb_py.models.checkpoints.config import ModelConfig
-from atb_py.models.checkpoints.files import read_json, weight_files
-from atb_py.models.checkpoints.hub import find_folder
+from atb_py.models.checkpoints.constants import Dtypes, as_constants, default_dtype, stored_bytes
 from atb_py.models.checkpoints.sharding import Shard
-from atb_py.models.checkpoints.weights import EMBEDDING, HEAD, Progress, as_constants
+from atb_py.models.checkpoints.sources import Source, find_source
+from atb_py.models.checkpoints.stored import Tensors
+from atb_py.models.checkpoints.weights import EMBEDDING, HEAD, Progress, shard_weights, stored_tensors
 from atb_py.models.families.lora import LoraBatch
 from atb_py.models.families.network import Batch, KVMemory, Network
 from atb_py.models.peers import join
@@ -70,7 +69,7 @@ class Decoder:
     def __init__(
         self,
         config: Mapping[str, Any],
-        weights: Mapping[str, torch.Tensor],
+        weights: Mapping[str, torch.Tensor] | Tensors,
         *,
         device: str | torch.device = "cpu",
         dtype: str | torch.dtype | None = None,
@@ -94,15 +93,20 @@ class Decoder:
         self._ranks = join(model, tensor_parallel, backend_for(find_device(device)))
         self.device = find_device(device)  # joining may have given this rank its own accelerator
         self._shard = shard = Shard(model, self._ranks)
-        dtype = _dtype("dtype", dtype) or _stored_dtype(weights)
+        tensors, chosen = stored_tensors(config, weights), _dtype("dtype", dtype)
+        dtype = chosen or default_dtype(tensors)
         activations = _dtype("activation_dtype", activation_dtype) or backend_for(self.device).activation_dtype(dtype)
         self.kv_spec = KVSpec(model.num_hidden_layers, shard.kv_heads, model.head_size, dtype)
-        constants = as_constants(shard, weights, dtype, _progress)
+        tensors = shard_weights(shard, tensors, _progress)
+        for reason in (stored.widened for stored in tensors.values()):
+            expect(not (quantize and reason), "quantize", f"None, or it would round twice: {reason}", repr(quantize))
+        mixed = activations == torch.float32 and any(stored.is_quantized for stored in tensors.values())
+        constants = as_constants(tensors, Dtypes(dtype, activations, keeps_own=mixed and not chosen))
         for name, constant in constants.items():  # few bits cost these most, and save little
             constant.least_bits = 8 * name.endswith((EMBEDDING, HEAD, "mlp.gate.weight"))
         network = Network(shard, constants, activations, self.device)
         fast = precision == "fast" and (dtype != torch.float32 or quantize is not None)
-        size = sum(constant.spec.nbytes for constant in set(constants.values()))
+        size = sum(map(stored_bytes, set(constants.values())))
         self._weight_bytes = size // dtype.itemsize if quantize else size
 
         options = Options(weights=Wishes(bits=bits, fast=fast, compress=size > _CACHED_BYTES))
@@ -124,26 +128,20 @@ class Decoder:
 
     @classmethod
     def load(cls, model: str | os.PathLike[str], *, revision: str | None = None, **options: Any) -> Self:
-        """From a hub name, or a folder of safetensors files. Takes the constructor's options."""
-        folder = find_folder(model, revision)
-        if has_adapter(folder):
+        """From a hub name, a folder of safetensors files or a GGUF file. Takes the constructor's options."""
+        source = find_source(model, revision)
+        if has_adapter(folder := source.path):
             raise AtbError(f"{folder}: has a LoRA adapter, which LLM applies and a Decoder cannot; merge it first")
-        return cls._read(folder, **options)
+        return cls._read(source, **options)
 
     @classmethod
-    def _read(cls, folder: Path, **options: Any) -> Self:
-        config = read_json(folder / "config.json")
+    def _read(cls, source: Source, **options: Any) -> Self:
+        config = source.config()
         ModelConfig.parse(config)  # an unsupported model is the cause to name, whatever its files look like
-        return cls(config, Checkpoint(*weight_files(folder)), **options)
+        return cls(config, source.tensors(), **options)
 
 
 def _dtype(argument: str, value: str | torch.dtype | None) -> torch.dtype | None:
     name = str(value).removeprefix("torch.")
     expect(value is None or name in _DTYPES, argument, f"one of {', '.join(_DTYPES)}", repr(value))
     return _DTYPES.get(name)
-
-
-def _stored_dtype(weights: Mapping[str, torch.Tensor]) -> torch.dtype:
-    """That of the projections, which are the bulk of any checkpoint."""
-    name = next((name for name in weights if name.endswith("q_proj.weight")), None)
-    return _DTYPES.get(str(name and weights[name].dtype).removeprefix("torch."), torch.float32)

@@ -6,18 +6,16 @@ from collections import Counter
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any, Unpack, overload
 
 import numpy as np
 import torch
-from pydantic import TypeAdapter
 from torch.distributed import ProcessGroup
 
 from atb_py.errors import AtbError, expect, naming
 from atb_py.models.checkpoints.adapters import find_base
-from atb_py.models.checkpoints.files import read_json
-from atb_py.models.checkpoints.hub import Name, find_folder
+from atb_py.models.checkpoints.hub import Name
+from atb_py.models.checkpoints.sources import find_source
 from atb_py.models.decoder import Batch, Decoder
 from atb_py.models.families.lora import LoraBatch, LoraStack
 from atb_py.models.generation import prompts as reading
@@ -34,8 +32,7 @@ from atb_py.models.generation.turns import Turns
 from atb_py.models.peers import poll
 from atb_py.models.progress import progress_bar
 from atb_py.models.text.continuation import Continuation
-from atb_py.models.text.tokenizer import Text, has_tokenizer
-from atb_py.ops.base.param import validating
+from atb_py.models.text.tokenizer import has_tokenizer, text_of
 
 Tools = Sequence[Any] | None
 Variables = Mapping[str, Any] | None
@@ -60,7 +57,7 @@ class LLM:
         enable_prefix_caching: bool = True,
         _expects_text: bool = False,
     ) -> None:
-        """Loads a llama, mistral, mixtral, qwen2, qwen3 or qwen3_moe model from a hub name or a safetensors folder.
+        """Loads a llama, mistral, mixtral, qwen2, qwen3 or qwen3_moe model from a hub name, a folder or a GGUF file.
 
         `dtype` is that of the weights and the KV cache, by default the checkpoint's. `quantize` may be "int8".
         The KV cache defaults to room for 64 full contexts, within a quarter of the memory that the process may have.
@@ -70,16 +67,16 @@ class LLM:
         `speculate` is "lookup" or a smaller model. On CPU, neither that nor prefix caching changes any token.
         """
         expect(type(enable_prefix_caching) is bool, "enable_prefix_caching", "a bool", repr(enable_prefix_caching))
-        folder = find_folder(model, revision)
-        base, weights = find_base(folder) or (model, folder)
-        self._named_ends = _end_tokens(folder) | _end_tokens(weights)
+        own = find_source(model, revision)
+        base, weights = find_base(own.path) or (model, own)
+        self._named_ends = own.end_tokens() | weights.end_tokens()
         options: dict[str, Any] = {"device": device, "dtype": dtype, "quantize": quantize, "precision": precision}
         with progress_bar("Loading", " tensors") as progress:
             self.decoder = Decoder._read(weights, tensor_parallel=tensor_parallel, _progress=progress, **options)
             self._config = self.decoder._config
-            source = (model, folder) if has_tokenizer(folder) else (base, weights)
-            self._text = Text(*source, self._config.context_length)
-            self._prompts, self._adapters = Prompts(self._config, self._text), AdapterCache(self.decoder, folder)
+            source = (model, own) if has_tokenizer(own.path) else (base, weights)
+            self._text = text_of(*source, self._config.context_length)
+            self._prompts, self._adapters = Prompts(self._config, self._text), AdapterCache(self.decoder, own.path)
             self._pool = KVPool(self.decoder, kv_cache_bytes, reuse=enable_prefix_caching)
             with self._text.loading() if _expects_text else nullcontext():
                 with naming("speculate"):
@@ -260,13 +257,3 @@ class LLM:
         """A step's last argument, if the model's folder has an adapter."""
         lora = LoraStack(self.decoder.device).batch([self._adapters.default], [tokens])
         return [lora] if lora else []
-
-
-def _end_tokens(folder: Path) -> frozenset[int]:
-    """A tuned model often names its turn's end in one file, and the base model's end in the other."""
-    found = set[int]()
-    for name in ("generation_config.json", "config.json"):
-        if (ids := read_json(folder / name, optional=True).get("eos_token_id")) is not None:
-            with validating(f"{name}: eos_token_id"):
-                found |= TypeAdapter(set[int]).validate_python(ids if isinstance(ids, list) else [ids])
-    return frozenset(found)

@@ -17,6 +17,7 @@ from atb_py.models.checkpoints.checkpoint import Checkpoint
 from atb_py.models.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from atb_py.models.checkpoints.hub import Name, find_folder, is_local
 from atb_py.models.checkpoints.sharding import Shard
+from atb_py.models.checkpoints.sources import Source, find_source
 from atb_py.models.checkpoints.weights import standard_name, weight_shapes
 from atb_py.ops.base.param import validating
 
@@ -94,15 +95,15 @@ def has_adapter(folder: Path) -> bool:
     return os.path.lexists(folder / ADAPTER_CONFIG)
 
 
-def find_base(folder: Path) -> tuple[Name, Path] | None:
-    """The name and the folder of the model that an adapter is for, if this folder holds the adapter alone."""
+def find_base(folder: Path) -> tuple[Name, Source] | None:
+    """The name and the files of the model that an adapter is for, if this folder holds the adapter alone."""
     if not has_adapter(folder) or (folder / "config.json").exists():
         return None
     config = read_json(folder / ADAPTER_CONFIG)
     name: Any = config.get("base_model_name_or_path")
     with naming(str(folder / ADAPTER_CONFIG)):
         revision = None if is_local(str(name)) else config.get("revision")
-        return name, find_folder(name, revision, argument="base_model_name_or_path")
+        return name, find_source(name, revision, argument="base_model_name_or_path")
 
 
 def find_adapter(name: Name) -> Path:
@@ -164,7 +165,7 @@ def _by_module(tensors: Checkpoint, config: _Config) -> dict[str, dict[str, str]
 def _matrix(tensors: Checkpoint, name: str | None, role: str, shape: tuple[int, int]) -> torch.Tensor:
     if name is None:
         raise AtbError(f"has no tensor for {role}")
-    found = tensors.shapes[name]
+    found = tensors.stored[name].shape
     expect(found == shape, name, f"shape {list(shape)}, by the model and {ADAPTER_CONFIG}", list(found))
     tensor = tensors[name]
     expect(tensor.is_floating_point() and tensor.float().isfinite().all(), name, "finite floats", "others")

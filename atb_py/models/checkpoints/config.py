@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveInt
 
 from atb_py.errors import AtbError, expect, naming
 from atb_py.models.checkpoints.rope import RopeConfig
+from atb_py.models.checkpoints.schemes.methods import scheme_of
 from atb_py.ops.base.param import validating
 
 # What each family assumes where its config is silent.
@@ -41,7 +42,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 # Options that change what a model computes, and the values of them that we compute.
 _IMPLEMENTED: dict[str, tuple[object, ...]] = {
     "hidden_act": ("silu", "swish"),
-    "quantization_config": (),
     "quantization": (),
     "partial_rotary_factor": (1,),
     "rope_interleaved": (False,),
@@ -93,11 +93,12 @@ class ModelConfig(BaseModel):
     mlp_only_layers: tuple[int, ...] | None = None
 
     @classmethod
-    def parse(cls, raw: Mapping[str, Any]) -> Self:
+    def parse(cls, raw: Mapping[str, Any], origin: str = "config.json") -> Self:
         expect(isinstance(raw, Mapping), "config", "a mapping", type(raw).__name__)
-        with naming("config.json"):
+        with naming(origin):
             _check_family(raw)
             _refuse_unimplemented(raw)
+            scheme_of(raw)
             given = {name: value for name, value in raw.items() if value is not None or name in _NULL_IS_A_VALUE}
             fields = {**_DEFAULTS[raw["model_type"]], **given}
             fields["model_type"] = _DEFAULTS[raw["model_type"]].get("family", raw["model_type"])
@@ -105,9 +106,9 @@ class ModelConfig(BaseModel):
             fields["num_experts"] = fields.get("num_local_experts", fields.get("num_experts", 0))
             if fields["model_type"] not in ("mistral", "mixtral") and not fields.get("use_sliding_window"):
                 fields["sliding_window"] = None  # idle, and so often 0 or -1
-        with validating("config.json"):
+        with validating(origin):
             config = cls.model_validate(fields)
-        with naming("config.json"):
+        with naming(origin):
             heads, layers = config.num_attention_heads, config.num_hidden_layers
             expect(heads % config.kv_heads == 0, "num_key_value_heads", f"a divisor of {heads}", config.kv_heads)
             types = len(config.layer_types or range(layers))
@@ -178,7 +179,7 @@ def _check_family(raw: Mapping[str, Any]) -> None:
 def _refuse_unimplemented(raw: Mapping[str, Any]) -> None:
     for name, values in _IMPLEMENTED.items():
         if raw.get(name) is not None and raw[name] not in values:
-            shown = "a pre-quantized checkpoint" if name.startswith("quantization") else reprlib.repr(raw[name])
+            shown = "a checkpoint quantized by MLX" if name == "quantization" else reprlib.repr(raw[name])
             raise AtbError(f"{name}: {shown} is not supported")
 
 

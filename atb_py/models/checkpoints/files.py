@@ -6,6 +6,8 @@ import reprlib
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from atb_py.errors import AtbError, expect, naming
 
 WEIGHTS = "model.safetensors"
@@ -46,11 +48,16 @@ def weight_files(folder: Path) -> tuple[list[Path], dict[str, Path]]:
     name = next((name for name in names if os.path.exists(folder / name)), None)
     if name is None:
         wanted = f"neither {names[0]} nor {names[1]}" if len(names) > 1 else f"no {names[0]}"
-        raise AtbError(f"{folder}: has {wanted}; pickles (.bin, .pt) and GGUF are never loaded")
+        raise AtbError(f"{folder}: has {wanted}; pickles (.bin, .pt) are never loaded{gguf_advice(folder)}")
     if not is_index(name):
         return [folder / name], {}
     index = {tensor: folder / shard for tensor, shard in read_index(folder / name).items()}
     return sorted(set(index.values())), index
+
+
+def gguf_advice(folder: Path) -> str:
+    gguf = min(folder.glob("*.gguf"), default=None)
+    return f"; name a GGUF file itself, such as {gguf}" if gguf else ""
 
 
 def check_file(path: Path) -> None:
@@ -64,6 +71,15 @@ def check_file(path: Path) -> None:
         raise AtbError(f"{path}: {error.strerror}") from None
     if start.startswith(b"version https://git-lfs"):
         raise AtbError(f"{path}: a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
+def mapped(path: Path, start: int, end: int, alignment: int = 1) -> torch.Tensor:
+    """Those bytes, in a fresh mapping: its pages leave memory with the tensor, and unread ones cost none."""
+    try:
+        data = torch.from_file(str(path), shared=False, size=end, dtype=torch.uint8, device="cpu")[start:]
+    except (MemoryError, RuntimeError) as error:  # no room to map it, or it has shrunk
+        raise AtbError(f"{path}: {error}") from None
+    return data.clone() if start % alignment else data
 
 
 def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import fnmatch
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from atb_py.models.checkpoints.files import (
     read_json,
     weights_names,
 )
+from atb_py.models.checkpoints.gguf.hub import models_among
 
 Name = str | os.PathLike[str]
 
@@ -38,19 +39,31 @@ def is_local(name: Name) -> bool:
     return os.path.isdir(os.path.expanduser(name))
 
 
-def find_folder(name: Name, revision: str | None = None, *, argument: str = "model") -> Path:
-    """For a hub name, the snapshot, which is named after its commit. Without a network the cache serves."""
+def is_hub_name(name: Name) -> bool:
+    return isinstance(name, str) and not name.startswith((".", "/", "~")) and not os.path.exists(name)
+
+
+def check_name(name: Name, revision: str | None, argument: str) -> None:
     expect(isinstance(name, str | os.PathLike) and name, argument, "a hub name or a folder", repr(name))
     expect(isinstance(revision, str | None), "revision", "a branch, a tag or a commit", repr(revision))
+
+
+def find_folder(name: Name, revision: str | None = None, *, argument: str = "model") -> Path:
+    """For a hub name, the snapshot, which is named after its commit. Without a network the cache serves."""
+    check_name(name, revision, argument)
     path = Path(os.path.expanduser(name))
     if is_local(name):
         expect(revision is None, "revision", f"none, as {name} is a folder", repr(revision))
         return path.absolute()  # the tokenizer is read later, perhaps from another directory
-    if not isinstance(name, str) or os.path.exists(path) or name.startswith((".", "/", "~")):
+    if not is_hub_name(name):
         found = "a file" if os.path.exists(path) else "no such path"
         raise AtbError(f"{name}: expected a model's folder, got {found}")
+    return from_hub(_download, str(name), revision)
+
+
+def from_hub(download: Callable[[str, str | None], Path], name: str, revision: str | None) -> Path:
     try:
-        return _download(name, revision)
+        return download(name, revision)
     except AtbError:
         raise
     except Exception as error:  # the hub's own errors, and those of whichever HTTP library it uses
@@ -69,6 +82,8 @@ def _download(name: str, revision: str | None) -> Path:
             return cached
         raise
     listed = [file.rfilename for file in info.siblings or ()]
+    if (gguf := models_among(listed)) and not any(file.endswith(".safetensors") for file in listed):
+        raise AtbError(f"{name}: has only GGUF files; name one by its ending, as in {name}:Q4_K_M: {', '.join(gguf)}")
     # By the revision's own name, which the cache thus learns. All else comes from that commit.
     first = "config.json" if "config.json" in listed or ADAPTER_CONFIG not in listed else ADAPTER_CONFIG
     folder = Path(hf_hub_download(name, first, revision=revision)).parent

@@ -24,6 +24,9 @@ class RopeConfig(BaseModel):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+    divisors: tuple[PositiveFloat, ...] | None = (
+        None  # one for each frequency, which is how GGUF holds llama3's scaling
+    )
 
     def _needed(self, name: str) -> float:
         value: float = getattr(self, name)
@@ -32,6 +35,12 @@ class RopeConfig(BaseModel):
 
     def frequencies(self, width: int) -> torch.Tensor:
         """Radians for each position, [width / 2]. Made in fp32, as those that the models were trained with."""
+        if self.divisors is None:
+            return self._scaled(width)
+        expect(len(self.divisors) == width // 2, "rope_scaling.divisors", width // 2, len(self.divisors))
+        return self._scaled(width) / torch.tensor(self.divisors, dtype=torch.float32, device="cpu")
+
+    def _scaled(self, width: int) -> torch.Tensor:
         base = 1 / self.rope_theta ** (torch.arange(0, width, 2, dtype=torch.float32, device="cpu") / width)
         if self.rope_type == "default":
             expect(self.factor in (None, 1), "rope_scaling.rope_type", "linear, llama3 or yarn with a factor", "none")

@@ -5,11 +5,13 @@ that the ranks' results add up. The vocabulary is cut into runs of tokens.
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from atb_py.errors import expect
 from atb_py.models.checkpoints.config import ModelConfig
+from atb_py.models.checkpoints.stored import Stored
 from atb_py.ops.collectives.collective import Ranks
 from atb_py.tiling.base.platform import ceil_div
 from atb_py.tiling.base.spec import Shape
@@ -73,6 +75,14 @@ class Shard:
         piece = self.ranks.rank * pieces // self.ranks.size
         cut: torch.Tensor = tensor.unflatten(axis, (halves, pieces, -1))
         return cut.select(axis + 1, piece).flatten(axis, axis + 1)
+
+    def cut_stored(self, name: str, stored: Stored) -> Stored:
+        if self.ranks.size == 1:
+            return stored
+        shape = self.shape(name, stored.shape)
+        if len(shape) > 1 and _module(name) in _OUTWARD:
+            return stored.columns(self.ranks.rank * shape[-1], shape[-1])
+        return stored.map_rows(shape, partial(self.cut, name))
 
     def cut_factors(self, name: str, a: torch.Tensor, b: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The factors of this rank's slice of b @ a, which is a change to the projection `name`."""

@@ -1,19 +1,21 @@
-"""A model's weights, checked against its config and offered to the graph as constants."""
+"""A model's weights, checked against its config and cut for one rank. Nothing large is read."""
 
 import re
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
 from atb_py.errors import AtbError, expect
-from atb_py.graphs.ir.constants import Constant
-from atb_py.models.checkpoints.checkpoint import Checkpoint
 from atb_py.models.checkpoints.config import ModelConfig
 from atb_py.models.checkpoints.experts import stored_pieces
+from atb_py.models.checkpoints.schemes.methods import scheme_of, with_matrices
 from atb_py.models.checkpoints.sharding import Shard
-from atb_py.tiling.base.spec import Shape, TensorSpec
+from atb_py.models.checkpoints.stored import Stored, Tensors, Values, join
+from atb_py.tiling.base.spec import Shape
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -62,42 +64,45 @@ def _layer_shapes(config: ModelConfig, index: int) -> dict[str, Shape]:
     return layer
 
 
-def as_constants(
-    shard: Shard, tensors: Mapping[str, torch.Tensor], dtype: torch.dtype, progress: Progress | None
-) -> dict[str, Constant]:
-    """Nothing is read until a plan needs it. Matrices take `dtype`; vectors are small, and stay in fp32."""
+def stored_tensors(config: Mapping[str, Any], weights: Mapping[str, Any]) -> Tensors:
+    """A quantized matrix is one tensor here, whatever it is made of."""
+    if not isinstance(weights, Tensors):
+        weights = Tensors({name: Stored(tuple(t.shape), t.dtype, t.detach) for name, t in weights.items()})
+    scheme = scheme_of(config)
+    return with_matrices(scheme, weights) if scheme else weights
+
+
+def shard_weights(shard: Shard, tensors: Tensors, progress: Progress | None) -> Tensors:
+    """This rank's slice of each weight that the config asks for. A head that is tied is left out."""
     config, shapes = shard.config, weight_shapes(shard.config)
-    given = tensors.shapes if isinstance(tensors, Checkpoint) else {n: tuple(t.shape) for n, t in tensors.items()}
-    spelled = _spellings(given)
-    found = {name: given[spelling] for name, spelling in spelled.items()}
-    tied = config.tie_word_embeddings and _head_is_embedding(tensors, spelled)
+    found = {name: tensors[spelling] for name, spelling in _spellings(tensors).items()}
+    tied = config.tie_word_embeddings and _head_is_embedding(found)
     if tied:
         del shapes[HEAD]
     # Of two names for one tensor, safetensors saves either.
     renamed = {EMBEDDING: HEAD} if tied and HEAD in found and EMBEDDING not in found else {}
     pieces = {name: _pieces(config, renamed.get(name, name), shape, found) for name, shape in shapes.items()}
-    stored = {name for group in pieces.values() for name in group}
-    _check_unused(config, found.keys() - stored - {HEAD})
+    used = {name for group in pieces.values() for name in group}
+    _check_unused(config, (name for name in found.keys() - used - {HEAD} if not _is_idle_bias(name, found)))
     done = set[str]()
 
-    def read_stored(name: str, weight: str) -> torch.Tensor:
-        tensor = tensors[spelled[name]].detach()
-        plain = tensor.is_floating_point() and tensor.element_size() > 1
-        expect(plain, name, "floats of 16 bits or more, not a pre-quantized checkpoint", tensor.dtype)
+    def read(name: str) -> Values:
         if progress:
             done.add(name)
-            progress(len(done), len(stored))
-        return shard.cut(weight, tensor).to(dtype if tensor.dim() > 1 else torch.float32)
+            progress(len(done), len(used))
+        return found[name].read()
 
-    def read(name: str) -> torch.Tensor:
-        parts = [read_stored(piece, name) for piece in pieces[name]]
-        return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(specs[name].shape)
+    def whole(name: str) -> Stored:
+        parts = [shard.cut_stored(name, replace(found[piece], read=partial(read, piece))) for piece in pieces[name]]
+        if len(parts) == 1 and len(parts[0].shape) == len(shapes[name]):
+            return parts[0]
+        shape = shard.shape(name, shapes[name])
+        return join(parts, 0).map_rows(shape, lambda rows: rows.unflatten(0, shape[:-1]))
 
-    specs = {
-        name: TensorSpec(shard.shape(name, s), dtype if len(s) > 1 else torch.float32) for name, s in shapes.items()
-    }
-    constants = {name: Constant(spec, partial(read, name)) for name, spec in specs.items()}
-    return {HEAD: constants[EMBEDDING], **constants}
+    weights = Tensors({name: whole(name) for name in shapes})
+    if weights[EMBEDDING].order is not None:
+        weights[EMBEDDING] = weights[EMBEDDING].widen("an embedding's columns cannot be sorted")
+    return weights
 
 
 def _spellings(names: Iterable[str]) -> dict[str, str]:
@@ -109,20 +114,31 @@ def _spellings(names: Iterable[str]) -> dict[str, str]:
     return spelled
 
 
-def _head_is_embedding(tensors: Mapping[str, torch.Tensor], spelled: Mapping[str, str]) -> bool:
+def _head_is_embedding(found: Mapping[str, Stored]) -> bool:
     """A config may say "tied" over a head that was trained apart. As in transformers, the tensors decide."""
-    both = HEAD in spelled and EMBEDDING in spelled
-    return not both or torch.equal(tensors[spelled[HEAD]], tensors[spelled[EMBEDDING]])
+    if HEAD not in found or EMBEDDING not in found:
+        return True
+    head, embedding = found[HEAD], found[EMBEDDING]
+    return not (head.is_quantized or embedding.is_quantized) and torch.equal(head.tensor(), embedding.tensor())
 
 
-def _pieces(config: ModelConfig, weight: str, shape: Shape, found: Mapping[str, Shape]) -> list[str]:
+def _pieces(config: ModelConfig, weight: str, shape: Shape, found: Mapping[str, Stored]) -> list[str]:
     pieces = stored_pieces(config.model_type, weight, shape, found)
     for name, wanted in pieces.items():
         if name not in found:
             saved = name.replace(".mlp.", ".block_sparse_moe.") if config.model_type == "mixtral" else name
             raise AtbError(f"the checkpoint has no tensor {saved}")
-        expect(found[name] == wanted, name, f"shape {list(wanted)}, as config.json has it", list(found[name]))
+        given, form = found[name].shape, found[name].form
+        plain = not isinstance(form, torch.dtype) or (form.is_floating_point and form.itemsize > 1)
+        expect(plain, name, "floats of 16 bits or more, or a quantization_config that covers it", form)
+        expect(given == wanted, name, f"shape {list(wanted)}, as config.json has it", list(given))
     return list(pieces)
+
+
+def _is_idle_bias(name: str, found: Mapping[str, Stored]) -> bool:
+    """AutoGPTQ gives every matrix a bias, of zeros where the model has none."""
+    matrix = found.get(name.removesuffix(".bias") + ".weight")
+    return bool(name.endswith(".bias") and matrix and matrix.is_quantized and not found[name].tensor().any())
 
 
 def _check_unused(config: ModelConfig, names: Iterable[str]) -> None:

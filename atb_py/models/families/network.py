@@ -9,6 +9,7 @@ from torch.nn.functional import silu
 
 from atb_py.errors import expect
 from atb_py.graphs.tracing.traced import record
+from atb_py.models.checkpoints.constants import order_name
 from atb_py.models.checkpoints.sharding import Shard
 from atb_py.models.checkpoints.weights import EMBEDDING, HEAD
 from atb_py.models.families.lora import LoraBatch
@@ -69,7 +70,7 @@ class Network:
         return self._norm(hidden, "model.norm")
 
     def head(self, hidden: Tensor) -> Tensor:
-        logits = linear(self.final_norm(hidden), self.weights[HEAD])
+        logits = linear(self._ordered(self.final_norm(hidden), HEAD), self.weights[HEAD])
         if self.ranks.size == 1:
             return logits
         runs = _exchange(AllGather(self.ranks), logits[:, :-1])  # without the row of zeros
@@ -118,7 +119,13 @@ class Network:
         return [table if amplitude == 1 else table * amplitude for table in (angles.cos(), angles.sin())]
 
     def _project(self, x: Tensor, name: str) -> Tensor:
-        return linear(x, self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias"))
+        weight = f"{name}.weight"
+        return linear(self._ordered(x, weight), self.weights[weight], self.weights.get(f"{name}.bias"))
+
+    def _ordered(self, x: Tensor, weight: str) -> Tensor:
+        """A matrix that was quantized in activation order has its columns sorted by group."""
+        order = self.weights.get(order_name(weight))
+        return x if order is None else gather(x, order, axis=1)
 
     def _project_in(self, x: Tensor, names: Sequence[str], lora: LoraBatch | None) -> list[Tensor]:
         projected = [self._project(x, name) for name in names]

@@ -12,7 +12,9 @@ from typing import Any
 
 from atb_py.errors import AtbError, expect
 from atb_py.models.checkpoints.files import check_file, read_json
+from atb_py.models.checkpoints.gguf.model import GgufModel
 from atb_py.models.checkpoints.hub import Name, is_local
+from atb_py.models.checkpoints.sources import Source
 from atb_py.models.text import templates
 
 MAX_CHARACTERS = 1 << 24
@@ -115,9 +117,12 @@ class Text:
         except Exception as error:  # whatever its expressions raise
             raise AtbError(f"the chat template failed: {_brief(error)}") from None
 
+    def _template_place(self) -> str:
+        return _TEMPLATE if (self._folder / _TEMPLATE).exists() else "tokenizer_config.json: chat_template"
+
     def _check_template(self, template: object, tools: Sequence[Any] | None) -> None:
         """An empty file, or a template's name in place of the template, would drop the prompt."""
-        place = _TEMPLATE if (self._folder / _TEMPLATE).exists() else "tokenizer_config.json: chat_template"
+        place = self._template_place()
         valid = isinstance(template, str) and "messages" in template
         expect(valid, place, "a Jinja template that reads `messages`", reprlib.repr(template))
         if str(template).startswith("\ufeff"):
@@ -138,6 +143,33 @@ class Text:
             if count > self._context_length:
                 limit = f"the model's context of {self._context_length} tokens (max_position_embeddings in config.json)"
                 raise AtbError(f"a prompt of {len(text)} characters exceeds {limit}")
+
+
+class _GgufText(Text):
+    def __init__(self, model: GgufModel, context_length: int) -> None:
+        self._folder, self._context_length = model.path, context_length
+        self._vocabulary, self.has_tokenizer = model.vocabulary, model.vocabulary.exists
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        if not self.has_tokenizer:
+            raise AtbError(f"{self._folder}: has no vocabulary; give the model token ids")
+
+        from atb_py.models.text.gguf_tokenizer import build_tokenizer
+
+        try:
+            return build_tokenizer(self._vocabulary)
+        except Exception as error:  # tokenizers raises nothing narrower
+            raise AtbError(f"{self._folder}: its vocabulary makes no tokenizer: {_brief(error)}") from error
+
+    def _template_place(self) -> str:
+        return "tokenizer.chat_template"
+
+
+def text_of(name: Name, source: Source, context_length: int) -> Text:
+    if isinstance(source, GgufModel):
+        return _GgufText(source, context_length)
+    return Text(name, source.path, context_length)
 
 
 def _check_text(path: Path) -> None:

@@ -1,0 +1,93 @@
+"""A model in one GGUF file, or split over several."""
+
+import re
+import reprlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from atb_py.errors import AtbError, expect, naming
+from atb_py.models.checkpoints.config import ModelConfig
+from atb_py.models.checkpoints.files import check_file, mapped
+from atb_py.models.checkpoints.gguf.config import architecture_of, config_of
+from atb_py.models.checkpoints.gguf.header import Entry, Header, library, read_header
+from atb_py.models.checkpoints.gguf.kinds import stored_as
+from atb_py.models.checkpoints.gguf.tensors import standard_tensors
+from atb_py.models.checkpoints.gguf.vocabulary import Vocabulary
+from atb_py.models.checkpoints.stored import Stored, Tensors
+
+_PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(?=\.gguf$)", re.IGNORECASE)
+
+
+def is_gguf(path: Path) -> bool:
+    """Files in caches are often named by their hash."""
+    if path.is_dir() or path.suffix.lower() == ".gguf":
+        return not path.is_dir()
+    try:
+        return path.is_file() and bytes(mapped(path, 0, 4)) == b"GGUF"
+    except AtbError:
+        return False
+
+
+def part_names(name: str) -> list[str]:
+    """All the parts of a split model, from the name of any."""
+    count = int(match[2]) if (match := _PART.search(name)) else 0
+    return [_PART.sub(rf"-{i + 1:05}-of-\2", name) for i in range(count)] or [name]
+
+
+def local_header(path: Path) -> Header:
+    check_file(path)
+    with naming(str(path)), path.open("rb") as file:
+        return read_header(file, path.stat().st_size)
+
+
+class GgufModel:
+    """All is checked that the headers can tell. No tensor is read."""
+
+    def __init__(self, path: Path, header_of: Callable[[Path], Header] = local_header) -> None:
+        library()
+        paths = [path.with_name(name) for name in part_names(path.name)]
+        self.path, first = paths[0], header_of(paths[0])
+        with naming(str(self.path)):
+            self._permuted = architecture_of(first.metadata) == "llama"
+        headers = [first, *map(header_of, paths[1:])]
+        with naming(str(self.path)):
+            found = _tensors_of(dict(zip(paths, headers, strict=True)))
+            self._config = config_of(first.metadata, {name: stored.shape for name, stored in found.items()})
+            self._divisors = found.pop("rope_freqs.weight", None)
+            parsed = ModelConfig.parse(self._config, "its metadata")
+            self._tensors = standard_tensors(found, parsed, permuted=self._permuted)
+            self.vocabulary = Vocabulary.parse(first.metadata, parsed.vocab_size)
+            wanted, shape = (parsed.head_size // 2,), self._divisors and self._divisors.shape
+            expect(shape in (None, wanted), "rope_freqs.weight", f"shape {wanted}", shape)
+
+    def config(self) -> dict[str, Any]:
+        divisors = {"divisors": self._divisors.tensor().tolist()} if self._divisors else {}
+        return self._config | {"rope_parameters": self._config["rope_parameters"] | divisors}
+
+    def tensors(self) -> Tensors:
+        return self._tensors
+
+    def end_tokens(self) -> frozenset[int]:
+        return self.vocabulary.end_tokens()
+
+
+def _tensors_of(parts: dict[Path, Header]) -> dict[str, Stored]:
+    found: dict[str, Stored] = {}
+    for index, (path, header) in enumerate(parts.items()):
+        number, count = header.metadata.get("split.no", 0), header.metadata.get("split.count") or 1
+        if (number, count) != (index, len(parts)):
+            part = f"split.no {reprlib.repr(number)} and split.count {reprlib.repr(count)}"
+            raise AtbError(f"{path.name} has {part}; a split model needs all its parts, as NAME-00001-of-0000N.gguf")
+        for name, entry in header.entries.items():
+            with naming(repr(name[:100])):
+                expect(name not in found, path.name, "each tensor in one part", "this one again")
+                found[name] = stored_as(entry.kind, entry.shape, partial(_read_bytes, path, entry))
+    return found
+
+
+def _read_bytes(path: Path, entry: Entry) -> torch.Tensor:
+    return mapped(path, entry.start, entry.end, alignment=4).view(*entry.shape[:-1], entry.row_bytes)

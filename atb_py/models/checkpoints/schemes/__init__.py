@@ -1,0 +1,1 @@
+"""Quantized safetensors checkpoints: one file for each `quant_method` of config.json."""

@@ -1,0 +1,41 @@
+"""AWQ: words that run along the rows of the transposed matrix, with the even columns first."""
+
+from typing import Annotated, Literal
+
+import torch
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from atb_py.models.checkpoints.schemes import words
+from atb_py.models.checkpoints.schemes.gptq import Bits, GroupSize, word_matrix
+from atb_py.models.checkpoints.schemes.scheme import Groups, Parts, Scheme, as_bytes, changed
+from atb_py.models.checkpoints.stored import Stored
+from atb_py.tiling.base.platform import ceil_div
+
+_PLACES = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}  # of each column's code in its word
+
+_Layout = Annotated[Literal["gemm"], BeforeValidator(lambda name: str(name).lower())]
+
+
+class Awq(Scheme):
+    bits: Bits = Field(4, validation_alias=AliasChoices("bits", "w_bit"))
+    group_size: GroupSize = Field(128, validation_alias=AliasChoices("group_size", "q_group_size"))
+    zero_point: bool = True
+    version: _Layout | None = None
+    format: _Layout | None = None
+    checkpoint_format: _Layout | None = None
+    rotation: None = None
+
+    def matrix(self, module: str, parts: Parts) -> Stored | None:
+        if "qweight" not in parts:
+            return None
+        bits, places, qweight = self.bits, _PLACES[self.bits], parts.take("qweight", [torch.int32])
+        depth, rows = qweight.shape[0], qweight.shape[1] * len(places)
+        shape = (rows, ceil_div(depth, len(places)))
+        data = as_bytes(changed(qweight, shape, torch.int32, lambda t: words.transposed_codes(t, bits, places)))
+
+        def unpack(zeros: torch.Tensor) -> torch.Tensor:
+            return words.unpacked(zeros, bits).unflatten(1, (-1, len(places)))[..., list(places)].flatten(1)
+
+        has_zeros = self.zero_point or "qzeros" in parts
+        groups = Groups.of(depth, self.group_size, parts)
+        return word_matrix(module, parts, bits, groups, data, unpack if has_zeros else None)

@@ -1,0 +1,41 @@
+"""Finds the scheme that a config names, and turns a checkpoint's tensors into its matrices."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from atb_py.errors import expect, naming
+from atb_py.models.checkpoints.schemes.awq import Awq
+from atb_py.models.checkpoints.schemes.compressed_tensors import CompressedTensors
+from atb_py.models.checkpoints.schemes.fp8 import Fp8
+from atb_py.models.checkpoints.schemes.gptq import Gptq
+from atb_py.models.checkpoints.schemes.scheme import Parts, Scheme
+from atb_py.models.checkpoints.stored import Stored, Tensors
+from atb_py.ops.base.param import validating
+
+METHODS: dict[str, type[Scheme]] = {"gptq": Gptq, "awq": Awq, "compressed-tensors": CompressedTensors, "fp8": Fp8}
+
+
+def scheme_of(config: Mapping[str, Any]) -> Scheme | None:
+    if (raw := config.get("quantization_config")) is None:
+        return None
+    expect(isinstance(raw, Mapping), "quantization_config", "an object", reprlib.repr(raw))
+    method = raw.get("quant_method")
+    known = isinstance(method, str) and method in METHODS
+    expect(known, "quantization_config.quant_method", f"one of {', '.join(METHODS)}", reprlib.repr(method))
+    with validating("quantization_config"):
+        return METHODS[method].model_validate(raw)
+
+
+def with_matrices(scheme: Scheme, tensors: Mapping[str, Stored]) -> Tensors:
+    """The tensors of each quantized module give way to one, its `weight`."""
+    modules: dict[str, Parts] = {}
+    for name, stored in tensors.items():
+        module, _, last = name.rpartition(".")
+        modules.setdefault(module, Parts())[last] = stored
+    for module, parts in modules.items():
+        with naming(module):
+            if matrix := scheme.matrix(module, parts):
+                expect("weight" not in parts, "weight", "either floats or codes", "both")
+                parts["weight"] = matrix
+    return Tensors({f"{m}.{last}".lstrip("."): part for m, parts in modules.items() for last, part in parts.items()})

@@ -1,0 +1,97 @@
+"""A checkpoint's tensor before it is read: floats, or the codes of a quantized matrix."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from atb_py.kernels.coded import Coded, Coding
+from atb_py.tiling.base.spec import Shape
+
+Values = torch.Tensor | Coded
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    shape: Shape
+    form: torch.dtype | Coding
+    read: Callable[[], Values]
+    order: torch.Tensor | None = None  # of codes whose columns are sorted: the input that each column takes
+    widened: str = ""  # why these floats were made from codes
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.form, Coding) or bool(self.widened)
+
+    def tensor(self) -> torch.Tensor:
+        """Codes give their values."""
+        values = self.read()
+        if isinstance(values, torch.Tensor):
+            return values
+        return values.dequantized() if self.order is None else values.dequantized()[..., self.order.argsort()]
+
+    def coded(self) -> Coded:
+        values = self.read()
+        assert isinstance(values, Coded)
+        return values
+
+    def widen(self, reason: str) -> "Stored":
+        """Floats stay as they are."""
+        return Stored(self.shape, torch.float32, self.tensor, widened=reason) if isinstance(self.form, Coding) else self
+
+    def map_rows(self, shape: Shape, change: Callable[[torch.Tensor], torch.Tensor]) -> "Stored":
+        """Of codes, `change` must leave the last axis alone."""
+
+        def read() -> Values:
+            values = self.read()
+            return values.map_rows(change) if isinstance(values, Coded) else change(values)
+
+        return replace(self, shape=shape, read=read)
+
+    def columns(self, first: int, count: int) -> "Stored":
+        """Codes can be cut only between their blocks and groups."""
+        depth, shape = self.shape[-1], (*self.shape[:-1], count)
+        if not isinstance(self.form, Coding):
+            return replace(self, shape=shape, read=lambda: self.tensor()[..., first : first + count])
+        spans = [factor.span for factor in self.form.factors.all if factor and factor.span < depth]
+        if self.order is not None or math.gcd(first, count) % math.lcm(len(self.form.codes.places), *spans):
+            return self.widen("tensor parallelism cuts through their groups").columns(first, count)
+        return replace(self, shape=shape, read=lambda: _columns(self.coded(), first, count))
+
+
+class Tensors(dict[str, Stored]):
+    """A model's tensors, under transformers' names."""
+
+
+def join(pieces: Sequence[Stored], axis: int) -> Stored:
+    """Experts' matrices, along any axis but the last."""
+    if any(piece.order is not None for piece in pieces):
+        pieces = [piece.widen("each expert has its own activation order") for piece in pieces]
+    if len({piece.form for piece in pieces}) > 1:
+        pieces = [piece.widen("the experts of a layer differ in kind") for piece in pieces]
+    first = pieces[0]
+
+    def read() -> Values:
+        if not isinstance(first.form, Coding):
+            return torch.cat([piece.tensor() for piece in pieces], axis)
+        parts = [piece.coded() for piece in pieces]
+        tensors = zip(*((part.data, *part.factors) for part in parts), strict=True)
+        data, scales, *others = (None if same[0] is None else torch.cat(same, axis) for same in tensors)
+        assert data is not None
+        assert scales is not None
+        return Coded(first.form, first.shape[-1], data, scales, *others)
+
+    shape = (*first.shape[:axis], sum(piece.shape[axis] for piece in pieces), *first.shape[axis + 1 :])
+    return Stored(shape, first.form, read, widened=max(piece.widened for piece in pieces))
+
+
+def _columns(coded: Coded, first: int, count: int) -> Coded:
+    codes = coded.coding.codes
+    data = coded.data.narrow(-1, codes.row_bytes(first), codes.row_bytes(count))
+    scales, *others = (
+        None if tensor is None else tensor.narrow(-1, first // factor.span, factor.count(count))
+        for tensor, factor in zip(coded.factors, coded.coding.factors.all, strict=True)
+    )
+    assert scales is not None
+    return Coded(coded.coding, count, data, scales, *others)

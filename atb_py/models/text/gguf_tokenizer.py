@@ -1,0 +1,75 @@
+"""transformers' tokenizer for a GGUF file's vocabulary.
+
+transformers can read such a file itself, but splits text as GPT-2 does wherever it does not know the pre-tokenizer,
+SmolLM's for one, and leaves out Qwen's normalizer. Both change the token ids.
+"""
+
+from typing import Any
+
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from atb_py.models.checkpoints.gguf.vocabulary import SPLITTINGS, TokenType, Vocabulary
+
+_SPACE = "\u2581"  # as sentencepiece writes it
+_ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+
+
+def build_tokenizer(vocabulary: Vocabulary) -> Any:
+    from transformers import PreTrainedTokenizerFast
+
+    tokens, pieces = vocabulary.tokens, vocabulary.model == "llama"
+    ids = {token: i for i, token in reversed(list(enumerate(tokens)))}
+    backend = _sentencepiece(vocabulary, ids) if pieces else _byte_pairs(vocabulary, ids)
+    added = [(token, kind) for token, kind in zip(tokens, vocabulary.token_type, strict=False) if kind in _ADDED]
+    backend.add_tokens([AddedToken(t, normalized=False, special=kind != TokenType.USER_DEFINED) for t, kind in added])
+    begins = pieces or SPLITTINGS[vocabulary.pre].begins
+    begins = begins if vocabulary.add_bos_token is None else vocabulary.add_bos_token
+    backend.post_processor = _framing(vocabulary, begins)
+    named = {
+        "bos_token": vocabulary.bos_token_id,
+        "eos_token": vocabulary.eos_token_id,
+        "unk_token": vocabulary.unknown_token_id,
+        "pad_token": vocabulary.padding_token_id,
+    }
+    templates = vocabulary.templates
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        chat_template=templates if templates.keys() - {"default"} else templates.get("default"),
+        **{name: tokens[i] for name, i in named.items() if i is not None},
+    )
+
+
+def _byte_pairs(vocabulary: Vocabulary, ids: dict[str, int]) -> Any:
+    splitting = SPLITTINGS[vocabulary.pre]
+    merges = [merge.partition(" ")[::2] for merge in vocabulary.merges]
+    backend = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
+    if splitting.composes:
+        backend.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(vocabulary.add_space_prefix), use_regex=False)
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
+    return backend
+
+
+def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Any:
+    """As transformers' LlamaTokenizer. The file has no merges, but a token's score tells when it is made."""
+    from transformers.tokenization_utils_base import generate_merges
+
+    tokens, unknown = vocabulary.tokens, vocabulary.unknown_token_id or 0
+    # A file that was converted from tokenizer.json has one score throughout, and its tokens in the order of merging.
+    scores = dict(zip(tokens, vocabulary.scores, strict=True)) if len(set(vocabulary.scores)) > 1 else None
+    merges = generate_merges(ids, scores)
+    backend = Tokenizer(models.BPE(ids, merges, unk_token=tokens[unknown], fuse_unk=True, byte_fallback=True))
+    prefixed = vocabulary.add_space_prefix is not False
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "first" if prefixed else "never", split=False)
+    steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(prefixed))])
+    return backend
+
+
+def _framing(vocabulary: Vocabulary, begins: bool) -> Any:
+    wanted = {"bos": (begins, vocabulary.bos_token_id), "eos": (vocabulary.add_eos_token, vocabulary.eos_token_id)}
+    ends = {name: i for name, (added, i) in wanted.items() if added and i is not None}
+    special = [{"id": name, "ids": [i], "tokens": [vocabulary.tokens[i]]} for name, i in ends.items()]
+    single = [piece for piece in ("bos", "$A", "eos") if piece in ends or piece == "$A"]
+    return processors.TemplateProcessing(single=single, special_tokens=special)
