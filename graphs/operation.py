@@ -43,6 +43,7 @@ class Operation:
         function = Function(name, binding.inputs, body, options=Options(fuse=False))
         self._adopt(function, binding.result_count, binding.required)
         self._binding: Binding | None = binding
+        self._omissible = binding.omissible or ""
 
     @classmethod
     def _of(cls, function: Function, output_num: int) -> "Operation":
@@ -59,6 +60,7 @@ class Operation:
     ) -> None:
         self._function, self._output_num, self._binding = function, output_num, None
         self._required = len(function.input_names) if required is None else required
+        self._omissible = ""
         self._specialize = specialize or (lambda _: function)
         self._plans = PlanCache(self._specialize, _CAPACITY)
 
@@ -109,11 +111,19 @@ class Operation:
         if not isinstance(inputs, list | tuple):
             raise ParamError(f"{self.name}: inputs: expected a list of tensors, got {type(inputs).__name__}")
         self._check_count(inputs)
+        if self._omits_one(inputs):
+            gap = self._function.input_names.index(self._omissible)
+            return None, [*inputs[:gap], None, *inputs[gap:]]
         return None, [*inputs, *[None] * (self.input_num - len(inputs))]
+
+    def _omits_one(self, inputs: Sequence[Any]) -> bool:
+        return bool(self._omissible) and len(inputs) == self.input_num - 1
 
     def _check_count(self, inputs: Sequence[Any]) -> None:
         names = self._function.input_names
-        if not self._required <= len(inputs) <= len(names):
+        if self._omits_one(inputs):
+            names = tuple(name for name in names if name != self._omissible)
+        elif not self._required <= len(inputs) <= len(names):
             raise AtbError(f"{self.name}: expected {len(names)} inputs ({', '.join(names)}), got {len(inputs)}")
         for name, item in zip(names[: self._required], inputs, strict=False):
             if item is None:

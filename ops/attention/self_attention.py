@@ -132,10 +132,12 @@ class SelfAttentionParam(Param):
         by_window = self.calc_type == self.CalcType.DECODER and settings.mask == "SLIDING_WINDOW_NORM"
         if not by_window:
             self._only_default("cache_type", within=self.mask_type.name)
+        ring = bool(self.cache_type)
         inputs = present(q=True, k=appends, v=appends, cache_k=True, cache_v=True)
-        inputs += present(mask=settings.takes_mask and not by_window, token_offset=True, seq_len=True, layer_id=True)
+        inputs += present(mask=settings.takes_mask and not ring, token_offset=True, seq_len=True, layer_id=True)
         inputs += present(batch_run_status=self.batch_run_status_enable, logn=self.scale_type)
-        return Binding(ContiguousMode(settings, ring=bool(self.cache_type)), inputs)
+        mode = ContiguousMode(settings, ring, by_window)
+        return Binding(mode, inputs, omissible="mask" if by_window and not ring else None)
 
     def _settings(self, scale: float) -> Settings:
         mask = self.mask_type.name.removeprefix("MASK_TYPE_")

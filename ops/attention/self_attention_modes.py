@@ -157,6 +157,7 @@ class ContiguousMode(_Mode):
     optional = ("k", "v", "mask", "batch_run_status", "logn")
 
     ring: bool  # the cache keeps only a window of keys
+    by_window: bool  # the window stands for the mask, which is not read
 
     def compose(self, emit: Emitter, *inputs: Any) -> list[Value]:
         q, k, v, cache_k, cache_v, mask, token_offset, seq_len, layer_id, running, logn = inputs
@@ -166,7 +167,10 @@ class ContiguousMode(_Mode):
         cache_k, cache_v = self._by_position(emit, "cache_k", cache_k), self._by_position(emit, "cache_v", cache_v)
         check.shape("cache_v", cache_v.spec, *cache_k.shape[:-2], *cache_v.shape[-2:])
         expect(cache_v.shape[2] == cache_k.shape[2], "cache_v", f"cache_k's length, {cache_k.shape[2]}", cache_v.spec)
-        attributes, modes = self.settings.scoring(emit, mask)
+        if mask and self.by_window:
+            check.floats(mask=mask.spec)
+            check.shape("mask", mask.spec, "S", "S")
+        attributes, modes = self.settings.scoring(emit, None if self.by_window else mask)
         attention = PagedAttention(**attributes)
         queries, k, v = self._tokens(emit, "q", q), self._tokens(emit, "k", k), self._tokens(emit, "v", v)
 

@@ -136,6 +136,7 @@ class Binding(NamedTuple):
     op: Op
     inputs: tuple[str, ...]  # the op's inputs that this mode takes, in ATB's order
     required: int | None = None  # if set, inputs past these may be None or left out
+    omissible: str | None = None  # an input that a list may lack, wherever it would stand
 
     @property
     def result_count(self) -> int:

@@ -106,7 +106,7 @@ def elewise(
 
 def _of_type(kind: int | str, count: int) -> Op:
     param = ElewiseParam(prefixed("ELEWISE_", kind))
-    name, (op, inputs, _) = param.elewise_type.name, param._bind()
+    name, (op, inputs, *_) = param.elewise_type.name, param._bind()
     expect(name != "ELEWISE_MULS", "Elewise: elewise_type", "one without a parameter (or an ElewiseParam)", name)
     expect(len(inputs) == count, f"Elewise: {name}", f"{len(inputs)} tensors", count)
     return op

@@ -81,6 +81,23 @@ def test_a_sliding_decoder_takes_no_mask_and_may_keep_a_ring(ring, length):
     assert_close(torch.cat(steps), formula(q, [k], [v], [9], lambda _, d: hiding((d < 0) | (d >= 4))).flatten(1))
 
 
+@pytest.mark.parametrize("size", [9, 4])
+def test_a_sliding_decoder_may_also_be_given_a_mask(size):
+    operation = self_attention("DECODER", "SLIDING_WINDOW_NORM", window_size=4, kvcache_cfg="K_BYPASS_V_BYPASS")
+    q, [k], [v] = sequences([9], 1)
+    before, after = [q, *(x.view(1, 1, 9, -1) for x in (k, v))], [ints([9]), ints([1]), ints([0])]
+    truth = formula(q, [k], [v], [1], lambda _, d: hiding(d >= 4))
+    assert operation.input_num == 7
+    for mask in ([torch.full((size, size), -1e4).triu(1)], []):
+        inputs, builder = [*before, *mask, *after], atb.Builder()
+        node = builder.add_node([builder.add_input(f"x{i}") for i in range(len(inputs))], operation)
+        builder.mark_output(node.get_output(0))
+        assert_close(operation.forward(inputs), truth)
+        assert_close(builder.build().forward(inputs), truth)
+    with refused("layer_id: expected a tensor, got None"):
+        operation.forward([*before, *after[:2], None])
+
+
 def test_a_sequence_that_does_not_run_is_not_written_and_gives_zeros():
     (q, ks, vs), running, logn = sequences([3, 2, 4], 3), ints([1, 0, 1]), torch.tensor([2.0, 1, 0.5])
     truth = formula(q * logn[:, None, None], ks, vs, 1) * running[:, None, None]
