@@ -14,12 +14,13 @@ _STEPS = 5
 
 # Rounding may turn a near tie, and the texts then part. So each of the engine's tokens must be our best after the
 # engine's own text, to within so many standard deviations of our logits. A random token is about five below.
-_TOLERANCE, _INT8_TOLERANCE = 0.1, 0.4
+# With int4, each engine rounds the weights in its own way.
+_TOLERANCES, _USUAL_TOLERANCE = {"16-bit": 0.1, "int4": 1.5}, 0.4
 
 
 class Judge:
-    def __init__(self, llm: LLM, int8: bool) -> None:
-        self._llm, self._tolerance = llm, _INT8_TOLERANCE if int8 else _TOLERANCE
+    def __init__(self, llm: LLM, weights: str) -> None:
+        self._llm, self._tolerance = llm, _TOLERANCES.get(weights, _USUAL_TOLERANCE)
         self._logits = cache(llm.logits)  # most engines write the same text
         prompts = [llm._prompts.token_ids(prompt) for prompt in _PROMPTS]
         self.prompts = [prompt[: min(map(len, prompts))] for prompt in prompts]

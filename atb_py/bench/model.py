@@ -12,6 +12,7 @@ from atb_py.bench.engines import Engine, Worker, our_engine
 from atb_py.bench.lineup import Lineup
 from atb_py.bench.model_floor import ModelFloor
 from atb_py.bench.peers import ENGINES, transformers
+from atb_py.bench.peers.llama_cpp import gguf_file
 from atb_py.bench.peers.setting import Peer, Setting
 from atb_py.bench.qualifying import Entrants, best_settings
 from atb_py.bench.report import Row
@@ -28,22 +29,21 @@ _LONG_TURN_SECONDS, _ROUNDS_OF_LONG_TURNS = 2.0, 3
 class _Run(NamedTuple):
     name: str
     work: Work
-    int8: bool = False
+    weights: str = "16-bit"
     against: tuple[Peer, ...] = ENGINES
     on_request: bool = False  # runs only if a pattern finds it, and its peer is there
 
 
-_DECODE, _BATCH, _PREFILL = Work(16, room=64), Work(16, room=32, sequences=16), Work(512, room=0)
+_GGUF = ("Q4_0", "Q4_K_M", "Q8_0")  # we run the very file that llama.cpp does
+_DECODE = Work(16, room=64)
+_MAIN = {"decode": _DECODE, "decode, 16 sequences": Work(16, room=32, sequences=16), "prefill 512": Work(512, room=0)}
 _RUNS = (
-    _Run("decode", _DECODE),
-    _Run("decode, 16 sequences", _BATCH),
-    _Run("prefill 512", _PREFILL),
+    *(_Run(name, work) for name, work in _MAIN.items()),
     # Against the floor alone: with a large model, filling each peer's cache would take as long as all the other rows.
     _Run("decode at context 2048", Work(2048, room=256), against=()),
     _Run("decode, against transformers", _DECODE, against=(transformers.settings,), on_request=True),
-    _Run("int8 decode", _DECODE, int8=True),
-    _Run("int8 decode, 16 sequences", _BATCH, int8=True),
-    _Run("int8 prefill 512", _PREFILL, int8=True),
+    *(_Run(f"int8 {name}", work, "int8") for name, work in _MAIN.items()),
+    *(_Run(f"{kind} {name}", work, kind, on_request=True) for kind in ("int4", *_GGUF) for name, work in _MAIN.items()),
 )
 
 
@@ -51,11 +51,13 @@ def model_rows(model: str, precision: str, peers: Path, only: str, rounds: int |
     """Gives the floor alone where no peer is installed."""
     entrants = {run.name: _entrants(run, model, peers, wanted) for run in _RUNS}
     chosen = [run for run in _RUNS if _is_chosen(run, only, entrants)]
-    for int8 in (False, True):
-        if works := {run.name: run.work for run in chosen if run.int8 == int8}:
-            llm = LLM(model, quantize="int8" if int8 else None, precision=precision, enable_prefix_caching=False)
-            yield from _rows(llm, int8, peers, works, {name: entrants[name] for name in works}, rounds)
-            del llm  # before the next one loads
+    for weights in dict.fromkeys(run.weights for run in chosen):
+        works = {run.name: run.work for run in chosen if run.weights == weights}
+        source = gguf_file(peers, model, weights) if weights in _GGUF else model
+        quantize = weights if weights.startswith("int") else None
+        llm = LLM(source, quantize=quantize, precision=precision, enable_prefix_caching=False)
+        yield from _rows(llm, weights, peers, works, {name: entrants[name] for name in works}, rounds)
+        del llm  # before the next one loads
 
 
 def _is_chosen(run: _Run, only: str, entrants: Entrants) -> bool:
@@ -64,14 +66,14 @@ def _is_chosen(run: _Run, only: str, entrants: Entrants) -> bool:
 
 
 def _entrants(run: _Run, model: str, peers: Path, wanted: Wanted) -> list[Setting]:
-    installed = (setting for peer in run.against for setting in peer(peers, model, run.int8))
+    installed = (setting for peer in run.against for setting in peer(peers, model, run.weights))
     return [setting for setting in installed if wanted(run.name, setting.name)]
 
 
 def _rows(
-    llm: LLM, int8: bool, peers: Path, works: Mapping[str, Work], entrants: Entrants, rounds: int | None
+    llm: LLM, weights: str, peers: Path, works: Mapping[str, Work], entrants: Entrants, rounds: int | None
 ) -> Iterator[Row]:
-    judge, floor = Judge(llm, int8), ModelFloor(llm, int8, peers)
+    judge, floor = Judge(llm, weights), ModelFloor(llm, weights != "16-bit", peers)
     with closing(our_engine(llm)) as ours:
         judge.check("atb-py", ours)
     with closing(Lineup(judge)) as lineup:

@@ -3,7 +3,6 @@
 # Packaged builds target old instruction sets, and would make an unfair peer.
 . "$(dirname "$0")/common.sh"
 home=$peers/llama.cpp
-worker=$(dirname "$0")/llama_cpp_worker.cpp
 
 if [ ! -e "$home/build/bin/libllama.so" ]; then
   # This sdist vendors the whole of llama.cpp.
@@ -15,17 +14,23 @@ if [ ! -e "$home/build/bin/libllama.so" ]; then
     -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF -DLLAMA_BUILD_SERVER=OFF -DLLAMA_BUILD_APP=OFF
   cmake --build "$home/build" --parallel "${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}" --target llama
 fi
-if [ "$worker" -nt "$home/worker" ]; then
-  ${CXX:-c++} -std=c++20 -O2 -march=native -fopenmp-simd -I"$home/include" -I"$home/ggml/include" "$worker" \
-    -o "$home/worker" -L"$home/build/bin" -lllama -lggml-cpu -lggml-base -Wl,-rpath,'$ORIGIN/build/bin'
-fi
+for program in worker quantize; do
+  source=$(dirname "$0")/llama_cpp_$program.cpp
+  [ "$source" -nt "$home/$program" ] || continue
+  ${CXX:-c++} -std=c++20 -O2 -march=native -fopenmp-simd -I"$home/include" -I"$home/ggml/include" "$source" \
+    -o "$home/$program" -L"$home/build/bin" -lllama -lggml-cpu -lggml-base -Wl,-rpath,'$ORIGIN/build/bin'
+done
 # The converter needs this one package beyond our own.
 [ -d "$home/packages" ] || $python -m pip install --quiet --no-deps --target "$home/packages" sentencepiece
 
 for model in "$@"; do
   folder=$(checkpoint "$model")
+  converted=$home/converted/$(basename "$model")
   for weights in f16 bf16 q8_0; do
-    convert "$home/converted/$(basename "$model")/$weights.gguf" \
+    convert "$converted/$weights.gguf" \
       env PYTHONPATH="$home/packages" $python "$home/convert_hf_to_gguf.py" "$folder" --outtype $weights --outfile
+  done
+  for weights in q4_0 q4_k_m; do
+    convert "$converted/$weights.gguf" "$home/quantize" $weights "$converted/bf16.gguf"
   done
 done

@@ -16,6 +16,8 @@ for model in "$@"; do
   converted=$home/converted/$(basename "$model")
   convert "$converted/fp32" build "$folder" fp32
   for block in 32 64; do
-    convert "$converted/int8-block$block" build "$folder" int8 block_size=$block accuracy_level=4
+    for weights in int8 int4; do
+      convert "$converted/$weights-block$block" build "$folder" $weights block_size=$block accuracy_level=4
+    done
   done
 done

@@ -11,8 +11,8 @@ _FEATURES = {"bf16": {"avx512_bf16", "amx_bf16"}, "f16": {"avx512_fp16", "amx_fp
 _WORKERS = {"SDPA": "openvino_sdpa", "scheduler": "openvino_scheduler"}
 
 
-def settings(peers: Path, model: str, int8: bool) -> Iterator[Setting]:
-    home, weights = peers / "openvino", "int8" if int8 else "fp16"
+def settings(peers: Path, model: str, weights: str) -> Iterator[Setting]:
+    home, weights = peers / "openvino", "fp16" if weights == "16-bit" else weights
     if not (folder := converted(home, model) / weights).exists():
         return
     for hint, (attention, worker) in product(precision_hints(), _WORKERS.items()):

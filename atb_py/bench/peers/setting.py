@@ -16,8 +16,9 @@ class Setting(NamedTuple):
         return f"{self.engine} {self.choices}"
 
 
-# Takes the peers' folder, the model's name, and whether the weights are int8. Gives nothing that is not installed.
-Peer = Callable[[Path, str, bool], Iterator[Setting]]
+# Takes the peers' folder, the model's name, and its weights: "16-bit", a value of `quantize`, or a kind of GGUF file.
+# Gives nothing that is not installed.
+Peer = Callable[[Path, str, str], Iterator[Setting]]
 
 
 def python_worker(python: str | Path, module: str) -> tuple[str | Path, ...]:

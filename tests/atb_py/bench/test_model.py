@@ -110,7 +110,7 @@ def test_a_near_tie_passes_the_check_and_a_poor_token_does_not():
 
 
 def test_transformers_takes_its_steps_on_request(tiny, llm):
-    setting, prompts = next(transformers.settings(Path(), str(tiny[0]), False)), [[5, 6, 7], [8, 9, 10]]
+    setting, prompts = next(transformers.settings(Path(), str(tiny[0]), "16-bit")), [[5, 6, 7], [8, 9, 10]]
     with closing(Worker(setting)) as worker:
         for steps in (2, 4):  # ends early, and then uses all the room
             ours, theirs = (e.prefill(prompts, 4).tokens + e.decode(steps).tokens for e in (our_engine(llm), worker))
@@ -134,11 +134,13 @@ def test_the_read_loop_reads_every_word_once(tmp_path):
 
 
 def test_a_peer_that_is_not_installed_has_no_settings(tmp_path):
-    assert not [setting for peer in ENGINES for int8 in (False, True) for setting in peer(tmp_path, "a/b", int8)]
+    assert not [
+        setting for peer in ENGINES for kind in ("16-bit", "int8", "Q4_0") for setting in peer(tmp_path, "a/b", kind)
+    ]
 
 
 def test_a_row_names_the_fastest_peer_that_writes_our_text(tiny, llm, monkeypatch, tmp_path):
-    texts = llm.generate(agreement.Judge(llm, False).prompts, max_new_tokens=1 + agreement._STEPS)
+    texts = llm.generate(agreement.Judge(llm, "16-bit").prompts, max_new_tokens=1 + agreement._STEPS)
     text = [token for step in zip(*(result.token_ids for result in texts), strict=True) for token in step]
     settings = [stand_in("slow", *text), stand_in("quick", *text), stand_in("slow", *text, engine="B")]
     settings.append(stand_in("swapped", *text[1:], text[0], engine="C"))
