@@ -22,7 +22,7 @@ class Dot(IntEnum):
 
 
 # The bytes of GROUP activations, by the number of a Dot. Integers come with a scale and with sums.
-_SHORTS, _BYTES = 8 + 2 * GROUP, 16 + GROUP
+_SHORTS, _BYTES = 8 + 2 * GROUP, 32 + GROUP
 DOT_GROUP_BYTES = (4 * GROUP, 2 * GROUP, _SHORTS, _SHORTS, _BYTES, _BYTES, 2 * GROUP, _BYTES, _BYTES)
 
 ON_BFLOAT16 = (Dot.BFLOAT16_MATRIX, Dot.BFLOAT16)  # the best first

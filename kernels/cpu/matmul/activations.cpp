@@ -27,7 +27,8 @@ ATB_INLINE void store_group(Group<int8_t>& group, const Vec (&values)[kVectors])
     halves[2 * v / kVectors] += xsimd::bitwise_cast<uint32_t>(rounded);
   }
   const uint32_t first = -reduce_add(halves[0]), second = -reduce_add(halves[1]);
-  group.deficit = first + second, group.half_deficits[0] = first, group.half_deficits[1] = second;
+  const uint32_t deficits[] = {first + second, first, second};
+  ATB_UNROLL for (int i = 0; i < 3; ++i) group.float_deficits[i] = group.deficits[i] = deficits[i];
 }
 
 template <class T>

@@ -71,12 +71,13 @@ Panel CodedWeight::panel(int64_t index, int64_t k, int64_t n, float* buffer) con
 
   const int64_t span = span_of(format), end = k + round_up(n, kGroup);
   const int64_t to_offsets = has_offsets ? (end - k) * (kPanel / span) : 0;
-  const Vec shift(decoding.shift);
+  const Vec shift(decoding.shift), kept = as_floats(dot == Dot::INT8_TILES ? ~3u : ~0u);  // see coded_matrix_tile.h
   float* line = buffer;
   for (int64_t first = k; first < end; first += span, line += kPanel) {
     const int64_t place = std::min(first, depth - 1);  // the last step may reach past the last factors
     scales.reach(place), fine_scales.reach(place);
-    ATB_UNROLL for (int v = 0; v < kVectors; ++v) store(line + v * kLanes, scales.values[v] * fine_scales.values[v]);
+    ATB_UNROLL for (int v = 0; v < kVectors; ++v)
+        store(line + v * kLanes, scales.values[v] * fine_scales.values[v] & kept);
     if (!has_offsets) continue;
     mins.reach(place), fine_mins.reach(place);
     ATB_UNROLL for (int v = 0; v < kVectors; ++v) {

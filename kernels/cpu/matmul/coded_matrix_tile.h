@@ -8,92 +8,123 @@
 
 namespace atb {
 
-template <class M, class L, Format kFormat>
-class CodedMatrixTile {
+// A band of kHeight rows by kVectors vectors, whose totals stay in registers.
+template <class M, class L, Format kFormat, bool kOffsets, int kHeight, int kVectors>
+class CodedBands {
  public:
+  // The last band ends with the last row. What it repeats is not stored.
   static void run(const Operand& a, const Panel& panel, const Sums& sums, Fetch next) {
     alignas(64) Dots ring[kRing];
-    CodedMatrixTile tile(a, panel, next, ring);
-    for (int64_t row = 0; row < a.rows; row += kMatrixRows) {
-      panel.to_offsets ? tile.template band<true>(row, sums) : tile.template band<false>(row, sums);
+    CodedBands bands(a, panel, next, ring);
+    for (int64_t row = 0; row < a.rows; row += kHeight) {
+      const int64_t first = std::min(row, a.rows - kHeight);
+      for (int64_t column = 0; column < kPanel; column += kWidth) bands.multiply_band(first, row - first, column, sums);
     }
   }
 
  private:
-  static constexpr int kSpan = span_of(kFormat), kParts = kGroup / kSpan, kRing = 4;
-  static constexpr int64_t kLine = 4 * kPanel;
-  using Dots = int32_t[kMatrixRows][kPanel];
+  using Floats = L::Floats;
+  static constexpr int kSpan = span_of(kFormat), kParts = kGroup / kSpan, kWidth = kVectors * L::kLanes;
+  static constexpr int kLag = 3, kRing = 4;  // the vectors cannot read a store that is still on its way
+  using Dots = float[kHeight][kWidth];
 
-  ATB_INLINE CodedMatrixTile(const Operand& a, const Panel& panel, Fetch next, Dots* ring)
-      : unit_(std::min(a.rows, kMatrixRows), kSpan),
+  // Beside the unit only one port multiplies, and converting would take a third of it. Sums that start from the bits
+  // of kRoundingShift are floats already, that much too high. A scale has spare bits, so taking it off is exact.
+  alignas(64) static constexpr auto kShifts = [] {
+    std::array<float, L::kLanes> row;
+    return row.fill(kRoundingShift), row;
+  }();
+
+  ATB_INLINE CodedBands(const Operand& a, const Panel& panel, Fetch next, Dots* ring)
+      : unit_(kHeight, kSpan),
         x_(static_cast<const std::byte*>(a.data)),
         row_bytes_(a.row_bytes),
-        rows_(a.rows),
         spans_(steps_in(kFormat, a.depth) * kParts),
         panel_(panel),
         ring_(ring),
         ahead_(next.start),
-        ahead_lines_(small_ceil_div(next.bytes, 64 * std::max<int64_t>(spans_, 1) * ceil_div(a.rows, kMatrixRows))) {}
+        ahead_lines_(small_ceil_div(
+            next.bytes, 64 * std::max<int64_t>(spans_, 1) * ceil_div(a.rows, kHeight) * (kPanel / kWidth))) {}
 
-  // The last band ends with the last row, so the unit may repeat rows that are then left out.
   // The unit runs ahead of the vectors, with two sets of registers in turn.
-  template <bool kOffsets>
-  ATB_INLINE void band(int64_t row, const Sums& sums) {
-    const int64_t count = std::min(kMatrixRows, rows_ - row), repeated = row ? kMatrixRows - count : 0;
-    float* const totals = sums.data + row * sums.stride;
-    for (int64_t r = 0; r < count && !sums.resume; ++r) std::fill_n(totals + r * sums.stride, kPanel, 0.f);
+  ATB_INLINE void multiply_band(int64_t row, int64_t repeated, int64_t column, const Sums& sums) {
+    const auto place = [&](int r, int v) { return sums.data + (row + r) * sums.stride + column + v * L::kLanes; };
+    each([&](int r, int v)
+             ATB_FORMULA { totals_[r][v] = sums.resume ? L::template load<Floats>(place(r, v)) : Floats{}; });
     const auto advance = [&]<int kSet>(int64_t i) ATB_FORMULA {
-      if (i < spans_) multiply<kSet>(row - repeated, i);
+      if (i < spans_) multiply<kSet>(row, column, i);
       if (i >= 1 && i <= spans_) store<1 - kSet>(i - 1);
-      if (i >= 2 && i < spans_ + 2)
-        settle<kOffsets>(row, count, i - 2, ring_[(i - 2) % kRing][repeated], totals, sums.stride);
+      if (i >= kLag && i < spans_ + kLag) settle(row, column, i - kLag);
     };
-    for (int64_t i = 0; i < spans_ + 2; i += 2)
+    for (int64_t i = 0; i < spans_ + kLag; i += 2)
       advance.template operator()<0>(i), advance.template operator()<1>(i + 1);
+    each([&](int r, int v) ATB_FORMULA {
+      if (r >= repeated) L::store(place(r, v), totals_[r][v]);
+    });
   }
 
   template <int kSet>
-  ATB_INLINE void multiply(int64_t row, int64_t i) {
-    const std::byte* const w = panel_.data + i * kSpan * kPanel;
-    unit_.template clear<2 * kSet>(), unit_.template clear<2 * kSet + 1>();
+  ATB_INLINE void multiply(int64_t row, int64_t column, uint64_t i) {
+    const std::byte* const w = panel_.data + i * kSpan * kPanel + 4 * column;
     unit_.template load<4 + kSet>(group(row, i).values + i % kParts * kSpan, row_bytes_);
-    unit_.template load<6>(w, kLine);
-    unit_.template add_quads<2 * kSet, 4 + kSet, 6>();
-    unit_.template load<7>(w + kMatrixRowBytes, kLine);
-    unit_.template add_quads<2 * kSet + 1, 4 + kSet, 7>();
+    multiply_vector<2 * kSet, 4 + kSet, 6 + kSet>(w);
+    if (kVectors > 1) multiply_vector<2 * kSet + 1, 4 + kSet, 7 - kSet>(w + kMatrixRowBytes);
     for (int64_t line = 0; line < ahead_lines_; ++line, ahead_ += 64) __builtin_prefetch(ahead_, 0, 2);
   }
 
-  template <int kSet>
-  ATB_INLINE void store(int64_t i) {
-    unit_.template store<2 * kSet>(ring_[i % kRing][0], kLine);
-    unit_.template store<2 * kSet + 1>(ring_[i % kRing][0] + kPanel / 2, kLine);
+  template <int kSums, int kX, int kW>
+  ATB_INLINE void multiply_vector(const std::byte* w) {
+    unit_.template load<kSums>(kShifts.data(), 0);
+    unit_.template load<kW>(w, 4 * kPanel);
+    unit_.template add_quads<kSums, kX, kW>();
   }
 
-  template <bool kOffsets>
-  ATB_INLINE void settle(int64_t row, int64_t count, int64_t i, const int32_t* dots, float* totals, int64_t stride) {
-    const float* const scales = panel_.scales + i * kPanel;
-    const Scaling<L, kOffsets> left(scales, panel_.to_offsets), right(scales + L::kLanes, panel_.to_offsets);
-    const std::byte* x = reinterpret_cast<const std::byte*>(&group(row, i));
-    _Pragma("GCC unroll 4") for (; count > 0; --count, x += row_bytes_, dots += kPanel, totals += stride) {
-      const auto& activations = *reinterpret_cast<const Group<int8_t>*>(x);
-      const int32_t& deficit = activations.template deficit_of<kSpan>(i % kParts);
-      left.add(totals, L::load(dots), activations.scale, deficit);
-      right.add(totals + L::kLanes, L::load(dots + L::kLanes), activations.scale, deficit);
+  template <int kSet>
+  ATB_INLINE void store(uint64_t i) {
+    unit_.template store<2 * kSet>(ring_[i % kRing][0], 4 * kWidth);
+    if (kVectors > 1) unit_.template store<2 * kSet + 1>(ring_[i % kRing][0] + L::kLanes, 4 * kWidth);
+  }
+
+  ATB_INLINE void settle(int64_t row, int64_t column, uint64_t i) {
+    ATB_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Scaling<L, kOffsets> scaling(panel_.scales + i * kPanel + column + v * L::kLanes, panel_.to_offsets);
+      const Floats excess = scaling.scales * -kRoundingShift;
+      const std::byte* x = reinterpret_cast<const std::byte*>(&group(row, i));
+      ATB_UNROLL for (int r = 0; r < kHeight; ++r, x += row_bytes_) {
+        asm volatile("" : "+r"(x));  // or GCC keeps an offset for each row, on the stack
+        const auto& activations = *reinterpret_cast<const Group<int8_t>*>(x);
+        const Floats dots = L::template load<Floats>(ring_[i % kRing][r] + v * L::kLanes);
+        scaling.add(totals_[r][v], L::exact_multiply_add(dots, scaling.scales, excess), activations,
+                    part_of<kSpan>(i % kParts));
+      }
     }
   }
 
-  ATB_INLINE const Group<int8_t>& group(int64_t row, int64_t i) const {
-    return reinterpret_cast<const Group<int8_t>*>(x_ + row * row_bytes_)[uint64_t(i) / kParts];
+  ATB_INLINE const Group<int8_t>& group(int64_t row, uint64_t i) const {
+    return reinterpret_cast<const Group<int8_t>*>(x_ + row * row_bytes_)[i / kParts];
+  }
+
+  template <class Body>
+  static ATB_INLINE void each(Body body) {
+    ATB_UNROLL for (int r = 0; r < kHeight; ++r) { ATB_UNROLL for (int v = 0; v < kVectors; ++v) body(r, v); }
   }
 
   M unit_;
   const std::byte* const x_;
-  const int64_t row_bytes_, rows_, spans_;
+  const int64_t row_bytes_, spans_;
   const Panel panel_;
   Dots* const ring_;
   const std::byte* ahead_;
   const int64_t ahead_lines_;  // for each span of each band
+  Floats totals_[kHeight][kVectors];
 };
+
+template <class M, class L, Format kFormat>
+void multiply_coded_bands(const Operand& a, const Panel& panel, const Sums& sums, Fetch next) {
+  static constexpr decltype(Microkernel::many_rows) kShapes[2][2] = {
+      {CodedBands<M, L, kFormat, false, kManyRows, 2>::run, CodedBands<M, L, kFormat, true, kManyRows, 2>::run},
+      {CodedBands<M, L, kFormat, false, kMatrixRows, 1>::run, CodedBands<M, L, kFormat, true, kMatrixRows, 1>::run}};
+  kShapes[a.rows >= kMatrixRows][panel.to_offsets != 0](a, panel, sums, next);
+}
 
 }  // namespace atb

@@ -39,8 +39,8 @@ constexpr Microkernels make_coded_table() {
   }
   if constexpr (!std::is_void_v<M>) {
     for (auto& row : table) row[int(Dot::INT8_TILES)] = row[int(Dot::INT8)];
-    table[int(CODES8)][int(Dot::INT8_TILES)].many_rows = CodedMatrixTile<M, L, CODES8>::run;
-    table[int(HALVES8)][int(Dot::INT8_TILES)].many_rows = CodedMatrixTile<M, L, HALVES8>::run;
+    table[int(CODES8)][int(Dot::INT8_TILES)].many_rows = multiply_coded_bands<M, L, CODES8>;
+    table[int(HALVES8)][int(Dot::INT8_TILES)].many_rows = multiply_coded_bands<M, L, HALVES8>;
   }
   return table;
 }

@@ -8,9 +8,6 @@ namespace {
 // An unpacked piece of a panel stays in L1, beside the rows that stream past it.
 constexpr int64_t kUnpackedBytes = 16 << 10;
 
-// Fewer do not repay the latency of a matrix unit.
-constexpr int64_t kManyRows = 8;
-
 // Covers the rows with tiles, which share the fetching of what comes next, so that memory is busy throughout.
 void run_tiles(const Microkernel& kernel, const Operand& a, const Panel& panel, const Sums& sums, Fetch next) {
   if (kernel.many_rows && a.rows >= kManyRows) return kernel.many_rows(a, panel, sums, next);

@@ -9,6 +9,9 @@ namespace atb {
 
 inline constexpr int kMaxTileRows = 12;
 
+// Fewer do not repay the latency of a matrix unit.
+inline constexpr int kManyRows = 8;
+
 // Streams run fastest with this lead.
 inline constexpr int64_t kStreamLead = 1024;
 

@@ -86,14 +86,17 @@ struct Group {
 template <>
 struct Group<int8_t> {
   float scale;
-  int32_t deficit, half_deficits[2];  // minus the sum of the values, which undoes an offset on the weights
-  int8_t values[kGroup];
-
-  template <int kSpan>
-  const int32_t& deficit_of(int64_t part) const {
-    return kSpan == kGroup ? deficit : half_deficits[part];
-  }
+  // Minus the sums of all the values and of each half, which undo an offset on the weights.
+  int32_t deficits[3];
+  float float_deficits[3];
+  alignas(32) int8_t values[kGroup];
 };
+
+// Which of those serves span `index` of a group.
+template <int kSpan>
+constexpr int64_t part_of(int64_t index) {
+  return kSpan == kGroup ? 0 : 1 + index;
+}
 
 // The left-hand matrix, in the form that its dot product reads. Zeros follow a row, up to a whole step of the panel.
 struct Operand {

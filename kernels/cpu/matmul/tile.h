@@ -26,6 +26,12 @@ ATB_INLINE void advance(Panel& panel) {
   if constexpr (span_of(kFormat) > 0) panel.scales += kGroup / span_of(kFormat) * kPanel;
 }
 
+template <class L>
+ATB_INLINE void add_floats_at(typename L::Floats& sum, const float& x, typename L::Floats w) {
+  if constexpr (requires { L::add_floats_at; }) return L::add_floats_at(sum, &x, w);
+  L::add_floats(sum, typename L::Floats(L::broadcast(&x)), w);
+}
+
 // The scales and offsets of a vector's columns, for one span of codes.
 template <class L, bool kOffsets>
 struct Scaling {
@@ -36,14 +42,10 @@ struct Scaling {
       : scales(L::template load<Floats>(line)),
         offsets(kOffsets ? L::template load<Floats>(line + to_offsets) : Floats{}) {}
 
-  // total += x_scale * (scale * dots - offset * the sum of x)
-  ATB_INLINE void add(float* place, L::Words dots, const float& x_scale, const int32_t& deficit) const {
-    Floats sum = __builtin_convertvector(typename L::Ints(dots), Floats) * scales,
-           total = L::template load<Floats>(place);
-    if (kOffsets)
-      L::add_floats(sum, __builtin_convertvector(typename L::Ints(L::broadcast(&deficit)), Floats), offsets);
-    L::add_floats(total, sum, Floats(L::broadcast(&x_scale)));
-    L::store(place, total);
+  // total += x's scale * (scaled - offset * the sum of x), where `scaled` is the dots times the scales.
+  ATB_INLINE void add(Floats& total, Floats scaled, const Group<int8_t>& x, int64_t part) const {
+    if (kOffsets) add_floats_at<L>(scaled, x.float_deficits[part], offsets);
+    add_floats_at<L>(total, x.scale, scaled);
   }
 };
 
@@ -143,7 +145,10 @@ class RegisterTile {
         const typename L::Words dots = D::of_row(sums_[r / D::kRows][v], r % D::kRows, deficit(r, part));
         if constexpr (kCoded) {
           const Scaling<L, kOther> scaling(step(v).scales + part * kPanel, panels_[0].to_offsets);
-          scaling.add(sum, dots, group(r).scale, deficit(r, part));
+          Floats total = L::template load<Floats>(sum);
+          scaling.add(total, __builtin_convertvector(typename L::Ints(dots), Floats) * scaling.scales, group(r),
+                      part_of<kSpan>(part));
+          L::store(sum, total);
         } else if constexpr (kOther) {
           L::store(sum, L::load(sum) + dots);
         } else {
@@ -158,7 +163,7 @@ class RegisterTile {
 
   ATB_INLINE const int32_t& deficit(int r, int part) {
     static constexpr int32_t kNone = 0;
-    if constexpr (std::is_same_v<Value, int8_t>) return group(r).template deficit_of<kSpan>(part);
+    if constexpr (std::is_same_v<Value, int8_t>) return group(r).deficits[part_of<kSpan>(part)];
     return kNone;
   }
 
