@@ -10,12 +10,12 @@ import networkx as nx
 
 from atb_py.graphs.ir.graph import Graph, Node, Value
 from atb_py.graphs.ir.sizes import are_same
-from atb_py.graphs.passes.matching import made_by, op_of
+from atb_py.graphs.passes.matching import made_by
 from atb_py.graphs.passes.rewriting import Note, Report
 from atb_py.ops.attention.dense_attention import Attention
 from atb_py.ops.base.op import Op
 from atb_py.ops.elementwise.arange import Arange
-from atb_py.ops.elementwise.elementwise import Elementwise, cast, plain, with_scalar
+from atb_py.ops.elementwise.elementwise import Elementwise, cast, constant, plain, with_scalar
 from atb_py.ops.elementwise.reduce import Reduce
 from atb_py.ops.linear.packed_linear import PackedLinear
 from atb_py.ops.movement.copy import Copy
@@ -31,14 +31,13 @@ from atb_py.tiling.elementwise.elementwise import Opcode
 from atb_py.tiling.elementwise.reduce import Reduction
 
 _CONVERSIONS = (Opcode.COPY, Opcode.ROUND_FLOAT16, Opcode.ROUND_BFLOAT16)
+_ZEROS = (constant(0), constant(0.0))
 
 
 class _Reason(NamedTuple):
     """Why some tokens matter."""
 
-    # "weighted" by a mask, "shown" by an attention mask, "kept" or "dropped" by a choice, "picked" by their indices,
-    # or the "first"
-    kind: str
+    kind: str  # "kept" or "dropped" where a mask is set, "shown" by an attention mask, "picked" by index, or "first"
     mask: Value | None = None
 
 
@@ -126,19 +125,27 @@ def _pooling(node: Node, x: Value) -> _Reason | None:
     step, *others = (step for step in node.op.program if register in step.operands)
     if others or step.operands.count(register) > 1 or step.opcode not in (Opcode.MUL, Opcode.SELECT):
         return None
-    mask = _token_mask(node, step.b if step.a == register and step.opcode == Opcode.MUL else step.a, x)
-    kind = "weighted" if step.opcode == Opcode.MUL else "kept" if step.b == register else "dropped"
-    return _Reason(kind, mask) if mask else None
+    factor = step.opcode == Opcode.MUL
+    source, negated = _origin(node.op, step.b if factor and step.a == register else step.a)
+    mask = _token_mask(node.given[source], x) if source < node.op.arity else None
+    return _Reason("kept" if (factor or step.b == register) != negated else "dropped", mask) if mask else None
 
 
-def _token_mask(node: Node, register: int, x: Value) -> Value | None:
-    """Integers [batch, tokens, 1] that a register of the node's program only converts and repeats."""
-    op = op_of(node, Elementwise)
-    while register >= op.arity:
-        if (step := op.program[register - op.arity]).opcode not in _CONVERSIONS:
-            return None
-        register = step.a
-    value = node.given[register]
+def _origin(op: Elementwise, register: int) -> tuple[int, bool]:
+    """The earliest register that is zero just where this one is or, if negated, just where this one is not."""
+    if register < op.arity:
+        return register, False
+    step = op.program[register - op.arity]
+    with_zero = step.opcode == Opcode.EQUAL and step.b >= op.arity and op.program[step.b - op.arity] in _ZEROS
+    negates = with_zero or step.opcode == Opcode.NOT
+    if not negates and step.opcode not in _CONVERSIONS:
+        return register, False
+    source, negated = _origin(op, step.a)
+    return source, negated != negates
+
+
+def _token_mask(value: Value, x: Value) -> Value | None:
+    """The integers [batch, tokens, 1] that the value only converts and repeats."""
     while source := made_by(value, Expand) or made_by(value, cast(value.dtype) if value.dtype in FLOATS else Expand):
         [value] = source.given
     fits = value.spec.rank == 3 and is_unit(value.shape[2]) and are_same(value.shape[:2], x.shape[:2])

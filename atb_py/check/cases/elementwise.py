@@ -83,7 +83,7 @@ def elementwise_bits(t: Tensors) -> Iterator[Case]:
 
 
 @group(*FLOATS, torch.int32)
-def reductions(t: Tensors) -> Iterator[Case]:
+def sums_and_extremes(t: Tensors) -> Iterator[Case]:
     def along(x: Any, *, axis: int) -> Any:
         return x.sum(axis), x.cumsum(axis), x.max(axis), x.min(axis), (x > 2).any(axis), x.float().mean(axis)
 

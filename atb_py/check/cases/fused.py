@@ -42,7 +42,7 @@ def fused_encoder(t: Tensors) -> Iterator[Case]:
         return gelu(gate) * up
 
     def pooled(x: Any, mask: Any) -> Any:
-        return (gelu(linear(x, weight, bias)) * mask.unsqueeze(-1)).sum(1)
+        return gelu(linear(x, weight, bias)).masked_fill(mask.unsqueeze(-1) == 0, 0).sum(1)
 
     yield Case("GeGLU", atb.graph(gated), x)
     yield Case("a formula", atb.graph(lambda x: (y := linear(x, weight, bias)) * (1.7 * y).sigmoid()), x)

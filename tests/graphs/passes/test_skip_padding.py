@@ -31,6 +31,10 @@ def mean(y, mask):
 SKIPPING = {
     "mean": pooled(mean),
     "max": pooled(lambda y, mask: y.masked_fill(~mask[..., None].bool(), -torch.inf).amax(1)),
+    "max, by a float mask": pooled(
+        lambda y, mask: y.masked_fill(mask[..., None].expand_as(y).float() == 0, -9).amax(1)
+    ),
+    "sum of the padding": pooled(lambda y, mask: (y * (mask[..., None].float() == 0)).sum(1)),
     "first": pooled(lambda y, mask: y[:, 0]),
     "picked": pooled(lambda y, mask: y.gather(1, mask.argmin(1).view(-1, 1, 1).expand(-1, 1, 16))),
     "pooling takes what attention hides": pooled(lambda y, mask: mean(y, 2 - mask * mask.flip(1) * 2)),
