@@ -4,10 +4,12 @@ import os
 import reprlib
 import threading
 import warnings
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from atb_py.errors import AtbError, expect
@@ -42,9 +44,8 @@ class Text:
     def tokenizer(self) -> Any:
         if not self.has_tokenizer:
             raise AtbError(f"{self._folder / _VOCABULARIES[0]}: no such file; give the model token ids")
-        files = [
-            path for name in (*_SETTINGS, _TEMPLATE, *_VOCABULARIES) if os.path.lexists(path := self._folder / name)
-        ]
+        names = (*_SETTINGS, _TEMPLATE, *_VOCABULARIES, "config.json")  # a large vocabulary has it read the last too
+        files = [path for name in names if os.path.lexists(path := self._folder / name)]
         for path in files:
             check_file(path)
 
@@ -52,12 +53,13 @@ class Text:
 
         name, options = self._source
         try:
-            tokenizer = AutoTokenizer.from_pretrained(
-                name, config=self._model_config(), local_files_only=True, trust_remote_code=False, **options
-            )
+            with _without_marks(files) as copy:
+                tokenizer = AutoTokenizer.from_pretrained(
+                    copy or name, config=self._model_config(), local_files_only=True, trust_remote_code=False, **options
+                )
             tokenizer.encode("")  # switches off a saved truncation, which threads could not do side by side
         except Exception as error:  # tokenizers raises nothing narrower
-            for path in (*files, *self._folder.glob("config.json")):  # a large vocabulary has it read that too
+            for path in files:
                 _check_text(path)
             raise AtbError(f"{self._folder}: transformers cannot load its tokenizer: {_brief(error)}") from error
         return tokenizer
@@ -125,8 +127,6 @@ class Text:
         place = self._template_place()
         valid = isinstance(template, str) and "messages" in template
         expect(valid, place, "a Jinja template that reads `messages`", reprlib.repr(template))
-        if str(template).startswith("\ufeff"):
-            warnings.warn(f"{place}: its byte order mark goes into the prompt; save it without", stacklevel=5)
         if tools and "tools" not in str(template):
             warnings.warn("the model's chat template does not read `tools`; describe them in a message", stacklevel=5)
 
@@ -172,6 +172,27 @@ def text_of(name: Name, source: Source, context_length: int) -> Text:
     return Text(name, source.path, context_length)
 
 
+@contextmanager
+def _without_marks(files: Sequence[Path]) -> Iterator[Path | None]:
+    """A clean folder, if need be: transformers fails on an editor's byte order mark, or puts it in the prompt."""
+    marked = {path for path in files if _begins_with_mark(path)}
+    if not marked:
+        yield None
+        return
+    with TemporaryDirectory() as folder:
+        for path in files[0].parent.iterdir():
+            if path in marked:
+                Path(folder, path.name).write_bytes(path.read_bytes().removeprefix(BOM_UTF8))
+            else:
+                Path(folder, path.name).symlink_to(path)
+        yield Path(folder)
+
+
+def _begins_with_mark(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(BOM_UTF8)) == BOM_UTF8
+
+
 def _check_text(path: Path) -> None:
     """transformers does not say which file it failed on."""
     if path.suffix == ".json":
@@ -179,11 +200,9 @@ def _check_text(path: Path) -> None:
         expect(isinstance(length, int | float | None), f"{path}: model_max_length", "a number", reprlib.repr(length))
     if path.suffix != ".model":
         try:
-            text = path.read_text("utf-8")
+            path.read_text("utf-8")
         except UnicodeError:
             raise AtbError(f"{path}: not valid UTF-8") from None
-        if path.suffix == ".json" and text.startswith("\ufeff"):
-            raise AtbError(f"{path}: begins with a byte order mark, which transformers cannot read; save it without")
 
 
 def _brief(error: Exception) -> str:

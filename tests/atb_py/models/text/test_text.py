@@ -117,10 +117,15 @@ def test_tools_that_the_template_drops_are_not_dropped_silently(tiny):
         atb.LLM(tiny[0]).chat("a", tools=[weather], max_new_tokens=1)
 
 
-def test_a_templates_byte_order_mark_is_not_sent_to_the_model_silently(folder):
-    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}", "utf-8-sig")
-    with pytest.warns(UserWarning, match="chat_template.jinja: its byte order mark"):
-        Text(folder, folder, 1024).encode_chat([{"role": "user", "content": "a"}], None, {})
+@pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json", "tokenizer_config.json", "config.json"])
+def test_a_byte_order_mark_changes_nothing(folder, name):
+    def prompt():
+        return Text(folder, folder, 1024).encode_chat([{"role": "user", "content": "a b"}], None, {})
+
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    clean = prompt()
+    (folder / name).write_text((folder / name).read_text(), "utf-8-sig")
+    assert prompt() == clean
 
 
 @pytest.mark.parametrize(
