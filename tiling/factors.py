@@ -45,6 +45,7 @@ class Decoding:
     """What a kernel needs beside a format of codes. The factors of all panels follow the codes of all."""
 
     factors: Factors = Factors()
+    factor_bytes: int = 0  # of each panel
     shift: int = 0  # a code's number, less what the format takes it for
     table_low: int = 0  # the 16 numbers of TABLE4, as two little-endian words
     table_high: int = 0

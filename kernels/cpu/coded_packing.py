@@ -28,32 +28,31 @@ class _Target(NamedTuple):
     flip: int = 0
 
 
-def _targets(coding: Coding) -> list[_Target]:
+def _targets(coding: Coding, depth: int) -> list[_Target]:
     """Those that hold its codes, the smallest first."""
-    numbers, factors, bits = coding.codes.numbers, coding.factors, coding.codes.bits
+    numbers, bits = coding.codes.numbers, coding.codes.bits
+    decoding = partial(Decoding, coding.factors, coding.factors.panel_bytes(depth))
     if numbers in (INT8_NUMBERS, E4M3_NUMBERS):
-        return [_Target(Format.CODES8 if numbers == INT8_NUMBERS else Format.FLOAT8, Decoding(factors))]
+        return [_Target(Format.CODES8 if numbers == INT8_NUMBERS else Format.FLOAT8, decoding())]
     lowest = int(numbers[0])
     if numbers == tuple(range(lowest, lowest + len(numbers))):
         return [
-            _Target(format, Decoding(factors, lowest + 2 ** (format.bits - 1)), 0x80808080 * (format.bits == 8))
+            _Target(format, decoding(lowest + 2 ** (format.bits - 1)), 0x80808080 * (format.bits == 8))
             for format in _CONSECUTIVE
             if format.bits >= bits
         ]
     if bits == 4 and all(number in range(-128, 128) for number in numbers):
-        return [
-            _Target(Format.TABLE4, Decoding(factors, 0, *struct.unpack("<2q", struct.pack("16b", *map(int, numbers)))))
-        ]
+        return [_Target(Format.TABLE4, decoding(0, *struct.unpack("<2q", struct.pack("16b", *map(int, numbers)))))]
     return []
 
 
 def coded_packing(backend: Backend, weight: TensorSpec, coding: Coding, parts: int) -> Packing | None:
     depth = weight.shape[-1]
     spans = [factor.span for factor in coding.factors.all if factor and factor.span < depth]
-    target = next((t for t in _targets(coding) if all(span % t.format.span == 0 for span in spans)), None)
+    target = next((t for t in _targets(coding, depth) if all(span % t.format.span == 0 for span in spans)), None)
     if not target:
         return None
-    size = target.format.panel_bytes(depth) + coding.factors.panel_bytes(depth)
+    size = target.format.panel_bytes(depth) + target.decoding.factor_bytes
     spec = TensorSpec((panel_count(by_parts(weight.shape, parts)) * size,), DType.UINT8)
     packed = Derived(("codes", parts), spec, partial(_pack, backend, target, parts, spec))
     return Packing(target.format, packed, decoding=target.decoding)

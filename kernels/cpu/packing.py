@@ -21,10 +21,11 @@ _SCALE_FOR_EACH_GROUP = Factors(Factor(DType.FLOAT16, GROUP))
 def packing_as(backend: Backend, weight: TensorSpec, format: Format, parts: int) -> Packing:
     shape, depth = panels.by_parts(weight.shape, parts), weight.shape[-1]
     if format.span:
-        size = format.panel_bytes(depth) + _SCALE_FOR_EACH_GROUP.panel_bytes(depth)
+        decoding = Decoding(_SCALE_FOR_EACH_GROUP, _SCALE_FOR_EACH_GROUP.panel_bytes(depth))
+        size = format.panel_bytes(depth) + decoding.factor_bytes
         spec = TensorSpec((panels.panel_count(shape) * size,), DType.UINT8)
         quantized = Derived((format, parts), spec, partial(_quantize, backend, format, shape, spec))
-        return Packing(format, quantized, decoding=Decoding(_SCALE_FOR_EACH_GROUP))
+        return Packing(format, quantized, decoding=decoding)
     most_escapes = format.steps(depth) * ESCAPE_BYTES * format.has_escapes
     spec = TensorSpec((panels.panel_count(shape) * (format.panel_bytes(depth) + most_escapes),), DType.UINT8)
     floats = format.scales is Scales.NONE

@@ -77,8 +77,8 @@ class LinearTiling(Tiling):
     def tile(self, platform: Platform) -> Self:
         multiplier = platform.processor.multiplier(self.x.dtype, self._panel_format(), fast=self.fast)
         whole_row, slab_row = multiplier.row_bytes(self.depth), multiplier.row_bytes(min(self.depth, _SLAB))
-        # The rows of x take up to half of L2, and stay there while the weight streams past.
-        room = platform.local_bytes // 2
+        # The rows of x take a little over half of L2 at most, and stay there while the weight streams past.
+        room = platform.local_bytes * 9 // 16
         rows = self.experts.numel if self.experts else self.x.shape[1]
         block_rows = min(even_pieces(rows, min(room // slab_row, _MAX_ROWS)), max(rows, 1))
         whole_rows = min(max(room // whole_row, 1), block_rows)

@@ -166,6 +166,11 @@ ATB_INLINE Vec load(const int8_t* p) {
 #endif
 }
 
+ATB_INLINE Vec load(const uint8_t* p) {
+  const Vec number = load(reinterpret_cast<const int8_t*>(p));
+  return select(number < 0.f, number + 256.f, number);
+}
+
 // Rounds to nearest even, and saturates. NaN becomes zero.
 ATB_INLINE void store(int8_t* p, Vec v) {
   store_bytes(p, nearbyint_as_int(select(isnan(v), Vec(0.f), min(max(v, Vec(-128.f)), Vec(127.f)))));

@@ -14,7 +14,7 @@ struct Embedding : EmbeddingArguments {
   void run(Block block) const {
     for (const int64_t t : block.items(tiling)) {
       const int64_t index = indices.integer(t), width = out.size(1);
-      const CodedWeight coded{panels.row().data, format, decoding, ceil_div(rows, kPanel), width, multiplier.dot};
+      const CodedWeight coded{panels.row().data, format, decoding, ceil_div(rows, kPanel), width};
       const Panel panel = span_of(format) ? coded.panel(index / kPanel, 0, width, factor_buffer)
                                           : Panel::packed(panels.row().data, format, width, index / kPanel);
       read_column(multiplier, panel, index % kPanel, width, out.row(t).as<float>());

@@ -26,7 +26,7 @@ struct Streams {
 
 struct Linear : Epilogue {
   const int64_t groups = ceil_div(columns, kPanel), slabs = std::max<int64_t>(ceil_div(depth, slab), 1);
-  const CodedWeight coded{weight.row().data, format, decoding, matrices * groups * parts, depth, multiplier.dot};
+  const CodedWeight coded{weight.row().data, format, decoding, matrices * groups * parts, depth};
 
   Fault check(Block) const { return check_indices("experts", experts, matrices); }
 

@@ -6,51 +6,81 @@
 namespace atb {
 namespace {
 
-constexpr int kVectors = kGroup / kLanes;
+// As many groups as a vector has lanes, so that what is worked out once for a group is done for all at once.
+struct Lot {
+  Vec groups[kLanes];
+
+  // Lane i gets the lanes of group i, combined.
+  template <class Combine>
+  ATB_INLINE Ints across(Combine combine) {
+    transpose(groups);
+    Ints result = xsimd::bitwise_cast<int32_t>(groups[0]);
+    ATB_UNROLL for (int i = 1; i < kLanes; ++i) result = combine(result, xsimd::bitwise_cast<int32_t>(groups[i]));
+    return result;
+  }
+};
 
 // The int16 pairs of a weight are its even bytes, and then its odd ones.
-ATB_INLINE void store_group(Group<int16_t>& group, const Vec (&values)[kVectors]) {
+ATB_INLINE void store_groups(Group<int16_t>* groups, int64_t count, const float* values, const float* inverses) {
   struct EvenFirst {
     static constexpr uint32_t get(size_t lane, size_t) { return lane % 4 == 1 || lane % 4 == 2 ? lane ^ 3 : lane; }
   };
-  ATB_UNROLL for (int v = 0; v < kVectors; ++v) {
-    const Vec ordered = swizzle(values[v], xsimd::make_batch_constant<uint32_t, EvenFirst, Vec::arch_type>());
-    store_shorts(group.values + v * kLanes, nearbyint_as_int(ordered));
+  for (int64_t g = 0; g < count; ++g) {
+    ATB_UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+      const Vec scaled = load(values + g * kGroup + i) * inverses[g];
+      const Vec ordered = swizzle(scaled, xsimd::make_batch_constant<uint32_t, EvenFirst, Vec::arch_type>());
+      store_shorts(groups[g].values + i, nearbyint_as_int(ordered));
+    }
   }
 }
 
-ATB_INLINE void store_group(Group<int8_t>& group, const Vec (&values)[kVectors]) {
-  Bits halves[] = {Bits(0), Bits(0)};  // unsigned, as a NaN rounds to the least integer
-  ATB_UNROLL for (int v = 0; v < kVectors; ++v) {
-    const Ints rounded = nearbyint_as_int(values[v]);
-    store_bytes(group.values + v * kLanes, rounded);
-    halves[2 * v / kVectors] += xsimd::bitwise_cast<uint32_t>(rounded);
+// The sums of both halves share a word. They are unsigned, as a NaN rounds to the least integer.
+ATB_INLINE void store_groups(Group<int8_t>* groups, int64_t count, const float* values, const float* inverses) {
+  Lot lot{};
+  for (int64_t g = 0; g < count; ++g) {
+    Bits halves(0);
+    ATB_UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+      const Ints rounded = nearbyint_as_int(load(values + g * kGroup + i) * inverses[g]);
+      store_bytes(groups[g].values + i, rounded);
+      halves -= xsimd::bitwise_cast<uint32_t>(rounded) << (i < kGroup / 2 ? 0 : 16);
+    }
+    lot.groups[g] = as_floats(halves);
   }
-  const uint32_t first = -reduce_add(halves[0]), second = -reduce_add(halves[1]);
-  const uint32_t deficits[] = {first + second, first, second};
-  ATB_UNROLL for (int i = 0; i < 3; ++i) group.float_deficits[i] = group.deficits[i] = deficits[i];
+  uint32_t words[kLanes];
+  xsimd::bitwise_cast<uint32_t>(lot.across([](Ints a, Ints b) ATB_FORMULA {
+    return xsimd::bitwise_cast<int32_t>(xsimd::bitwise_cast<uint32_t>(a) + xsimd::bitwise_cast<uint32_t>(b));
+  })).store_unaligned(words);
+  for (int64_t g = 0; g < count; ++g) {
+    const int32_t first = int16_t(words[g]), second = int16_t((words[g] - first) >> 16);
+    const int32_t deficits[] = {first + second, first, second};
+    ATB_UNROLL for (int i = 0; i < 3; ++i) groups[g].float_deficits[i] = groups[g].deficits[i] = deficits[i];
+  }
 }
 
 template <class T>
-ATB_INLINE void quantize(Group<T>& group, const float* in, bool already_whole) {
-  constexpr float kLargest = std::numeric_limits<T>::max();
-  Vec values[kVectors];
-  Ints bits(0);  // as integers, magnitudes keep their order, and NaN is the largest
-  ATB_UNROLL for (int v = 0; v < kVectors; ++v) {
-    values[v] = load(in + v * kLanes);
-    bits = max(bits, xsimd::bitwise_cast<int32_t>(abs(values[v])));
+ATB_INLINE void quantize(Group<T>* groups, int64_t count, const float* values, bool already_whole) {
+  const Vec largest(std::numeric_limits<T>::max());
+  Lot lot{};
+  for (int64_t g = 0; g < count; ++g) {
+    Ints bits(0);  // as integers, magnitudes keep their order, and NaN is the largest
+    ATB_UNROLL for (int i = 0; i < kGroup; i += kLanes) {
+      bits = max(bits, xsimd::bitwise_cast<int32_t>(abs(load(values + g * kGroup + i))));
+    }
+    lot.groups[g] = xsimd::bitwise_cast<float>(bits);
   }
-  const float peak = already_whole ? kLargest : std::bit_cast<float>(reduce_max(bits));
-  const float inverse = peak > 1e-30f ? kLargest / peak : 0.f;
-  group.scale = peak / kLargest + peak * 0.f;  // NaN, unless all values are finite
-  ATB_UNROLL for (Vec& value : values) value *= inverse;
-  store_group(group, values);
+  const Vec peaks = already_whole
+                        ? largest
+                        : xsimd::bitwise_cast<float>(lot.across([](Ints a, Ints b) ATB_FORMULA { return max(a, b); }));
+  float scales[kLanes], inverses[kLanes];
+  store(scales, peaks / largest + peaks * 0.f);  // NaN, unless all values are finite
+  store(inverses, select(peaks > 1e-30f, largest / peaks, Vec(0.f)));
+  for (int64_t g = 0; g < count; ++g) groups[g].scale = scales[g];
+  store_groups(groups, count, values, inverses);
 }
 
 template <class T>
 void prepare_groups(std::byte* out, Row in, int64_t n) {
-  constexpr int64_t kPiece = 8 * kGroup;
-  auto* group = reinterpret_cast<Group<T>*>(out);
+  constexpr int64_t kPiece = kLanes * kGroup;
   float buffer[kPiece];
   for (int64_t first = 0; first < n; first += kPiece) {
     const int64_t count = std::min(kPiece, n - first);
@@ -60,7 +90,8 @@ void prepare_groups(std::byte* out, Row in, int64_t n) {
       std::fill(buffer + count, buffer + round_up(count, kGroup), 0.f);
       values = buffer;
     }
-    for (int64_t i = 0; i < count; i += kGroup) quantize(*group++, values + i, in.dtype == DType::INT8);
+    quantize(reinterpret_cast<Group<T>*>(out) + first / kGroup, ceil_div(count, kGroup), values,
+             in.dtype == DType::INT8);
   }
 }
 

@@ -7,87 +7,74 @@ namespace {
 
 constexpr int kVectors = kPanel / kLanes;
 
-int64_t bytes_of(const Factor& factor, int64_t depth) {
-  return factor.span ? uint32_t(depth + factor.span - 1) / uint32_t(factor.span) * kPanel * itemsize(factor.dtype) : 0;
-}
+// One factor of one panel.
+struct Plane {
+  const Factor& factor;
+  const std::byte* first;
 
-// Walks along one factor of a panel. An absent one stays at the value that it starts with.
-class FactorReader {
- public:
-  Vec values[kVectors];
+  explicit operator bool() const { return factor.span; }
 
-  ATB_INLINE FactorReader(const Factor& factor, const std::byte* first, int64_t k, int64_t to_next_panel, float absent)
-      : line_(first), dtype_(factor.dtype), span_(factor.span), to_next_panel_(to_next_panel) {
-    std::fill_n(values, kVectors, Vec(absent));
-    if (!span_) return;
-    const int64_t index = uint32_t(k) / uint32_t(span_);
-    line_ += index * kPanel * itemsize(dtype_), end_ = index * span_;
+  const std::byte* end(int64_t depth) const {
+    return first +
+           (*this ? uint32_t(depth + factor.span - 1) / uint32_t(factor.span) : 0) * kPanel * itemsize(factor.dtype);
+  }
+};
+
+// The lines of floats for the values from k to `end`: one for each `span` of them.
+struct FactorLines {
+  int64_t k, end, span, to_next_panel;
+
+  // Calls body(place in the lines, the factor's numbers for it).
+  template <class Body>
+  ATB_INLINE void for_each(const Plane& plane, Body body) const {
+    if (plane.factor.dtype == DType::INT8) return for_each<int8_t>(plane, body);
+    if (plane.factor.dtype == DType::UINT8) return for_each<uint8_t>(plane, body);
+    visit({nullptr, plane.factor.dtype}, [&]<class T>(T*) ATB_FORMULA { for_each<T>(plane, body); });
   }
 
-  ATB_INLINE void reach(int64_t k) {
-    if (k < end_) return;
-    end_ += span_;
-    switch (dtype_) {
-      case DType::FLOAT16:
-        return read<f16>();
-      case DType::BFLOAT16:
-        return read<bf16>();
-      case DType::FLOAT32:
-        return read<float>();
-      default:
-        read<int8_t>();
-        for (int v = 0; v < kVectors && dtype_ == DType::UINT8; ++v) {
-          values[v] = select(values[v] < 0.f, values[v] + 256.f, values[v]);
-        }
+  template <class T, class Body>
+  ATB_INLINE void for_each(const Plane& plane, Body body) const {
+    const int64_t wide = plane.factor.span, index = uint32_t(k) / uint32_t(wide);
+    const T* numbers = reinterpret_cast<const T*>(plane.first) + index * kPanel;
+    for (int64_t at = k, place = 0, next = (index + 1) * wide; at < end; next += wide, numbers += kPanel) {
+      __builtin_prefetch(reinterpret_cast<const std::byte*>(numbers) + to_next_panel, 0, 2);
+      Vec values[kVectors];
+      ATB_UNROLL for (int v = 0; v < kVectors; ++v) values[v] = load(numbers + v * kLanes);
+      for (; at < std::min(next, end); at += span, place += kPanel) {
+        ATB_UNROLL for (int v = 0; v < kVectors; ++v) body(Whole{place + v * kLanes}, values[v]);
+      }
     }
   }
-
- private:
-  template <class T>
-  ATB_INLINE void read() {
-    ATB_UNROLL for (int v = 0; v < kVectors; ++v) values[v] = load(reinterpret_cast<const T*>(line_) + v * kLanes);
-    __builtin_prefetch(line_ + to_next_panel_, 0, 2);
-    line_ += kPanel * sizeof(T);
-  }
-
-  const std::byte* line_;
-  const DType dtype_;
-  const int64_t span_, to_next_panel_;
-  int64_t end_ = std::numeric_limits<int64_t>::max();
 };
 
 }  // namespace
 
 Panel CodedWeight::panel(int64_t index, int64_t k, int64_t n, float* buffer) const {
   const Factors& factors = decoding.factors;
-  const int64_t fine_at = bytes_of(factors.scales, depth), mins_at = fine_at + bytes_of(factors.fine_scales, depth);
-  const int64_t fine_mins_at = mins_at + bytes_of(factors.mins, depth);
-  const int64_t size = fine_mins_at + bytes_of(factors.fine_mins, depth);
-  const std::byte* const start = data + panels * panel_bytes_of(format, depth) + index * size;
-  const bool has_mins = factors.mins.span, has_offsets = has_mins || factors.fine_mins.span || decoding.shift;
-  FactorReader scales(factors.scales, start, k, size, 1), fine_scales(factors.fine_scales, start + fine_at, k, size, 1);
-  FactorReader mins(factors.mins, start + mins_at, k, size, 0);
-  FactorReader fine_mins(factors.fine_mins, start + fine_mins_at, k, size, has_mins);
+  const Plane scales{factors.scales, data + panels * panel_bytes_of(format, depth) + index * decoding.factor_bytes};
+  const Plane fine_scales{factors.fine_scales, scales.end(depth)}, mins{factors.mins, fine_scales.end(depth)};
+  const Plane fine_mins{factors.fine_mins, mins.end(depth)};
+  const FactorLines lines{k, k + n, span_of(format), decoding.factor_bytes};
+  const int64_t size = steps_in(format, n) * (lines.span < kGroup ? 2 * kPanel : kPanel);
+  const bool has_offsets = mins || fine_mins || decoding.shift;
+  float* const offsets = buffer + size;
+  for (int i = 0; i < 1 + has_offsets; ++i)
+    std::fill_n(buffer + (i + 1) * size - kPanel, kPanel, 0.f);  // it may lie past the end
 
-  const int64_t span = span_of(format), end = k + round_up(n, kGroup);
-  const int64_t to_offsets = has_offsets ? (end - k) * (kPanel / span) : 0;
-  const Vec shift(decoding.shift), kept = as_floats(dot == Dot::INT8_TILES ? ~3u : ~0u);  // see coded_matrix_tile.h
-  float* line = buffer;
-  for (int64_t first = k; first < end; first += span, line += kPanel) {
-    const int64_t place = std::min(first, depth - 1);  // the last step may reach past the last factors
-    scales.reach(place), fine_scales.reach(place);
-    ATB_UNROLL for (int v = 0; v < kVectors; ++v)
-        store(line + v * kLanes, scales.values[v] * fine_scales.values[v] & kept);
-    if (!has_offsets) continue;
-    mins.reach(place), fine_mins.reach(place);
-    ATB_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Vec scale = scales.values[v] * fine_scales.values[v];
-      store(line + to_offsets + v * kLanes,
-            fnma(shift, scale, (has_mins ? mins.values[v] : scale) * fine_mins.values[v]));
-    }
+  const Vec shift(decoding.shift);
+  lines.for_each(scales, [=](Whole at, Vec scale) ATB_FORMULA { at.put(buffer, scale); });
+  if (fine_scales)
+    lines.for_each(fine_scales, [=](Whole at, Vec fine) ATB_FORMULA { at.put(buffer, at(buffer) * fine); });
+  if (mins) lines.for_each(mins, [=](Whole at, Vec min) ATB_FORMULA { at.put(offsets, min); });
+  if (fine_mins) {
+    lines.for_each(fine_mins, [=, coarse = mins ? offsets : buffer](Whole at, Vec fine)
+                                  ATB_FORMULA { at.put(offsets, fnma(shift, at(buffer), at(coarse) * fine)); });
+  } else if (has_offsets) {
+    write(offsets, size, [&](auto at) ATB_FORMULA { return fnma(shift, at(buffer), mins ? at(offsets) : Vec(0.f)); });
   }
+
   Panel panel = Panel::packed(data, format, depth, index).from(k);
-  panel.scales = buffer, panel.to_offsets = to_offsets, panel.table = &decoding.table_low;
+  panel.scales = buffer, panel.to_offsets = has_offsets ? size : 0, panel.table = &decoding.table_low;
   return panel;
 }
 

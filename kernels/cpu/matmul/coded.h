@@ -11,7 +11,6 @@ struct CodedWeight {
   Format format;
   const Decoding& decoding;
   int64_t panels, depth;
-  Dot dot;
 
   // Panel `index`, for n values from k on. `buffer` has room for two lines of floats to each span of its steps.
   Panel panel(int64_t index, int64_t k, int64_t n, float* buffer) const;

@@ -78,12 +78,6 @@ struct Plain {
     }(std::make_integer_sequence<int, kBytes>());
   }
 
-  // Rounded once, for a product and a sum that double holds exactly.
-  static ATB_INLINE Floats exact_multiply_add(Floats a, Floats b, Floats c) {
-    for (int i = 0; i < kLanes; ++i) c[i] = double(a[i]) * b[i] + c[i];
-    return c;
-  }
-
   // The products. Each lane of `sum` gains those of the values within the same lane of x and w.
   static ATB_INLINE void add_floats(Floats& sum, Floats x, Floats w) { sum += x * w; }
   static ATB_INLINE void add_bf16_pairs(Floats& sum, Words x, Words w) {

@@ -42,8 +42,9 @@ struct Scaling {
       : scales(L::template load<Floats>(line)),
         offsets(kOffsets ? L::template load<Floats>(line + to_offsets) : Floats{}) {}
 
-  // total += x's scale * (scaled - offset * the sum of x), where `scaled` is the dots times the scales.
-  ATB_INLINE void add(Floats& total, Floats scaled, const Group<int8_t>& x, int64_t part) const {
+  // total += x's scale * (scale * dots - offset * the sum of x)
+  ATB_INLINE void add(Floats& total, L::Words dots, const Group<int8_t>& x, int64_t part) const {
+    Floats scaled = __builtin_convertvector(typename L::Ints(dots), Floats) * scales;
     if (kOffsets) add_floats_at<L>(scaled, x.float_deficits[part], offsets);
     add_floats_at<L>(total, x.scale, scaled);
   }
@@ -146,8 +147,7 @@ class RegisterTile {
         if constexpr (kCoded) {
           const Scaling<L, kOther> scaling(step(v).scales + part * kPanel, panels_[0].to_offsets);
           Floats total = L::template load<Floats>(sum);
-          scaling.add(total, __builtin_convertvector(typename L::Ints(dots), Floats) * scaling.scales, group(r),
-                      part_of<kSpan>(part));
+          scaling.add(total, dots, group(r), part_of<kSpan>(part));
           L::store(sum, total);
         } else if constexpr (kOther) {
           L::store(sum, L::load(sum) + dots);

@@ -44,7 +44,6 @@ struct Native : Widest {
     return Bytes(ATB_INTRINSIC(shuffle_epi8)(Whole(table), Whole(nibbles)));
   }
 
-  static ATB_INLINE Floats exact_multiply_add(Floats a, Floats b, Floats c) { return ATB_INTRINSIC(fmadd_ps)(a, b, c); }
   static ATB_INLINE void add_floats(Floats& sum, Floats x, Floats w) { ATB_PRODUCT("vfmadd231ps"); }
 #if defined(__AVX512F__)
   // Shifts and conversions would all wait for one port. Here the byte, plus 128, becomes the last of 2^23's.
