@@ -61,10 +61,12 @@ PEERS ?= llama_cpp openvino onnxruntime
 
 bench-peers: setup
 	for peer in read_loop $(PEERS); do PYTHON=$(BIN)/python benchmarks/peers/$$peer.sh $(MODEL) || exit; done
+	PYTHON=$(BIN)/python benchmarks/peers/encoders.sh
 
 bench: bench-peers
 	$(BIN)/atb bench ops $(FLAGS)
 	$(BIN)/atb bench model $(MODEL) $(FLAGS)
+	$(BIN)/atb bench encoders $(FLAGS)
 	$(BIN)/atb bench host $(MODEL) $(FLAGS)
 
 # triton and triton-ascend both own the package `triton`, so each goes in a folder of its own, laid over $(VENV).

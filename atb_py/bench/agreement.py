@@ -14,13 +14,13 @@ _STEPS = 5
 
 # Rounding may turn a near tie, and the texts then part. So each of the engine's tokens must be our best after the
 # engine's own text, to within so many standard deviations of our logits. A random token is about five below.
-# With int4, each engine rounds the weights in its own way.
-_TOLERANCES, _USUAL_TOLERANCE = {"16-bit": 0.1, "int4": 1.5}, 0.4
+# At 4 bits engines differ more: in how they round the weights, or for Q4_K_M the activations.
+_TOLERANCES, _TOLERANCE_AT_4_BITS = {"16-bit": 0.1, "int8": 0.4, "Q8_0": 0.4}, 1.5
 
 
 class Judge:
     def __init__(self, llm: LLM, weights: str) -> None:
-        self._llm, self._tolerance = llm, _TOLERANCES.get(weights, _USUAL_TOLERANCE)
+        self._llm, self._tolerance = llm, _TOLERANCES.get(weights, _TOLERANCE_AT_4_BITS)
         self._logits = cache(llm.logits)  # most engines write the same text
         prompts = [llm._prompts.token_ids(prompt) for prompt in _PROMPTS]
         self.prompts = [prompt[: min(map(len, prompts))] for prompt in prompts]
