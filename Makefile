@@ -41,7 +41,8 @@ HARNESS = cmake -S . --log-level=WARNING -DATB_HARNESS=ON -DPython_EXECUTABLE=$(
 	-DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=20 -DCMAKE_DISABLE_PRECOMPILE_HEADERS=ON
 SANITIZERS = -fsanitize=address,undefined -fno-sanitize-recover=all -g1 --param=asan-instrumentation-with-call-threshold=0
 ISA = $(shell $(BIN)/python -c "from atb_py.kernels.cpu import isa; print(isa.candidates()[0].library)")
-CASES = tests/test_cases.py::test_case_list tests/kernels/cpu/test_products.py tests/graphs/test_random_graphs.py
+CASES = tests/test_cases.py::test_case_list tests/kernels/cpu/test_products.py tests/kernels/cpu/test_codes.py \
+	tests/graphs/test_random_graphs.py
 
 test-sanitize: setup
 	$(HARNESS) -B build/sanitize -DATB_ISAS=$(ISA) -DATB_OPTIMIZE=-Og -DATB_PLAIN_TILE_ROWS=12 \

@@ -2,10 +2,10 @@
 
 from functools import partial
 
+from atb_py.kernels.accelerator.quantizing import row_scales, to_int8
 from atb_py.kernels.accelerator.vendor import Vendor
 from atb_py.kernels.lowering import Lowering
 from atb_py.kernels.packing import Derived, Packing
-from atb_py.kernels.quantizing import row_scales, to_int8
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.view import View

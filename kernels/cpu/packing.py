@@ -7,48 +7,52 @@ import torch
 from atb_py.kernels.backend import Backend
 from atb_py.kernels.cpu import panels
 from atb_py.kernels.packing import Derived, Packing
-from atb_py.kernels.quantizing import row_scales
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.tiling.base.spec import DType, Shape, TensorSpec
+from atb_py.tiling.base.struct import changed
 from atb_py.tiling.factors import Decoding, Factor, Factors
-from atb_py.tiling.formats import ESCAPE_BYTES, GROUP, Format, Scales
+from atb_py.tiling.formats import ESCAPE_BYTES, GROUP, Format
 from atb_py.tiling.linear.compress import CompressTiling
 from atb_py.tiling.linear.quantize import QuantizeTiling
-
-_SCALE_FOR_EACH_GROUP = Factors(Factor(DType.FLOAT16, GROUP))
 
 
 def packing_as(backend: Backend, weight: TensorSpec, format: Format, parts: int) -> Packing:
     shape, depth = panels.by_parts(weight.shape, parts), weight.shape[-1]
-    if format.span:
-        decoding = Decoding(_SCALE_FOR_EACH_GROUP, _SCALE_FOR_EACH_GROUP.panel_bytes(depth))
-        size = format.panel_bytes(depth) + decoding.factor_bytes
-        spec = TensorSpec((panels.panel_count(shape) * size,), DType.UINT8)
-        quantized = Derived((format, parts), spec, partial(_quantize, backend, format, shape, spec))
-        return Packing(format, quantized, decoding=decoding)
+    if format.dtype == DType.INT8:
+        return _quantized(backend, weight, format, shape)
     most_escapes = format.steps(depth) * ESCAPE_BYTES * format.has_escapes
     spec = TensorSpec((panels.panel_count(shape) * (format.panel_bytes(depth) + most_escapes),), DType.UINT8)
-    floats = format.scales is Scales.NONE
 
     def compute(values: torch.Tensor) -> torch.Tensor:
-        values = values.reshape(shape).to(TORCH_DTYPES[format.dtype] if floats else values.dtype)
+        values = values.reshape(shape).to(TORCH_DTYPES[format.dtype])
         return _compress(backend, values, spec) if format.has_escapes else panels.pack(values, format)
 
-    undo = partial(_unpack, format, shape, weight.shape) if floats and format.dtype == weight.dtype else None
-    scales = Derived("int8 scales", TensorSpec(weight.shape[:-1], DType.FLOAT32), row_scales)
-    by_column = format.scales is Scales.BY_COLUMN
-    return Packing(format, Derived((format, parts), spec, compute, undo), scales if by_column else None)
+    undo = partial(_unpack, format, shape, weight.shape) if format.dtype == weight.dtype else None
+    return Packing(format, Derived((format, parts), spec, compute, undo))
+
+
+def _quantized(backend: Backend, weight: TensorSpec, format: Format, shape: Shape) -> Packing:
+    def compute(name: str, spec: TensorSpec, values: torch.Tensor) -> torch.Tensor:
+        values, result = (
+            values.resolve_neg().contiguous().view(shape),
+            backend.empty(spec.shape, TORCH_DTYPES[spec.dtype]),
+        )
+        tiling = changed(QuantizeTiling(weight=TensorSpec(shape, values.dtype), format=format), **{name: spec})
+        backend.launch_once(tiling, None, **{"weight": values, name: result})
+        return result if name == "out" else result.view(weight.shape[:-1])
+
+    factors = Factors(Factor(DType.FLOAT16, GROUP)) if format.span else Factors()
+    decoding = Decoding(factors, factors.panel_bytes(shape[3]))
+    spec = TensorSpec(
+        (panels.panel_count(shape) * (format.panel_bytes(shape[3]) + decoding.factor_bytes),), DType.UINT8
+    )
+    by_column = partial(compute, "scales", TensorSpec(shape[:3], DType.FLOAT32))
+    scales = None if format.span else Derived("int8 scales", TensorSpec(weight.shape[:-1], DType.FLOAT32), by_column)
+    return Packing(format, Derived((format, shape[1]), spec, partial(compute, "out", spec)), scales, decoding=decoding)
 
 
 def _unpack(format: Format, shape: Shape, original: Shape, data: torch.Tensor) -> torch.Tensor:
     return panels.unpack(data, format, shape).reshape(original)
-
-
-def _quantize(backend: Backend, format: Format, shape: Shape, spec: TensorSpec, weight: torch.Tensor) -> torch.Tensor:
-    weight, data = weight.resolve_neg().contiguous().view(shape), backend.empty(spec.shape, torch.uint8)
-    tiling = QuantizeTiling(weight=TensorSpec(shape, weight.dtype), out=spec, format=format)
-    backend.launch_once(tiling, weight=weight, out=data)
-    return data
 
 
 def _compress(backend: Backend, weight: torch.Tensor, room: TensorSpec) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The torch reference of the formats that hold values: from a weight to the bytes of its panels, and back.
+"""The torch reference of the formats that hold floats: from a weight to the bytes of its panels, and back.
 
 Weights here are [matrices, parts, columns, depth]. The panels of a matrix's parts, SwiGLU's gate and up, alternate.
 """
@@ -8,11 +8,10 @@ import math
 import torch
 from torch.nn.functional import pad
 
-from atb_py.kernels.quantizing import to_int8
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.tiling.base.platform import ceil_div
 from atb_py.tiling.base.spec import Shape
-from atb_py.tiling.formats import ESCAPE_BYTES, PANEL, Format, Scales
+from atb_py.tiling.formats import ESCAPE_BYTES, PANEL, Format
 
 _WORDS = {2: torch.int16, 4: torch.int32}
 _LINE = 4 * PANEL
@@ -29,10 +28,10 @@ def panel_count(shape: Shape) -> int:
 
 
 def pack(weight: torch.Tensor, format: Format) -> torch.Tensor:
-    """For any format but BFLOAT12 and those of codes, which kernels write."""
+    """For any but BFLOAT12, which a kernel writes."""
     padding = (0, -weight.shape[3] % format.step, 0, -weight.shape[2] % PANEL)
     values = pad(weight, padding) if any(padding) else weight
-    return _lines(to_int8(values) if format.scales is Scales.BY_COLUMN else values, format.step).flatten()
+    return _lines(values, format.step).flatten()
 
 
 def _lines(values: torch.Tensor, step: int) -> torch.Tensor:

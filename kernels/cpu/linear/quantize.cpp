@@ -1,4 +1,5 @@
-// code = round(value / scale), with one scale for each group of a column. A vector holds a column in each lane.
+// code = round(value / scale), with one scale for a column or for each group of it. A vector holds a column in each
+// lane.
 #include "tiling/quantize.h"
 
 #include "linear/panel_rows.h"
@@ -20,7 +21,7 @@ struct Groups {
 
   Vec code(int k, Vec inverse) const { return min(max(nearbyint(values[k] * inverse), Vec(lowest)), Vec(highest)); }
 
-  static Vec inverse_of(Vec scale) { return select(abs(scale) > 0.f, 1.f / scale, Vec(0.f)); }
+  static Vec inverse_of(Vec scale) { return select(abs(scale) > 1e-37f, 1.f / scale, Vec(0.f)); }
 
   struct Trial {
     Vec scale, error, better;  // `better` is the scale that suits these codes best
@@ -71,17 +72,47 @@ struct Quantize : QuantizeArguments {
     for (const int64_t p : block.items(tiling)) {
       const std::byte* rows[kPanel];
       find_panel_rows(rows, weight, p, 0);
-      for (int64_t s = 0; s < steps; ++s) {
-        float* const lines = out.row((p * steps + s) * step_bytes).as<float>();
-        f16* const scales = out.row(items * steps * step_bytes).as<f16>() + (p * steps + s) * kPanel;
-        for (int64_t j = 0; j < kPanel; j += kLanes) {
-          const Groups groups = read(rows + j, s * kGroup);
-          const Vec scale = nibbles ? groups.searched_scale() : groups.covering_scale();
-          store(scales + j, scale);
-          nibbles ? write_codes<4>(lines + j, groups, scale) : write_codes<8>(lines + j, groups, scale);
-        }
+      span_of(format) ? by_groups(p, rows) : by_columns(p, rows);
+    }
+  }
+
+  void by_groups(int64_t p, const std::byte* const* rows) const {
+    for (int64_t s = p * steps, k = 0; k < depth; ++s, k += kGroup) {
+      float* const lines = out.row(s * step_bytes).as<float>();
+      f16* const factors = out.row(items * steps * step_bytes).as<f16>() + s * kPanel;
+      for (int64_t j = 0; j < kPanel; j += kLanes) {
+        const Groups groups = read(rows + j, k);
+        const Vec scale = nibbles ? groups.searched_scale() : groups.covering_scale();
+        store(factors + j, scale);
+        nibbles ? write_codes<4>(lines + j, groups, scale) : write_codes<8>(lines + j, groups, scale);
       }
     }
+  }
+
+  void by_columns(int64_t p, const std::byte* const* rows) const {
+    float found[kPanel];
+    for (int64_t j = 0; j < kPanel; ++j) found[j] = peak_of(rows[j]) / 127;
+    if (scales) {
+      const auto [matrix, part, column] = place_of_panel(weight, p);
+      std::copy_n(found, std::min(kPanel, weight.size(2) - column), scales.row(matrix, part, column).as<float>());
+    }
+    for (int64_t s = p * steps, k = 0; k < depth && out; ++s, k += kGroup) {
+      for (int64_t j = 0; j < kPanel; j += kLanes) {
+        write_codes<8>(out.row(s * step_bytes).as<float>() + j, read(rows + j, k), load(found + j));
+      }
+    }
+  }
+
+  // As integers, magnitudes keep their order, and NaN is the largest.
+  float peak_of(const std::byte* row) const {
+    Ints bits(0);
+    visit({const_cast<std::byte*>(row), weight.dtype()}, [&](const auto* values) ATB_FORMULA {
+      for_lanes(depth, [&](auto at) ATB_FORMULA {
+        at.fetch_ahead(values);
+        bits = max(bits, xsimd::bitwise_cast<int32_t>(abs(at(values))));
+      });
+    });
+    return std::bit_cast<float>(reduce_max(bits));
   }
 
   Groups read(const std::byte* const* rows, int64_t first) const {

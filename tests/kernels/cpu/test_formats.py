@@ -7,7 +7,6 @@ from hypothesis import strategies as st
 
 from atb_py.kernels.cpu.packing import packing_as
 from atb_py.kernels.devices import backend_for
-from atb_py.kernels.quantizing import to_int8_groups
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.formats import Format
 
@@ -45,7 +44,9 @@ def test_usual_weights_take_little_more_than_12_bits():
 
 @pytest.mark.parametrize("scale", [1e-6, 1e-3, 1, 1e5])
 def test_int8_in_groups_is_within_half_a_step(scale):
-    weight = randn(8, 256, seed=0) * scale
-    values, scales = to_int8_groups(weight, 32)
-    steps = scales.double().repeat_interleave(32, 1)
-    assert ((values * steps - weight).abs() <= 0.5001 * steps).all()
+    weight = randn(32, 256, seed=0) * scale
+    spec = TensorSpec(weight.shape, DType.FLOAT32)
+    data = packing_as(backend_for(weight.device), spec, Format.CODES8, 1).weight.compute(weight)
+    codes = data[: weight.numel()].view(torch.int8).view(-1, 32, 4).transpose(0, 1).flatten(1)
+    steps = data[weight.numel() :].view(torch.float16).view(-1, 32).T.double().repeat_interleave(32, 1)
+    assert ((codes * steps - weight).abs() <= 0.5001 * steps).all()
