@@ -19,7 +19,12 @@ def build_tokenizer(vocabulary: Vocabulary) -> Any:
 
     tokens, pieces = vocabulary.tokens, vocabulary.model == "llama"
     ids = {token: i for i, token in reversed(list(enumerate(tokens)))}
-    backend = _sentencepiece(vocabulary, ids) if pieces else _byte_pairs(vocabulary, ids)
+    # transformers copies what it is given, by way of JSON, so the vocabulary goes in afterwards.
+    empty = Tokenizer(models.BPE())
+    template = templates if (templates := vocabulary.templates).keys() - {"default"} else templates.get("default")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=empty, chat_template=template)
+    backend = tokenizer.backend_tokenizer
+    (_as_sentencepiece if pieces else _as_byte_pairs)(backend, vocabulary, ids)
     added = [(token, kind) for token, kind in zip(tokens, vocabulary.token_type, strict=False) if kind in _ADDED]
     backend.add_tokens([AddedToken(t, normalized=False, special=kind != TokenType.USER_DEFINED) for t, kind in added])
     begins = pieces or SPLITTINGS[vocabulary.pre].begins
@@ -31,27 +36,22 @@ def build_tokenizer(vocabulary: Vocabulary) -> Any:
         "unk_token": vocabulary.unknown_token_id,
         "pad_token": vocabulary.padding_token_id,
     }
-    templates = vocabulary.templates
-    return PreTrainedTokenizerFast(
-        tokenizer_object=backend,
-        chat_template=templates if templates.keys() - {"default"} else templates.get("default"),
-        **{name: tokens[i] for name, i in named.items() if i is not None},
-    )
+    tokenizer.add_special_tokens({name: tokens[i] for name, i in named.items() if i is not None})
+    return tokenizer
 
 
-def _byte_pairs(vocabulary: Vocabulary, ids: dict[str, int]) -> Any:
+def _as_byte_pairs(backend: Any, vocabulary: Vocabulary, ids: dict[str, int]) -> None:
     splitting = SPLITTINGS[vocabulary.pre]
     merges = [merge.partition(" ")[::2] for merge in vocabulary.merges]
-    backend = Tokenizer(models.BPE(ids, merges, ignore_merges=splitting.whole_words))
+    backend.model = models.BPE(ids, merges, ignore_merges=splitting.whole_words)
     if splitting.composes:
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in splitting.patterns]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=bool(vocabulary.add_space_prefix), use_regex=False)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*splits, to_bytes]), decoders.ByteLevel()
-    return backend
 
 
-def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Any:
+def _as_sentencepiece(backend: Any, vocabulary: Vocabulary, ids: dict[str, int]) -> None:
     """As transformers' LlamaTokenizer. The file has no merges, but a token's score tells when it is made."""
     from transformers.tokenization_utils_base import generate_merges
 
@@ -59,12 +59,11 @@ def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> Any:
     # A file that was converted from tokenizer.json has one score throughout, and its tokens in the order of merging.
     scores = dict(zip(tokens, vocabulary.scores, strict=True)) if len(set(vocabulary.scores)) > 1 else None
     merges = generate_merges(ids, scores)
-    backend = Tokenizer(models.BPE(ids, merges, unk_token=tokens[unknown], fuse_unk=True, byte_fallback=True))
+    backend.model = models.BPE(ids, merges, unk_token=tokens[unknown], fuse_unk=True, byte_fallback=True)
     prefixed = vocabulary.add_space_prefix is not False
     backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "first" if prefixed else "never", split=False)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", left=int(prefixed))])
-    return backend
 
 
 def _framing(vocabulary: Vocabulary, begins: bool) -> Any:
