@@ -5,9 +5,12 @@ import sys
 
 import typer
 
-from atb_py.cli.loading import Model, Precision, Quantize
+from atb_py.cli.loading import Model, Precision, Quantize, Revision
 from atb_py.errors import expect
 from atb_py.integrations import vllm
+from atb_py.integrations.vllm.gguf_folder import folder_for
+from atb_py.models.checkpoints.gguf.model import GgufModel
+from atb_py.models.checkpoints.sources import find_gguf
 
 # Each yields to the user's own setting.
 ENVIRONMENT = {
@@ -21,13 +24,20 @@ ENVIRONMENT = {
 _FLAGS = ("--host", "127.0.0.1", "--config-format", "hf")
 
 
-def serve(context: typer.Context, model: Model, quantize: Quantize = None, precision: Precision = "fast") -> None:
+def serve(
+    context: typer.Context,
+    model: Model,
+    quantize: Quantize = None,
+    precision: Precision = "fast",
+    revision: Revision = None,
+) -> None:
     """Serve a model over the OpenAI API, on 127.0.0.1. Flags after the model go to `vllm serve`."""
     expect(not model.startswith("-"), "model", "its name before vLLM's flags", model)
-    expect(quantize in (None, "int8"), "--quantize", "int8", repr(quantize))
+    expect(quantize in (None, "int8", "int4"), "--quantize", "int8 or int4", repr(quantize))
     expect(precision in ("fast", "exact"), "--precision", "fast or exact", repr(precision))
     vllm.check_environment()
-    flags = [*_FLAGS, *context.args]
+    model, *own = _model_and_flags(model, revision)
+    flags = [*_FLAGS, *own, *context.args]
     if quantize:
         flags += [f"--additional-config.{vllm.QUANTIZE}", quantize]
     if precision != "fast":
@@ -38,3 +48,10 @@ def serve(context: typer.Context, model: Model, quantize: Quantize = None, preci
     environment.pop("VLLM_TARGET_DEVICE", None)
     command = [sys.executable, "-P", "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
     os.execve(sys.executable, command, environment)
+
+
+def _model_and_flags(model: str, revision: str | None) -> list[str]:
+    if not (path := find_gguf(model, revision)):
+        return [model, *(["--revision", revision] if revision else [])]
+    folder = folder_for(GgufModel(path))
+    return [str(folder), "--served-model-name", model, f"--additional-config.{vllm.GGUF}", str(path)]

@@ -49,6 +49,7 @@ class Engine:
             same = weight.device == self.device and weight.dtype == self.dtype and type(weight) is torch.Tensor
             expect(same, name, f"a plain {self.dtype} tensor on {self.device}", f"{weight.dtype} on {weight.device}")
         raw = model.config.to_dict() | {"architectures": None}
+        expect(raw.get("quantization_config") is None, "quantization_config", "none; atb.LLM reads its files", "one")
         config = ModelConfig.parse(raw)
         _check_rope(model.model.rotary_emb, config)
         self.window = min(filter(None, map(config.window, range(config.num_hidden_layers))), default=None)

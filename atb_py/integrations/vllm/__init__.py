@@ -13,7 +13,7 @@ from atb_py.errors import AtbError, expect
 
 NAME = "atb"
 VERSION = "0.35.0"
-QUANTIZE, PRECISION = "atb_quantize", "atb_precision"  # keys of vLLM's additional config
+QUANTIZE, PRECISION, GGUF = "atb_quantize", "atb_precision", "atb_gguf"  # keys of vLLM's additional config
 _FAMILIES = ("Llama", "Ministral", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe")
 ARCHITECTURES = tuple(family + kind for kind in ("ForCausalLM", "Model") for family in _FAMILIES)  # the second embed
 

@@ -9,10 +9,11 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.models.config import VerifyAndUpdateConfig
 
 from atb_py.errors import AtbError
-from atb_py.integrations.vllm import PRECISION, QUANTIZE
+from atb_py.integrations.vllm import GGUF, PRECISION, QUANTIZE
 from atb_py.integrations.vllm.cache import Cache
 from atb_py.models.checkpoints.config import ModelConfig
 from atb_py.models.checkpoints.sharding import check_split
+from atb_py.models.checkpoints.sources import find_source
 from atb_py.models.decoder import Batch, Decoder
 from atb_py.models.families.lora import LoraBatch
 from atb_py.tiling.base.platform import ceil_div, power_of_two
@@ -26,6 +27,8 @@ class ConfigCheck(VerifyAndUpdateConfig):
         """Runs before any worker starts, and before vLLM checks the split without naming a size that would do."""
         config = ModelConfig.parse(vllm_config.model_config.hf_config.to_dict())
         check_split(config, vllm_config.parallel_config.tensor_parallel_size)
+        if getattr(vllm_config.model_config.hf_config, "quantization_config", None):
+            vllm_config.model_config.quantization = None  # the decoder reads such weights, and vLLM need not know
 
 
 class AtbForCausalLM(torch.nn.Module):
@@ -44,17 +47,13 @@ class AtbForCausalLM(torch.nn.Module):
     def load_weights(self, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         """The tensors are mappings of their files, so a rank reads only the pages of its own slice."""
         model = self._config.model_config
-        config, tensors = model.hf_config.to_dict(), dict[str, torch.Tensor]()
-        for name, tensor in weights:
-            if tensors.setdefault(name, tensor) is not tensor:
-                raise AtbError(
-                    f"{name} is in two of the checkpoint's files, and vLLM does not say which came from where"
-                )
+        source = find_source(gguf) if (gguf := self._config.additional_config.get(GGUF)) else None
+        config = source.config() if source else model.hf_config.to_dict()
         if self._pools:  # its head is never read, and may be missing
             config["tie_word_embeddings"] = True
         self.decoder = Decoder(
             config,
-            tensors,
+            source.tensors() if source else _by_name(weights),
             dtype=model.dtype,
             quantize=self._config.additional_config.get(QUANTIZE),
             precision=self._config.additional_config.get(PRECISION, "fast"),
@@ -77,3 +76,11 @@ class AtbForCausalLM(torch.nn.Module):
     def embed_input_ids(self, input_ids: torch.Tensor) -> torch.Tensor:
         """vLLM looks for this method, but calls it only for multimodal models."""
         raise AtbError("the decoder takes token ids, and does not hand out their embeddings")
+
+
+def _by_name(weights: Iterable[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    tensors = dict[str, torch.Tensor]()
+    for name, tensor in weights:
+        if tensors.setdefault(name, tensor) is not tensor:
+            raise AtbError(f"{name} is in two of the checkpoint's files, and vLLM does not say which came from where")
+    return tensors

@@ -1,6 +1,7 @@
 """AWQ: words that run along the rows of the transposed matrix, with the even columns first."""
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
 import torch
 from pydantic import AliasChoices, BeforeValidator, Field
@@ -24,17 +25,24 @@ class Awq(Scheme):
     format: _Layout | None = None
     checkpoint_format: _Layout | None = None
     rotation: None = None
+    meta: dict[str, Any] | None = None
+
+    @property
+    def _places(self) -> Sequence[int]:
+        """AWQ itself has only 4 bits. GPT-QModel leaves codes of 8 in order, and vLLM reads them interleaved."""
+        in_order = self.bits == 8 and "gptqmodel" in str((self.meta or {}).get("quantizer"))
+        return range(4) if in_order else _PLACES[self.bits]
 
     def matrix(self, module: str, parts: Parts) -> Stored | None:
         if "qweight" not in parts:
             return None
-        bits, places, qweight = self.bits, _PLACES[self.bits], parts.take("qweight", [torch.int32])
+        bits, places, qweight = self.bits, self._places, parts.take("qweight", [torch.int32])
         depth, rows = qweight.shape[0], qweight.shape[1] * len(places)
         shape = (rows, ceil_div(depth, len(places)))
         data = as_bytes(changed(qweight, shape, torch.int32, lambda t: words.transposed_codes(t, bits, places)))
 
         def unpack(zeros: torch.Tensor) -> torch.Tensor:
-            return words.unpacked(zeros, bits).unflatten(1, (-1, len(places)))[..., list(places)].flatten(1)
+            return words.unpacked(zeros, bits).view(len(zeros), -1, len(places))[..., list(places)].flatten(1)
 
         has_zeros = self.zero_point or "qzeros" in parts
         groups = Groups.of(depth, self.group_size, parts)

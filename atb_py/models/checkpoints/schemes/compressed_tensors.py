@@ -43,6 +43,7 @@ def _checked(target: str) -> str:
 
 
 _Target = Annotated[str, AfterValidator(_checked)]
+_Nothing = Annotated[dict[str, Any], Field(max_length=0)] | None
 
 
 class _Weights(Settings):
@@ -82,7 +83,8 @@ class CompressedTensors(Scheme):
     config_groups: dict[str, _Group]
     ignore: list[_Target] | None = None
     sparsity_config: _Sparsity | None = None
-    transform_config: Annotated[dict[str, Any], Field(max_length=0)] | None = None  # rotations, made as it runs
+    moe_sparsity_config: _Nothing = None
+    transform_config: _Nothing = None  # rotations, made as it runs
 
     def matrix(self, module: str, parts: Parts) -> Stored | None:
         parts.drop(*RUNTIME_SCALES, *(name.replace("scale", "zero_point") for name in RUNTIME_SCALES))

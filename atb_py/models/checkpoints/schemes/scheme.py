@@ -1,7 +1,7 @@
 """What the methods share: a module's tensors in, one quantized matrix out."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from pydantic import BaseModel, ConfigDict
@@ -86,7 +86,9 @@ def grouped(
     order = None if members is None else members.argsort(stable=True)
     if members is not None and not members[order].equal(_in_order(depth, groups.size)):
         scales, zeros = _for_each_column(scales, members), zeros and _for_each_column(zeros, members)
-        return grouped(name, codes, Groups(depth, 1), data, scales, zeros).widen("their groups differ in size")
+        return replace(
+            grouped(name, codes, Groups(depth, 1), data, scales, zeros), widened="their groups differ in size"
+        )
     zero_points = Factor(DType.of(zeros.form), span) if zeros else Factor()
     coding = Coding(codes, Factors(Factor(DType.of(scales.form), span), fine_mins=zero_points))
 
