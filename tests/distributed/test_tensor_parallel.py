@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
@@ -13,8 +14,10 @@ from torch.testing import assert_close
 import atb_py as atb
 
 from adapters import save_adapter
+from gguf_files import save_gguf
 from helpers import refused
 from pages import ROOT, blocks
+from quantized_folders import compressed, random_words, save_quantized, shuffled
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = [0, 300, 150, 151, *range(5, 290, 9)]  # the ends of each rank's share of the vocabulary
@@ -22,6 +25,7 @@ FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
     "qwen2": {"num_key_value_heads": 1, "tie_word_embeddings": True},
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64, "mlp_only_layers": [0]},
+    "mixtral": {"num_local_experts": 4},
 }
 
 
@@ -57,6 +61,34 @@ def test_ranks_match_transformers_and_one_rank(on_ranks, models, family, size):
     for logits, results in on_ranks(size, work):
         assert_close(logits, model(torch.tensor([PROMPT])).logits[0], atol=1e-4, rtol=1e-4)
         assert results == alone
+
+
+@pytest.mark.parametrize(
+    ("family", "scheme", "size", "widens"),
+    [
+        ("llama", "Q5_1", 2, False),
+        ("qwen2", "Q4_0", 4, True),  # a rank has 16 of a block's 32 columns
+        ("mixtral", "Q8_0", 2, False),
+        ("qwen3_moe", random_words("awq", 4, 32), 2, False),
+        ("qwen2", compressed("int-quantized", strategy="channel"), 2, False),
+        ("qwen2", random_words("gptq", 4, 32, shuffled), 2, True),
+    ],
+)
+def test_ranks_cut_quantized_weights_between_their_groups(on_ranks, models, tmp_path, family, scheme, size, widens):
+    folder, model = models[family]
+    if isinstance(scheme, str):
+        path, model = tmp_path / "model.gguf", save_gguf(tmp_path / "model.gguf", model, scheme)
+    else:
+        path, model = tmp_path, save_quantized(folder, tmp_path, *scheme)
+
+    def work(rank):
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            logits = atb.LLM(path, tensor_parallel=size, dtype="float32", precision="exact").logits(PROMPT)
+        return logits, any("tensor parallelism cuts through" in str(warning.message) for warning in caught)
+
+    for logits, warned in on_ranks(size, work):
+        assert_close(logits, model(torch.tensor([PROMPT])).logits[0], atol=2e-4, rtol=2e-4)
+        assert warned == widens
 
 
 def test_ranks_split_an_adapter_and_agree_on_reuse_and_drafts(on_ranks, models, tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import re
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -44,6 +45,20 @@ def metadata_of(config):
     }
 
 
+def vocabulary_of(folder, pre):
+    """The metadata of a folder's byte-pair tokenizer."""
+    from transformers import AutoTokenizer
+
+    tokenizer, special = AutoTokenizer.from_pretrained(folder), gguf.SpecialVocab(Path(folder), load_merges=True)
+    tokens = tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
+    added = {i: 3 if token.special else 4 for i, token in tokenizer.added_tokens_decoder.items()}
+    keys = {"model": "gpt2", "pre": pre, "tokens": tokens, "merges": special.merges or None}
+    keys |= {"token_type": [added.get(i, 1) for i in range(len(tokens))]}
+    keys |= {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    template = {"tokenizer.chat_template": tokenizer.chat_template}
+    return {f"tokenizer.ggml.{key}": value for key, value in keys.items()} | template
+
+
 def _tensors(model, architecture):
     """GGUF's name for each weight, and a view of the weight whose rows are in GGUF's order once it is flattened."""
     config = model.config
@@ -68,7 +83,7 @@ def save_gguf(path, model, kinds="F32", *, own=None, metadata=None, tensors=None
     `kinds` is that of the matrices, or a function of their names. `own` are keys under the architecture's name.
     None leaves a key or a tensor out.
     """
-    model, family = copy.deepcopy(model), model.config.model_type
+    model, family = copy.deepcopy(model).requires_grad_(False), model.config.model_type
     architecture = ARCHITECTURES.get(family, family)
     writer = gguf.GGUFWriter(path, architecture, **options)
     keys = {f"{architecture}.{key}": value for key, value in (metadata_of(model.config) | (own or {})).items()}

@@ -7,9 +7,12 @@ import torch
 from vllm import LLM, EngineArgs, SamplingParams
 
 import atb_py as atb
+from atb_py.integrations.vllm.gguf_folder import folder_for
+from atb_py.models.checkpoints.gguf.model import GgufModel
 
 from adapters import save_adapter
 from pages import ROOT, blocks
+from quantized_folders import compressed, save_quantized
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = {"max_model_len": 128, "kv_cache_memory_bytes": 16 << 20}
@@ -32,6 +35,38 @@ def test_a_family_matches_transformers(random_model, family, options):
     [result] = engine.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, ignore_eos=True))
     new = list(result.outputs[0].token_ids)
     assert new == model(torch.tensor([prompt + new])).logits[0, len(prompt) - 1 : -1].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("name", ["gptq-4-ordered", "awq-4"])
+def test_a_quantized_checkpoint(name):
+    folder = str(ROOT / "tests/atb_py/models/checkpoints/made_by_tools" / name)
+    assert_our_own_tokens(folder, folder)
+
+
+@pytest.mark.parametrize("method", ["compressed-tensors", "fp8"])
+def test_fp8_blocks(random_model, tmp_path, method):
+    settings, quantize = compressed("float-quantized", type="float", strategy="block", block_structure=[32, 32])
+    settings = (
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [32, 32]}
+        if method == "fp8"
+        else settings
+    )
+    save_quantized(Path(random_model("llama")[0]), folder := tmp_path / "quantized", settings, quantize)
+    assert_our_own_tokens(str(folder), folder)
+
+
+def test_a_gguf_file(random_model, tmp_path, monkeypatch):
+    save_gguf = pytest.importorskip("gguf_files", reason="needs the gguf extra").save_gguf
+    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    save_gguf(path := tmp_path / "model.gguf", random_model("mixtral", num_local_experts=4)[1], "Q4_0")
+    assert_our_own_tokens(str(folder_for(GgufModel(path))), path, additional_config={"atb_gguf": str(path)})
+
+
+def assert_our_own_tokens(served, model, **options):
+    engine = LLM(served, dtype="float32", skip_tokenizer_init=True, **SMALL | {"max_model_len": 64}, **options)
+    [result] = engine.generate({"prompt_token_ids": [5, 9, 20]}, SamplingParams(temperature=0, ignore_eos=True))
+    [wanted] = atb.LLM(model, dtype="float32").generate([[5, 9, 20]], max_new_tokens=16, ignore_eos=True)
+    assert list(result.outputs[0].token_ids) == wanted.token_ids
 
 
 def test_a_causal_model_embeds_when_it_is_asked_to(random_model):

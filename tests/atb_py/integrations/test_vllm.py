@@ -11,6 +11,8 @@ import atb_py as atb
 from atb_py.cli import app
 from atb_py.integrations import vllm
 
+from gguf_files import save_gguf, vocabulary_of
+
 
 @pytest.fixture
 def installed(monkeypatch):
@@ -53,3 +55,21 @@ def test_serve_stays_on_loopback_and_lets_the_users_flags_come_last(monkeypatch,
     assert command[-4:] == ["--port", "1", "-tp", "2"]
     chosen = [environment[name] for name in ("VLLM_PLUGINS", "VLLM_HOST_IP", "GLOO_SOCKET_IFNAME")]
     assert chosen == ["atb,other", "127.0.0.1", "lo0"]
+
+
+def test_serve_shows_vllm_a_folder_for_a_gguf_file(monkeypatch, installed, tiny, tmp_path):
+    from huggingface_hub.utils import _cache_assets
+    from transformers import AutoConfig, AutoTokenizer
+
+    installed(vllm.VERSION)
+    launched, path = [], tmp_path / "tiny.gguf"
+    monkeypatch.setattr(os, "execve", lambda _, command, _environment: launched.extend(command))
+    monkeypatch.setattr(_cache_assets, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    save_gguf(path, tiny[1], "F16", metadata=vocabulary_of(tiny[0], "gpt-2"))
+    assert CliRunner().invoke(app, ["serve", str(path)]).exit_code == 0
+    assert launched[-4:] == ["--served-model-name", str(path), "--additional-config.atb_gguf", str(path)]
+    folder = launched[launched.index("serve") + 1]
+    config, chat = AutoConfig.from_pretrained(folder), [{"role": "user", "content": "a b"}]
+    assert (config.architectures, config.hidden_size, config.eos_token_id) == (["LlamaForCausalLM"], 72, [257])
+    ours, theirs = (AutoTokenizer.from_pretrained(place).apply_chat_template(chat) for place in (folder, tiny[0]))
+    assert ours.input_ids == theirs.input_ids

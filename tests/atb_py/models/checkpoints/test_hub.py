@@ -14,6 +14,8 @@ from huggingface_hub import constants
 import atb_py as atb
 
 from adapters import save_adapter
+from gguf_files import save_gguf
+from helpers import refused
 
 MAIN, OTHER = "1" * 40, "2" * 40
 
@@ -22,7 +24,8 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         commit = OTHER if "/other" in path or OTHER in path else MAIN
-        files = {file.name: file.read_bytes() for file in self.server.folders[commit].iterdir()}
+        root = self.server.folders[commit]
+        files = {str(file.relative_to(root)): file.read_bytes() for file in root.rglob("*") if file.is_file()}
         tags = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
         name = path.partition("/resolve/")[2].partition("/")[2]
         if "/tree/" in path:  # as on some mirrors
@@ -116,3 +119,58 @@ def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(folde
 def test_a_mistyped_name(hub):
     with pytest.raises(atb.AtbError, match="me/tyni: not a folder here, and not to be had from the hub"):
         atb.LLM("me/tyni")
+
+
+def test_a_quantization_that_we_lack_is_refused_before_its_weights_are_downloaded(edit_json, hub):
+    edit_json(quantization_config={"quant_method": "gptq", "bits": 3})
+    with refused("bits: Input should be 4 or 8, got 3"):
+        atb.LLM("me/tiny")
+    assert hub() == {"config.json"}
+
+
+@pytest.fixture
+def ggufs(save_model, folder):
+    """The repository holds nothing but GGUF files."""
+    shutil.rmtree(folder)
+    (folder / "split").mkdir(parents=True)
+    _, model = save_model("llama", hidden_size=96, intermediate_size=64)
+    for name, kind in (("tiny-F16", "F16"), ("mmproj-F16", "F32"), ("tiny.BF16", "BF16"), ("big-BF16", "BF16")):
+        save_gguf(folder / f"{name}.gguf", model, kind)
+    save_gguf(folder / "split/tiny-Q4_0.gguf", model, "Q4_0", split_max_tensors=12)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("tag", "file", "cached"),
+    [
+        ("f16", "tiny-F16.gguf", "tiny-F16.gguf"),
+        ("big-BF16.gguf", "big-BF16.gguf", "big-BF16.gguf"),
+        ("Q4_0", "split/tiny-Q4_0-00001-of-00002.gguf", "split"),
+    ],
+)
+def test_a_gguf_by_its_tag_and_then_without_a_network(ggufs, folder, hub, monkeypatch, tag, file, cached):
+    wanted = atb.LLM(folder / file).logits([1, 2])
+    assert atb.LLM(f"me/tiny:{tag}").logits([1, 2]).equal(wanted)
+    assert hub() == {cached}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert atb.LLM(f"me/tiny:{tag}").logits([1, 2]).equal(wanted)
+
+
+def test_a_gguf_that_we_cannot_run_is_refused_by_its_header(ggufs, folder, hub):
+    save_gguf(folder / "gemma.gguf", ggufs, metadata={"general.architecture": "gemma3"})
+    save_gguf(folder / "ints.gguf", ggufs, tensors={"output.weight": ggufs.lm_head.weight.int().numpy()})
+    save_gguf(folder / "text.gguf", ggufs, metadata={"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "new"})
+    (folder / "split/tiny-Q4_0-00002-of-00002.gguf").unlink()
+    messages = {
+        ":gemma": "general.architecture: .*gemma3",
+        ":ints": "the kind I32 is not supported",
+        ":text": "tokenizer.ggml.pre: .*'new'",
+        ":Q4_0": "00002-of-00002.gguf",
+        ":Q8_0": "matches no GGUF file. There are: big-BF16.gguf, gemma.gguf",
+        ":BF16": "matches several GGUF files.*big-BF16.gguf, tiny.BF16.gguf$",
+        "": "has only GGUF files; name one by its ending",
+    }
+    for tag, message in messages.items():
+        with refused(message):
+            atb.LLM(f"me/tiny{tag}")
+    assert not hub()
