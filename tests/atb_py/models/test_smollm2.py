@@ -104,6 +104,23 @@ def test_int8_keeps_the_perplexity_and_is_near_q8_0(precision, ids, truth, q8_0_
     assert 3e-4 < ours < 1.5 * q8_0_divergence
 
 
+def as_q4_0(x):
+    groups = x.unflatten(-1, (-1, 32))
+    scales = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8
+    return ((groups / scales).nan_to_num().round().clamp(-8, 7) * scales.half()).flatten(-2)
+
+
+def test_int4_is_no_worse_than_q4_0(reference, ids, truth):
+    model = deepcopy(reference)
+    for layer in model.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.copy_(as_q4_0(layer.weight))
+    logits = atb.LLM(NAME, quantize="int4").logits(ids), model(ids[None]).logits[0]
+    for name, x in zip(("int4", "Q4_0"), logits, strict=True):
+        print(f"{name}: perplexity {cross_entropy(x[:-1], ids[1:]).exp():.3f}, KL divergence {divergence(x, truth):.3f}")
+    assert divergence(logits[0], truth) < divergence(logits[1], truth)
+
+
 def test_chat_follows_the_template_and_stops_at_the_end_token(llm, tokenizer):
     prompt = tokenizer.apply_chat_template(CONVERSATION, add_generation_prompt=True)["input_ids"]
     result = llm.chat(CONVERSATION)
