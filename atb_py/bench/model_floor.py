@@ -38,7 +38,7 @@ class ModelFloor:
         last = (HEAD, *(f"model.layers.{kv.layers - 1}.{part}" for part in ("mlp", "self_attn.o_proj")))
         spared = (EMBEDDING,) if work.room else (EMBEDDING, *last)
         weights = sum(math.prod(shape) for name, shape in weight_shapes(config).items() if not name.startswith(spared))
-        return 2 * weights + 4 * kv.layers * config.num_attention_heads * kv.head_dim * context
+        return 2 * weights + 4 * kv.layers * config.num_attention_heads * config.head_size * context
 
 
 def weight_bytes(llm: LLM) -> int:

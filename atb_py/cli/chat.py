@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 
 from atb_py.cli.answering import Lora, NewTokens, System, Temperature
-from atb_py.cli.loading import Device, Dtype, Model, Precision, Quantize, Revision, Speculate
+from atb_py.cli.loading import Device, Dtype, KvCacheDtype, Model, Precision, Quantize, Revision, Speculate
 from atb_py.errors import AtbError, printable
 from atb_py.models.generation.options import Options
 from atb_py.models.llm import LLM
@@ -30,6 +30,7 @@ def chat(
     dtype: Dtype = None,
     quantize: Quantize = None,
     precision: Precision = "fast",
+    kv_cache_dtype: KvCacheDtype = None,
     kv_cache_bytes: int | None = None,
 ) -> None:
     """Talk with a model, a line at a time. Ctrl-C stops the answer, and Ctrl-D leaves."""
@@ -39,6 +40,7 @@ def chat(
         dtype=dtype,
         quantize=quantize,
         precision=precision,
+        kv_cache_dtype=kv_cache_dtype,
         kv_cache_bytes=kv_cache_bytes,
         revision=revision,
         speculate=speculate,

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from atb_py.cli.loading import Device, Dtype, Model, Precision, Quantize
+from atb_py.cli.loading import Device, Dtype, KvCacheDtype, Model, Precision, Quantize
 from atb_py.errors import expect
 from atb_py.models.generation.kv_pool import blocks_for
 from atb_py.models.llm import LLM
@@ -23,11 +23,12 @@ def explain(
     dtype: Dtype = None,
     quantize: Quantize = None,
     precision: Precision = "fast",
+    kv_cache_dtype: KvCacheDtype = None,
 ) -> None:
     """Show a model's step as it is planned: what fused, the launches and the memory."""
     alone = (tokens, cached, html, quantize) == (1, 0, None, None)
     expect(debug is None or alone, "--debug", "none of --tokens, --cached, --html and --quantize", "one")
-    llm = LLM(model, device=device, dtype=dtype, quantize=quantize, precision=precision)
+    llm = LLM(model, device=device, dtype=dtype, quantize=quantize, precision=precision, kv_cache_dtype=kv_cache_dtype)
     ids = None if debug is None else llm._prompts.token_ids(debug)
     length = len(ids) if ids else cached + tokens
     llm._check_room(length, 0)

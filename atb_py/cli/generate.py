@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from atb_py.cli.answering import Lora, NewTokens, Stop, System, Temperature
-from atb_py.cli.loading import Device, Dtype, Model, Precision, Quantize, Revision, Speculate
+from atb_py.cli.loading import Device, Dtype, KvCacheDtype, Model, Precision, Quantize, Revision, Speculate
 from atb_py.errors import AtbError, expect, printable
 from atb_py.models.generation.options import Options
 from atb_py.models.llm import LLM
@@ -29,6 +29,7 @@ def generate(
     dtype: Dtype = None,
     quantize: Quantize = None,
     precision: Precision = "fast",
+    kv_cache_dtype: KvCacheDtype = None,
     kv_cache_bytes: int | None = None,
     stop: Stop = None,
     json_schema: Annotated[str | None, typer.Option(help="The text of a schema that the answer must fit.")] = None,
@@ -46,6 +47,7 @@ def generate(
         dtype=dtype,
         quantize=quantize,
         precision=precision,
+        kv_cache_dtype=kv_cache_dtype,
         kv_cache_bytes=kv_cache_bytes,
         revision=revision,
         speculate=speculate,

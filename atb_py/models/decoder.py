@@ -24,6 +24,7 @@ from atb_py.models.families.lora import LoraBatch
 from atb_py.models.families.network import Batch, KVMemory, Network
 from atb_py.models.peers import join
 from atb_py.ops.pad import pad
+from atb_py.tiling.attention.attention import SCALE_BYTES
 
 __all__ = ["VARYING", "Batch", "Decoder", "KVSpec"]
 
@@ -44,7 +45,10 @@ VARYING = {
 
 
 class KVSpec(NamedTuple):
-    """What a step needs of the KV memory: for each layer, K and V as [blocks, block size, kv_heads, head_dim]."""
+    """What a step needs of the KV memory: for each layer, K and V as [blocks, block size, kv_heads, head_dim].
+
+    In int8, `head_dim` includes the four bytes of a head's scale.
+    """
 
     layers: int
     kv_heads: int
@@ -77,6 +81,7 @@ class Decoder:
         quantize: str | None = None,
         tensor_parallel: int | ProcessGroup = 1,
         precision: str = "exact",
+        kv_cache_dtype: str | torch.dtype | None = None,
         _progress: Progress | None = None,
     ) -> None:
         """Takes a config and weights under transformers' names. The weights are copied when first planned for.
@@ -84,7 +89,7 @@ class Decoder:
         `dtype` is that of the weights and the KV memory, by default the checkpoint's. Activations are fp32 on CPU
         by default, and `dtype` elsewhere. `tensor_parallel` splits the model over that many processes, or over a
         process group: each then holds its own heads' KV memory, is given the same tokens, and gets all the results.
-        `precision` is as in `LLM`.
+        `precision` and `kv_cache_dtype` are as in `LLM`.
         """
         bits = bits_of(quantize)
         expect(precision in ("fast", "exact"), "precision", "'fast' or 'exact'", repr(precision))
@@ -96,7 +101,8 @@ class Decoder:
         tensors, chosen = stored_tensors(config, weights), _dtype("dtype", dtype)
         dtype = chosen or default_dtype(tensors)
         activations = _dtype("activation_dtype", activation_dtype) or backend_for(self.device).activation_dtype(dtype)
-        self.kv_spec = KVSpec(model.num_hidden_layers, shard.kv_heads, model.head_size, dtype)
+        self._dtype = dtype
+        self.kv_spec = _kv_spec(shard, dtype, kv_cache_dtype, self.device)
         tensors = shard_weights(shard, tensors, _progress)
         for reason in (stored.widened for stored in tensors.values()):
             expect(not (quantize and reason), "quantize", f"None, or it would round twice: {reason}", repr(quantize))
@@ -139,6 +145,15 @@ class Decoder:
         config = source.config()
         ModelConfig.parse(config)  # an unsupported model is the cause to name, whatever its files look like
         return cls(config, source.tensors(), **options)
+
+
+def _kv_spec(shard: Shard, dtype: torch.dtype, wanted: str | torch.dtype | None, device: torch.device) -> KVSpec:
+    spec = KVSpec(shard.config.num_hidden_layers, shard.kv_heads, shard.config.head_size, dtype)
+    if wanted is None:
+        return spec
+    expect(str(wanted).removeprefix("torch.") == "int8", "kv_cache_dtype", "'int8' or None", repr(wanted))
+    expect(device.type == "cpu", "kv_cache_dtype", f"None on {device.type}, as only CPUs have its kernels", "'int8'")
+    return spec._replace(head_dim=spec.head_dim + SCALE_BYTES, dtype=torch.int8)
 
 
 def _dtype(argument: str, value: str | torch.dtype | None) -> torch.dtype | None:

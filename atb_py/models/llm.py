@@ -50,6 +50,7 @@ class LLM:
         dtype: str | torch.dtype | None = None,
         quantize: str | None = None,
         kv_cache_bytes: int | None = None,
+        kv_cache_dtype: str | torch.dtype | None = None,
         tensor_parallel: int | ProcessGroup = 1,
         precision: str = "fast",
         revision: str | None = None,
@@ -61,6 +62,7 @@ class LLM:
 
         `dtype` is that of the weights and the KV cache, by default the checkpoint's. `quantize` may be "int8".
         The KV cache defaults to room for 64 full contexts, within a quarter of the memory that the process may have.
+        On CPU, `kv_cache_dtype="int8"` holds it in bytes, with a scale for each head of each token.
         `tensor_parallel` splits the model over that many of torchrun's processes, which must all make the same calls.
         With `precision="fast"`, a product may round its inputs to bf16, or to int8 for int8 weights, where the
         processor gains by that. "exact" never does. An fp32 model that is not quantized is always exact.
@@ -71,6 +73,7 @@ class LLM:
         base, weights = find_base(own.path) or (model, own)
         self._named_ends = own.end_tokens() | weights.end_tokens()
         options: dict[str, Any] = {"device": device, "dtype": dtype, "quantize": quantize, "precision": precision}
+        options["kv_cache_dtype"] = kv_cache_dtype
         with progress_bar("Loading", " tensors") as progress:
             self.decoder = Decoder._read(weights, tensor_parallel=tensor_parallel, _progress=progress, **options)
             self._config = self.decoder._config

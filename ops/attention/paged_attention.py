@@ -12,7 +12,8 @@ from atb_py.kernels.lowering import Lowering
 from atb_py.ops.attention.sequence_attention import Keys, Modes, SequenceAttention
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.call import Call, unit_call
-from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.attention.attention import SCALE_BYTES
+from atb_py.tiling.base.spec import DType, TensorSpec
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,8 @@ class PagedAttention(SequenceAttention):
         q, key_cache, value_cache, block_table, seq_lens, query_lens, starts, *modes = specs
         check.indices(block_table=block_table, seq_lens=seq_lens, query_lens=query_lens, query_start_loc=starts)
         self.check_queries(q)
+        if self.may_scale and key_cache.dtype == DType.INT8:
+            check.shape("key_cache", key_cache, "blocks", "block size", "KV heads", q.shape[-1] + SCALE_BYTES)
         check.shape("key_cache", self.whole_heads(key_cache), "blocks", "block size", "KV heads", q.shape[-1])
         check.shape("value_cache", self.whole_heads(value_cache), *key_cache.shape[:3], "width")
         expect(not (query_lens and starts), "query_lens", "None, as query_start_loc is given", query_lens)
@@ -96,6 +99,7 @@ def paged_attention(
     """Attention of q [T, H, D] over a paged cache, which already holds the new tokens; seq_lens counts them too.
 
     Each sequence has one query, unless query_start_loc [B + 1] says where each one's queries begin.
+    int8 caches hold heads with their scales, in D + 4 columns, as `reshape_and_cache` writes them.
     """
     tensors = (q, key_cache, value_cache, block_table, seq_lens, None, query_start_loc)
-    return Call(PagedAttention, *tensors, out=out, scale=scale, causal=causal, window=window)
+    return Call(PagedAttention, *tensors, out=out, scale=scale, causal=causal, window=window, may_scale=True)

@@ -6,9 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from atb_py.kernels.lowering import Lowering
+from atb_py.ops.attention.scaled_heads import gains_scales, with_scales
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.call import Call, Written, unit_call
 from atb_py.ops.base.op import Op
+from atb_py.tiling.attention.attention import SCALE_BYTES
 from atb_py.tiling.attention.reshape_and_cache import ReshapeAndCacheTiling
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.view import View
@@ -20,6 +22,8 @@ class ReshapeAndCache(Op):
     optional = ("value", "value_cache")
     writes = ("key_cache", "value_cache")
     kernel = ReshapeAndCacheTiling
+
+    may_scale: bool = False  # an int8 cache takes floats too, as scaled heads
 
     @property
     def output_count(self) -> int:
@@ -37,20 +41,25 @@ class ReshapeAndCache(Op):
         check.indices(slots=slots)
         check.shape("key", key, "tokens", "heads", "width")
         check.shape("slots", slots, key.shape[0])
-        check.shape("key_cache", key_cache, "blocks", "block size", *key.shape[1:])
-        check.holds("key_cache", key_cache, key)
+        self._check_cache("key_cache", key_cache, key, "blocks", "block size")
         if value:
             check.shape("value", value, *key.shape[:2], "width")
-            check.shape("value_cache", value_cache, *key_cache.shape[:3], value.shape[2])
-            check.holds("value_cache", value_cache, value)
+            self._check_cache("value_cache", value_cache, value, *key_cache.shape[:2])
         return []
+
+    def _check_cache(self, name: str, cache: TensorSpec | None, rows: TensorSpec, *leading: int | str) -> None:
+        scaled = self.may_scale and gains_scales(cache, rows)
+        check.shape(name, cache, *leading, rows.shape[1], rows.shape[2] + SCALE_BYTES * scaled)
+        if not scaled:
+            check.holds(name, cache, rows)
 
     def reference(self, key: Any, value: Any, key_cache: Any, value_cache: Any, slots: Any) -> list[Tensor]:
         kept = slots.long() >= 0
         slots, size = slots.long()[kept], key_cache.shape[1]
         for rows, cache in ((key, key_cache), (value, value_cache)):
             if rows is not None:
-                cache[slots // size, slots % size] = rows[kept].to(cache.dtype)
+                scaled = cache.shape[3] != rows.shape[2]
+                cache[slots // size, slots % size] = with_scales(rows[kept]) if scaled else rows[kept].to(cache.dtype)
         return []
 
     def lower(
@@ -77,5 +86,8 @@ class ReshapeAndCache(Op):
 def reshape_and_cache(
     key: Tensor, value: Tensor, key_cache: Written, value_cache: Written, slots: Tensor
 ) -> Call[tuple[Tensor, Tensor]]:
-    """Writes key and value [T, G, D] into caches [blocks, block size, G, D], and gives those. Slot -1 is skipped."""
-    return Call(ReshapeAndCache, key, value, key_cache, value_cache, slots)
+    """Writes key and value [T, G, D] into caches [blocks, block size, G, D], and gives those. Slot -1 is skipped.
+
+    Floats go into an int8 cache of D + 4 columns: each head is rounded to bytes, and followed by its fp32 scale.
+    """
+    return Call(ReshapeAndCache, key, value, key_cache, value_cache, slots, may_scale=True)

@@ -11,10 +11,11 @@ from torch import Tensor
 from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.attention.attending import Attending, distances, for_each_head, weigh
+from atb_py.ops.attention.scaled_heads import stood_for
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.op import wide
 from atb_py.ops.linear.int8_linear import SCALES, unpacked
-from atb_py.tiling.attention.attention import CHUNK, MaskRows, Rounding
+from atb_py.tiling.attention.attention import CHUNK, SCALE_BYTES, MaskRows, Rounding
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.view import View
 
@@ -59,6 +60,7 @@ class SequenceAttention(Attending):
     rounding: Rounding = Rounding.NONE  # of the weights, where q is int8
     padded_queries: bool = False  # q is [sequences, queries, heads, width], and not [tokens, heads, width]
     in_pieces: bool = False  # a cache's heads are [pieces, 16 or 32 values]
+    may_scale: bool = False  # int8 caches hold scaled heads
     dtype: DType | None = None  # of the result; by default q's
     lse: DType | None = None  # of a second result, with a value for each head: the log of the softmax's divisor
 
@@ -70,7 +72,14 @@ class SequenceAttention(Attending):
         check.dtypes([DType.INT8] if self.rounding else FLOATS, q=q)
         check.shape("q", q, *(("sequences", "queries") if self.padded_queries else ("tokens",)), "heads", "width")
 
+    def _is_scaled(self, cache: DType) -> bool:
+        return self.may_scale and cache == DType.INT8
+
     def whole_heads(self, cache: TensorSpec) -> TensorSpec:
+        """The heads that a cache stands for."""
+        if self._is_scaled(cache.dtype) and cache.rank == 4:
+            expect(cache.shape[3] >= SCALE_BYTES, "an int8 cache", f"heads that end in {SCALE_BYTES} bytes", cache)
+            return TensorSpec((*cache.shape[:3], cache.shape[3] - SCALE_BYTES), cache.dtype)
         return TensorSpec((*cache.shape[:3], math.prod(cache.shape[3:])), cache.dtype) if self.in_pieces else cache
 
     def results(self, q: TensorSpec, k: TensorSpec, v: TensorSpec, modes: Modes, sequences: int) -> list[TensorSpec]:
@@ -106,7 +115,7 @@ class SequenceAttention(Attending):
             check.shape(name, getattr(modes, name), sequences)
 
     def _check_int8(self, heads: int, k: TensorSpec, v: TensorSpec, modes: Modes) -> None:
-        stored = [DType.INT8] if self.rounding or modes.k_descale else FLOATS
+        stored = [DType.INT8] if self.rounding or modes.k_descale or self._is_scaled(k.dtype) else FLOATS
         check.dtypes(stored, **dict(zip(self.inputs[1:3], (k, v), strict=True)))
         for name in ("qk_descale", "pv_descale", "p_scale"):
             check.dtypes([DType.FLOAT32], **{name: getattr(modes, name)})
@@ -122,7 +131,8 @@ class SequenceAttention(Attending):
         """The reference. Sequence s has counts[s] queries."""
         q = wide(q) if modes.qk_descale is None else q * wide(modes.qk_descale)[:, None]
         q = q if modes.q_rope is None else torch.cat([q, modes.q_rope], -1)
-        out = q.new_zeros(*q.shape[:-1], math.prod(v.shape[-1 - self.in_pieces :]))
+        scaled = self.may_scale and v.dtype == torch.int8
+        out = q.new_zeros(*q.shape[:-1], math.prod(v.shape[-1 - self.in_pieces :]) - SCALE_BYTES * scaled)
         lse, token = q.new_full(q.shape[:-1], -math.inf), 0
         for s, count in enumerate(counts):
             own = (s, slice(count)) if self.padded_queries else (slice(token, token + count),)
@@ -139,6 +149,8 @@ class SequenceAttention(Attending):
 
     def _stood_for(self, k: Tensor, v: Tensor, modes: Modes, keys: Keys) -> tuple[Tensor, Tensor]:
         """A sequence's keys and values, as [KV heads, keys, width]."""
+        if self.may_scale and k.dtype == torch.int8:
+            return stood_for(k[keys.place]).transpose(0, 1), stood_for(v[keys.place]).transpose(0, 1)
         k = _dequantized(k[keys.place].flatten(2), modes.k_descale, modes.k_offset)
         v = _dequantized(v[keys.place].flatten(2), modes.v_descale, modes.v_offset)
         k = k if modes.k_rope is None else torch.cat([k, wide(modes.k_rope[keys.place]).flatten(2)], -1)
@@ -207,6 +219,7 @@ class SequenceAttention(Attending):
             batched(out),
             **layout,
             **_int8_fields(emit, modes),
+            scaled_heads=self._is_scaled(k.dtype),
             mask_rows=self.mask_rows,
             top_left=self.top_left,
             padded_queries=self.padded_queries,

@@ -16,6 +16,7 @@ from atb_py.tiling.formats import GROUP, PANEL, Format
 from atb_py.tiling.processors import DOT_GROUP_BYTES, Dot, Multiplier
 
 CHUNK = 128
+SCALE_BYTES = 4  # after each head of an int8 cache that has scales of its own
 _MAX_ROWS = 96  # tokens times query heads in one block: enough to repay the transposing of a chunk's keys
 _MIN_SPLIT_SHARE = 256  # keys
 _WIDE = 256  # values in a head, above which it is a latent
@@ -112,6 +113,7 @@ class AttentionTiling(Tiling):
     k_descale: TensorSpec | None = None  # fp32 [KV heads * width], for int8 caches: (cache + offset) * descale
     v_descale: TensorSpec | None = None
     v_offset: TensorSpec | None = None  # int32; K's would cancel in the softmax
+    scaled_heads: bool = False  # k and v are int8, and each head of each token ends with its own fp32 scale
     qk_descale: TensorSpec | None = None  # fp32 [heads] like the next two, for an int8 q
     pv_descale: TensorSpec | None = None
     p_scale: TensorSpec | None = None
@@ -138,11 +140,14 @@ class AttentionTiling(Tiling):
     score_buffer: Scratch.Float = 0
     merged_state: Scratch.Float = 0  # of the chunks so far
     chunk_state: Scratch.Float = 0
-    key_panel: Scratch.Float = 0  # or the panels of the queries
-    value_buffer: Scratch.Float = 0
+    query_panels: Scratch.Float = 0  # with keys_in_place
+    panel_buffer: Scratch.Float = 0  # of keys, and then of values
     weight_buffer: Scratch.Byte = 0  # for weights in bf16
     value_rows: Scratch.Int64 = 0  # their addresses
-    widened_keys: Scratch.Float = 0  # of an int8 or NZ cache
+    widened_keys: Scratch.Float = 0  # of an int8 or NZ cache; of scaled heads, their transposed bytes
+    key_scales: Scratch.Float = 0  # of a chunk's scaled heads
+    value_scales: Scratch.Float = 0
+    upcoming_heads: Scratch.Int64 = 0  # where each begins and ends
     peaks: Scratch.Float = 0
     mask_buffer: Scratch.Float = 0
 
@@ -161,7 +166,7 @@ class AttentionTiling(Tiling):
             key_multiplier=for_keys,
             value_multiplier=self._multiplier(platform, DType.BFLOAT16 if in_two else DType.FLOAT32, self.v),
             weight_terms=1 + in_two,
-            keys_in_place=by_matrices and whole_groups,
+            keys_in_place=by_matrices and whole_groups and not self.scaled_heads,
             piece=self.chunk if by_matrices and (in_two or self.fast) else _PIECE,
         )
 
@@ -170,7 +175,7 @@ class AttentionTiling(Tiling):
         state = rows * (round_up(self.out.shape[3], PANEL) + 16)  # a row's weighted values, its maximum and its total
         widths = self.q.shape[3], self.q_rope.shape[3] if self.q_rope else 0
         query_bytes = self.key_multiplier.row_bytes(round_up(widths[0], GROUP) + widths[1])
-        weight_bytes = self.value_multiplier.row_bytes(self.weight_terms * self.piece)
+        weight_bytes = self.value_multiplier.row_bytes(self.weight_terms * self.chunk)
         score_stride = self.chunk + 16  # an odd number of cache lines
         plain_keys = all(cache.rank == 4 and cache.dtype in FLOATS for cache in (self.k, self.k_rope) if cache)
         return replace(
@@ -185,9 +190,12 @@ class AttentionTiling(Tiling):
             score_buffer=rows * score_stride,
             merged_state=state,
             chunk_state=state,
-            key_panel=round_up(rows, PANEL) * sum(widths) // 2 if self.keys_in_place else self.piece * PANEL,
-            value_buffer=self.piece * PANEL,
+            query_panels=round_up(rows, PANEL) * sum(widths) // 2 if self.keys_in_place else 0,
+            panel_buffer=self.piece * PANEL,
             widened_keys=0 if plain_keys else PANEL * max(widths),
+            key_scales=self.chunk if self.scaled_heads else 0,
+            value_scales=self.chunk if self.scaled_heads else 0,
+            upcoming_heads=2 * 4 * self.chunk,  # of k, k_rope and v, and room to order one of them
             peaks=rows,
             mask_buffer=self.chunk,
             workspace=4 * self.finish_blocks * self.max_chunks * state,
@@ -220,7 +228,8 @@ class AttentionTiling(Tiling):
 
     def _multiplier(self, platform: Platform, x: DType, *caches: TensorSpec | None) -> Multiplier:
         as_they_lie = all(cache.dtype == DType.BFLOAT16 and cache.rank == 4 for cache in caches if cache)
-        return platform.processor.multiplier(x, Format.BFLOAT16 if as_they_lie else Format.FLOAT32, fast=self.fast)
+        narrow = as_they_lie or self.scaled_heads  # bf16 holds any byte exactly
+        return platform.processor.multiplier(x, Format.BFLOAT16 if narrow else Format.FLOAT32, fast=self.fast)
 
     def tile_accelerator(self, platform: Platform) -> Self:
         """A block takes a tile of one sequence's queries, and of the heads that share a KV head.

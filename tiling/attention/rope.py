@@ -26,6 +26,7 @@ class RopeTiling(RangeTiling):
     rotary_chunk: int  # values in each half of a rotated pair of chunks: 1 interleaves
     eps: float = 0.0
     buffer: Scratch.Float = 0  # the heads of one token
+    rotated_keys: Scratch.Float = 0  # on their way into an int8 cache
     cos_buffer: Scratch.Float = 0
     sin_buffer: Scratch.Float = 0
     q_gamma_buffer: Scratch.Float = 0
@@ -40,6 +41,7 @@ class RopeTiling(RangeTiling):
             tokens,
             heads * width,
             buffer=max(heads * width, self.v.shape[2] if self.v else 0),
+            rotated_keys=self.k.shape[1] * width if self.k and self.key_cache else 0,
             cos_buffer=width,
             sin_buffer=width,
             q_gamma_buffer=width,

@@ -8,6 +8,7 @@ import torch
 
 import atb_py as atb
 from atb_py.check.case import Case, Tensors, group
+from atb_py.ops.attention.scaled_heads import with_scales
 
 
 @group()
@@ -27,6 +28,11 @@ def reshape_and_cache(t: Tensors) -> Iterator[Case]:
     for dtype in (t.dtype, torch.float32):
         new, caches = (t(5, 3, 20, dtype=dtype), t(5, 3, 7, dtype=dtype)), (t(4, 6, 3, 20), t(4, 6, 3, 7))
         yield Case(f"from {dtype}", atb.reshape_and_cache, *new, *caches, t.ints([23, -1, 0, 7, -1]), exact=True)
+    for width in (1, 7, 64, 90):
+        key, caches = t(5, 3, width), (t.int8s(4, 6, 3, width + 4), t.int8s(4, 6, 3, 24))
+        key[0, 1] = 0
+        slots = t.ints([23, -1, 0, 7, -1])
+        yield Case(f"into int8, {width}", atb.reshape_and_cache, key, t(5, 3, 20), *caches, slots, exact=True)
     slots = t.ints(torch.randperm(320, generator=t.random)[:300], torch.int64)
     yield Case("keys alone", atb.ReshapeAndCacheParam(0, 1), t(300, 2, 72), t(20, 16, 2, 72), slots, exact=True)
 
@@ -95,6 +101,11 @@ def paged_attention(t: Tensors) -> Iterator[Case]:
         cache, starts = paged_cache(t, [300, 0, 17, 140, 1], block, 2, width), t.ints([0, 1, 1, 18, 58, 59])
         yield Case(f"mixed, blocks of {block}, window {window}", mixed, t(61, 6, width), *cache, starts, window=window)
         yield Case(f"decode, blocks of {block}", atb.paged_attention, t(5, 6, width), *cache, window=window)
+    for block, width, window in ((32, 64, None), (5, 7, 100), (16, 150, None)):
+        *floats, table, lengths = paged_cache(t, [300, 0, 17, 140, 1], block, 2, width)
+        cache = [*(t.place(with_scales(x.cpu())) for x in floats), table, lengths]
+        yield Case(f"int8, mixed, heads of {width}", mixed, t(61, 6, width), *cache, starts, window=window)
+        yield Case(f"int8, decode, heads of {width}", atb.paged_attention, t(5, 6, width), *cache, window=window)
     long = paged_cache(t, [1100], 32, 1, 64)
     yield Case("one long decode", atb.paged_attention, t(1, 4, 64, dtype=torch.float32), *long)
     cache = paged_cache(t, [20, 9], 8, 2, 16)

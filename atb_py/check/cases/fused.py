@@ -66,3 +66,7 @@ def fused_rope_and_cache(t: Tensors) -> Iterator[Case]:
         cache = (t(3, 4, 2, 24), t(3, 4, 2, 24), t.ints([11, -1, 0, 5, 6]))
         tensors = (t(5, 192, dtype=torch.float32), t(5, rotary), t(5, rotary), *cache)
         yield Case(f"norm {norm}, rotary width {rotary}", atb.graph(prologue), *tensors, norm=norm)
+    # With these tables each key is rounded once, so that even the last bits of its scale are the reference's.
+    tables = t.floats(t.below(2, 5, 24) * 2 - 1), t.floats(t.below(3, 5, 24) / 2)
+    cache = (t.int8s(3, 4, 2, 28), t.int8s(3, 4, 2, 28), t.ints([11, -1, 0, 5, 6]))
+    yield Case("into int8", atb.graph(prologue), t(5, 192, dtype=torch.float32), *tables, *cache, norm=False)

@@ -24,7 +24,7 @@ class Adapters:
 
     def _read(self, request: Any) -> None:
         folder, decoder = find_adapter(get_adapter_absolute_path(request.lora_path)), self._model.decoder
-        self._by_id[request.lora_int_id] = read_adapter(folder, decoder._shard, decoder.kv_spec.dtype)
+        self._by_id[request.lora_int_id] = read_adapter(folder, decoder._shard, decoder._dtype)
 
     def remove_adapter(self, number: int) -> bool:
         return self._by_id.pop(number, None) is not None

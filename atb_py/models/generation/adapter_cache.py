@@ -18,7 +18,7 @@ _KEPT = 16
 class AdapterCache:
     def __init__(self, decoder: Decoder, folder: Path) -> None:
         """An adapter in the model's own folder serves the prompts that name no other."""
-        self._read = lru_cache(_KEPT)(partial(_read, decoder._shard, decoder.kv_spec.dtype))
+        self._read = lru_cache(_KEPT)(partial(_read, decoder._shard, decoder._dtype))
         self._downloaded: dict[Name, Path] = {}
         self.default = self._read(folder, identify(folder)) if has_adapter(folder) else None
 

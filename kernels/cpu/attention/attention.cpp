@@ -1,8 +1,7 @@
 // out = softmax(q @ k^T * scale + mask) @ v, one chunk of keys at a time.
 #include "tiling/attention.h"
 
-#include "attention/value_products.h"
-#include "common/functions.h"
+#include "attention/chunk_weights.h"
 
 namespace atb {
 namespace {
@@ -29,7 +28,7 @@ struct Partial {
   }
 };
 
-struct Attention : ValueProducts {
+struct Attention : ChunkWeights {
   static constexpr float kLargestByte = 127;
   const int64_t kv_heads = k.size(2), group = q.size(2) / kv_heads;
   const int64_t state_size = block_tokens * block_heads * Partial::stride(padded);
@@ -38,14 +37,17 @@ struct Attention : ValueProducts {
     const int64_t run_index = block.index / splits, split = block.index % splits;
     for_work(run_index, [&](const Work& work) {
       load_queries(work);
+      prepare_unit(work);
       if (rounding != Rounding::NONE) find_peaks(work);
+      const auto boundary = [&](int64_t i) { return work.chunks.begin + work.chunks.size() * i / splits; };
+      look_for_keys(work, boundary(split));
+      lookahead.finish();
       if (splits == 1) {
-        return merge_and_store(work, merged_state, [&](int64_t c) {
-          attend(work, c, chunk_state);
-          return chunk_state;
+        return merge_and_store(work, [&](int64_t c, float* room) {
+          attend(work, c, room);
+          return room;
         });
       }
-      const auto boundary = [&](int64_t i) { return work.chunks.begin + work.chunks.size() * i / splits; };
       for (int64_t c = boundary(split); c < boundary(split + 1); ++c) {
         attend(work, c, shared_partial(block, run_index, c));
       }
@@ -54,7 +56,7 @@ struct Attention : ValueProducts {
 
   void finish(Block block) const {
     for_work(block.index, [&](const Work& work) {
-      merge_and_store(work, merged_state, [&](int64_t c) { return shared_partial(block, block.index, c); });
+      merge_and_store(work, [&](int64_t c, float*) { return shared_partial(block, block.index, c); });
     });
   }
 
@@ -77,11 +79,18 @@ struct Attention : ValueProducts {
     });
   }
 
+  // partial_of(c, room) gives chunk c's rows, in that room unless the work was split. The first needs no merging.
   template <class PartialOf>
-  void merge_and_store(const Work& work, float* merged, PartialOf partial_of) const {
-    for_rows(work, [&](int64_t row, const Query& query) { start({merged, row, padded}, query); });
-    for (int64_t c = work.chunks.begin; c < work.chunks.end; ++c) {
-      float* const partial = partial_of(c);
+  void merge_and_store(const Work& work, PartialOf partial_of) const {
+    int64_t c = work.chunks.begin;
+    float* const merged = merged_state;
+    if (prior || work.chunks.empty() || splits > 1) {
+      for_rows(work, [&](int64_t row, const Query& query) { start({merged, row, padded}, query); });
+    } else {
+      partial_of(c++, merged);
+    }
+    for (; c < work.chunks.end; ++c) {
+      float* const partial = partial_of(c, chunk_state);
       for (int64_t row = 0; row < work.rows; ++row) Partial(merged, row, padded).absorb({partial, row, padded}, padded);
     }
     for_rows(work, [&](int64_t row, const Query& query) { store_result({merged, row, padded}, query, work.kv_head); });
@@ -104,8 +113,8 @@ struct Attention : ValueProducts {
     }
     if (result.total == 0) return write_zeros(row_of(out, query), value_width);
     if (v_descale) dequantize(result, kv_head);
-    const float divisor = pv_descale ? result.total / unit_of_sums(query.head) : result.total;
-    write(row_of(out, query), value_width, [&](auto at) ATB_FORMULA { return at(result.values) / divisor; });
+    const float factor = (pv_descale ? unit_of_sums(query.head) : 1) / result.total;
+    write(row_of(out, query), value_width, [&](auto at) ATB_FORMULA { return at(result.values) * factor; });
   }
 
   // What a weight of 1 is rounded to.
@@ -150,65 +159,69 @@ struct Attention : ValueProducts {
   // Weights are rounded against a row's largest of all, so that takes a pass of its own.
   void find_peaks(const Work& work) const {
     std::fill_n(peaks, work.rows, -kInfinity);
-    for (int64_t c = work.chunks.begin; c < work.chunks.end; ++c) find_weights(work, c, keys_of(work, c), chunk_state);
+    for (int64_t c = work.chunks.begin; c < work.chunks.end; ++c) {
+      if (!keys_of(work, c).empty()) find_scores(work, keys_of(work, c), chunk_state);
+    }
   }
 
-  // Column j of the buffer is position c * chunk + j. Gives the first row, to be indexed by position.
-  float* find_weights(const Work& work, int64_t c, Span keys, float* partial) const {
-    float* const scores = score_buffer - c * chunk;
-    multiply_keys(work, keys, scores);
-    for_rows(work, [&](int64_t row, const Query& query) {
-      soften(scores + row * score_stride, query, keys, {partial, row, padded}, peaks + row);
-    });
-    return scores;
+  // Keys that are multiplied in place are read in order, which the core foresees better by itself.
+  void look_for_keys(const Work& work, int64_t c) const {
+    if (keys_in_place) return;
+    if (!fetched_by_tiles(k, work)) lookahead.add(*this, k, work.sequence, work.kv_head, keys_of(work, c));
+    lookahead.add(*this, k_rope, work.sequence, work.kv_head, keys_of(work, c));
   }
 
-  // Reduces chunk c to one Partial for each row.
+  // Reduces chunk c to one Partial for each row. Meanwhile memory brings its values, and the next chunk's keys.
   void attend(const Work& work, int64_t c, float* partial) const {
     const Span keys = unmasked(work, keys_of(work, c));
     if (keys.empty() || out_of_band(work.queries, keys)) {
       return for_rows(work, [&](int64_t row, const Query&) { Partial(partial, row, padded).total = 0; });
     }
-    const float* const weights = find_weights(work, c, keys, partial);
-    weigh(work, keys, weights, work.rows, {partial, Partial::stride(padded)});
+    if (v.row().data != k.row().data) lookahead.add(*this, v, work.sequence, work.kv_head, keys);
+    look_for_keys(work, c + 1);
+    lookahead.spread_over(key_steps(keys) + work.rows + value_steps(keys));
+    find_scores(work, keys, partial);
+    find_weights(work, keys, partial);
+    weigh(work, keys, {0, work.rows}, {partial, Partial::stride(padded)});
+    lookahead.finish();
+    if (work.queries.size() > 1) redo_spoilt_rows(work, keys, partial);
+  }
 
-    // A zero weight does not cancel a NaN or an infinity, so a row that met one is redone on its own keys.
-    if (work.queries.size() == 1) return;
+  // Each pass takes all the rows, so that the core works on the next while it reduces one.
+  void find_scores(const Work& work, Span keys, float* partial) const {
+    multiply_keys(work, keys, scores_of(0, keys));
+    for_rows(work, [&](int64_t row, const Query& query) ATB_FORMULA {
+      const Span seen = visible(work.sequence, query.index).within(keys);
+      float peak = seen.empty() ? -kInfinity : to_scores(scores_of(row, keys), query, seen);
+      if (rounding != Rounding::NONE) peak = peaks[row] = std::max(peaks[row], peak);
+      Partial(partial, row, padded).peak = peak;
+    });
+  }
+
+  void find_weights(const Work& work, Span keys, float* partial) const {
+    if (scaled_heads) read_scales(value_scales, v, work, keys, value_width);
+    for_rows(work, [&](int64_t row, const Query& query) ATB_FORMULA {
+      const Partial result(partial, row, padded);
+      float* const scores = scores_of(row, keys);
+      keep_busy();
+      result.total = to_weights(row, scores, keys, visible(work.sequence, query.index).within(keys), result.peak);
+      if (rounding != Rounding::NONE) round_to_levels(scores + keys.begin, keys.size(), levels(query.head));
+    });
+  }
+
+  static void round_to_levels(float* weights, int64_t n, float top) {
+    write(weights, n, [=](auto at) ATB_FORMULA { return nearbyint(at(weights) * top); });
+  }
+
+  // A zero weight does not cancel a NaN or an infinity, so a row that met one is redone on its own keys.
+  void redo_spoilt_rows(const Work& work, Span keys, float* partial) const {
     for_rows(work, [&](int64_t row, const Query& query) {
       const Span seen = visible(work.sequence, query.index).within(keys);
       float* const values = Partial(partial, row, padded).values;
       if (seen.empty() || seen.size() == keys.size()) return;
       if (!std::isnan(sum(padded, [=](auto at) ATB_FORMULA { return at(values); }))) return;
-      weigh(work, seen, weights + row * score_stride, 1, {values, 0});
+      weigh(work, seen, {row, row + 1}, {values, 0});
     });
-  }
-
-  // Turns one row of products into weights: exp(score - peak) where seen, and zero for the rest of `keys`.
-  void soften(float* scores, const Query& query, Span keys, Partial result, float* peak_so_far) const {
-    const Span seen = visible(query.sequence, query.index).within(keys);
-    result.total = 0;
-    if (seen.empty()) return void(std::fill(scores + keys.begin, scores + keys.end, 0.f));
-    // Whole vectors at fixed positions keep the order of the sum the same for every tiling.
-    const Span whole{seen.begin / (2 * kLanes) * (2 * kLanes), round_up(seen.end, 2 * kLanes)};
-    float* const values = scores + whole.begin;
-    to_scores(scores, query, seen, whole);
-    std::fill(values, scores + seen.begin, -kInfinity);
-    std::fill(scores + seen.end, scores + whole.end, -kInfinity);
-
-    result.peak = maximum(whole.size(), [=](auto at) ATB_FORMULA { return at(values); });
-    if (rounding != Rounding::NONE) result.peak = *peak_so_far = std::max(*peak_so_far, result.peak);
-    const float peak = result.peak == -kInfinity ? 0 : result.peak;
-    result.total = sum(whole.size(), [=](auto at) ATB_FORMULA {
-      const Vec weight = exp_negative(at(values) - peak);
-      at.put(values, weight);
-      return weight;
-    });
-    if (rounding != Rounding::NONE) {
-      write(values, whole.size(),
-            [=, top = Vec(levels(query.head))](auto at) ATB_FORMULA { return nearbyint(at(values) * top); });
-    }
-    std::fill(scores + std::min(keys.begin, whole.begin), values, 0.f);
-    std::fill(scores + whole.end, scores + std::max(keys.end, whole.end), 0.f);
   }
 };
 

@@ -29,11 +29,25 @@ struct KeyProducts : AttentionWork {
 
   // `scores` is the first row, indexed by position.
   void multiply_keys(const Work& work, Span keys, float* scores) const {
-    const bool latent = v.row().data == k.row().data;
     for (int64_t first = keys.begin / kPanel * kPanel; first < keys.end; first += kPanel) {
       const Span columns = keys.within({first, first + kPanel});
-      if (!latent) fetch(v, work, columns);
       keys_in_place ? keys_by_queries(work, columns, scores + first) : queries_by_keys(work, columns, scores + first);
+    }
+    if (scaled_heads) apply_key_scales(work, keys, scores);
+  }
+
+  // How often `multiply_keys` calls `keep_busy`.
+  int64_t key_steps(Span keys) const {
+    const int64_t pieces = ceil_div(width, piece) + ceil_div(rope_width, piece);
+    return keys_in_place ? 0 : 2 * pieces * ceil_div(keys.size(), kPanel);
+  }
+
+  void apply_key_scales(const Work& work, Span keys, float* scores) const {
+    read_scales(key_scales, k, work, keys, width);
+    const float* const scales = key_scales + in_chunk(keys.begin);
+    for (int64_t row = 0; row < work.rows; ++row) {
+      float* const products = scores + row * score_stride + keys.begin;
+      write(products, keys.size(), [=](auto at) ATB_FORMULA { return at(products) * at(scales); });
     }
   }
 
@@ -44,51 +58,83 @@ struct KeyProducts : AttentionWork {
     if (k_rope) multiply_panel(rotary, k_rope, work, keys, {scores, score_stride, true});
   }
 
-  // A wide head goes in pieces, each of which stays in L1. Memory brings later keys meanwhile: through the tiles if
-  // they lie in one run and several tiles share the work, as a burst of requests would stall the core.
+  // A wide head goes in pieces, each of which stays in L1.
   void multiply_panel(const Operand& queries, Tensor cache, const Work& work, Span keys, Sums sums) const {
-    const std::byte* rows[kPanel] = {};
+    const std::byte* rows[kPanel];
+    if (keys.size() < kPanel) std::fill_n(rows, kPanel, nullptr);
     const DType dtype = find_keys(rows, cache, work, keys, queries.depth);
-    const int64_t first = keys.begin / kPanel * kPanel;
-    const Span later = work.keys.within({first + 2 * kPanel, first + 3 * kPanel});
-    const bool by_tiles = work.rows > key_multiplier.tile_rows && cache.stride(1) == queries.depth && queries.depth;
     for (int64_t column = 0;; column += piece, sums.resume = true) {
       const Operand part = queries.part(column, piece);
-      const std::byte* upcoming = nullptr;
-      if (by_tiles && !later.empty()) {
-        const int64_t key = later.begin + later.size() * column / queries.depth;
-        for_pages(cache, work.sequence, work.kv_head, {key, key + 1}, [&](Span, Row row) { upcoming = row.data; });
-      }
-      multiply(part, transpose_into_panel(rows, dtype, part.depth, key_panel), sums, upcoming);
+      keep_busy();
+      const Panel panel = transposed(rows, dtype, part.depth);
+      keep_busy();
+      multiply(part, panel, sums, fetched_by_tiles(cache, work) ? later_key(cache, work, keys, column) : nullptr);
       if (column + piece >= queries.depth) break;
       for (const std::byte*& row : rows) row += row ? piece * itemsize(dtype) : 0;
     }
-    if (!by_tiles) fetch(cache, work, later);
+  }
+
+  // Wide keys are too many lines for the lookahead's steps. If they lie in one run, the tiles of a product ask for
+  // them.
+  bool fetched_by_tiles(Tensor cache, const Work& work) const {
+    return cache.size(3) > piece && cache.stride(1) == cache.size(3) && work.rows > key_multiplier.tile_rows &&
+           is_plain(cache);
+  }
+
+  // The start of this piece's share of the panel after the next, if there is one.
+  const std::byte* later_key(Tensor cache, const Work& work, Span keys, int64_t column) const {
+    const int64_t first = keys.begin / kPanel * kPanel;
+    const Span later = work.keys.within({first + 2 * kPanel, first + 3 * kPanel});
+    if (later.empty()) return nullptr;
+    const int64_t key = later.begin + later.size() * column / cache.size(3);
+    const std::byte* place = nullptr;
+    for_pages(cache, work.sequence, work.kv_head, {key, key + 1}, [&](Span, Row row) { place = row.data; });
+    return place;
   }
 
   // Points each of a panel's rows at the key that its position gives, or at an fp32 copy. Gives their type.
   DType find_keys(const std::byte** rows, Tensor cache, const Work& work, Span keys, int64_t depth) const {
-    const bool plain = is_plain(cache);
+    const bool as_it_lies = is_plain(cache) || scaled_heads;
     for_pages(cache, work.sequence, work.kv_head, keys, [&](Span run, Row row) {
       const int64_t first = run.begin % kPanel, step = row.bytes(cache.stride(1));
-      for (int64_t i = 0; i < run.size(); ++i) rows[first + i] = row.data + i * step;
-      for (int64_t i = 0; i < run.size() && !plain; ++i) {
+      note_places(rows + first, row.data, step, run.size());
+      for (int64_t i = 0; i < run.size() && !as_it_lies; ++i) {
         float* const copy = widened_keys + (first + i) * depth;
         widen_head(copy, cache, row + i * cache.stride(1), 0, depth);
         rows[first + i] = as_row(copy).data;
       }
     });
-    return plain ? cache.dtype() : DType::FLOAT32;
+    return as_it_lies ? cache.dtype() : DType::FLOAT32;
   }
 
-  void fetch(Tensor cache, const Work& work, Span keys) const {
-    for_pages(cache, work.sequence, work.kv_head, keys, [&](Span run, Row row) {
-      for (int64_t i = 0; i < run.size(); ++i) prefetch(row + i * cache.stride(1), cache.size(3));
-    });
+  // Bytes are transposed four to a lane, and widened afterwards. The last lane may reach into the head's scale, whose
+  // bytes then meet the zeros that follow a query.
+  Panel transposed(const std::byte* const* rows, DType dtype, int64_t depth) const {
+    if (dtype != DType::INT8) return transpose_into_panel(rows, dtype, depth, panel_buffer);
+    const int64_t lines = ceil_div(depth, 4);
+    const bool in_pairs = key_multiplier.dot != Dot::FLOAT32;
+    transpose_into_panel(rows, DType::FLOAT32, lines, widened_keys);
+    const float* line = widened_keys;
+    float* panel = panel_buffer;
+    for (int64_t i = 0; i < lines; ++i, line += kPanel, panel += (in_pairs ? 2 : 4) * kPanel) {
+      ATB_UNROLL for (int64_t key = 0; key < kPanel; key += kLanes) {
+        const Bits lanes = as_bits(load(line + key));
+        const auto byte = [=](int n) ATB_FORMULA {
+          return to_float(xsimd::bitwise_cast<int32_t>(lanes << (24 - 8 * n)) >> 24);
+        };
+        if (in_pairs) {
+          ATB_UNROLL for (int n = 0; n < 2; ++n)
+              store(panel + n * kPanel + key, as_pairs(byte(2 * n), byte(2 * n + 1)));
+        } else {
+          ATB_UNROLL for (int n = 0; n < 4; ++n) store(panel + n * kPanel + key, byte(n));
+        }
+      }
+    }
+    return {as_row(panel_buffer).data, in_pairs ? Format::BFLOAT16 : Format::FLOAT32};
   }
 
   // That of the queries from `first` on, in pairs of bf16. The rotary part follows the rest.
-  float* query_panel(int64_t first) const { return key_panel + first * (width + rope_width) / 2; }
+  float* query_panel(int64_t first) const { return query_panels + first * (width + rope_width) / 2; }
 
   void transpose_queries(const Work& work) const {
     for (int64_t first = 0; first < work.rows; first += kPanel) {

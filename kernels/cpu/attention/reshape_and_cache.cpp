@@ -1,6 +1,7 @@
 // cache[slot / block size, slot % block size] = the token's heads.
 #include "tiling/reshape_and_cache.h"
 
+#include "attention/scaled_heads.h"
 #include "common/checks.h"
 
 namespace atb {
@@ -15,8 +16,8 @@ struct ReshapeAndCache : ReshapeAndCacheArguments {
       if (slot < 0) continue;
       const int64_t page = slot / key_cache.size(1), line = slot % key_cache.size(1);
       for (int64_t h = 0; h < key.size(1); ++h) {
-        convert(key_cache.row(page, line, h), key.row(t, h), key.size(2), buffer);
-        if (value) convert(value_cache.row(page, line, h), value.row(t, h), value.size(2), buffer);
+        cache_head(key_cache.row(page, line, h), key.row(t, h), key.size(2), buffer);
+        if (value) cache_head(value_cache.row(page, line, h), value.row(t, h), value.size(2), buffer);
       }
     }
   }

@@ -1,6 +1,7 @@
 // Rotates the heads of q and k. Fused, it norms them first and stores k and v in the cache.
 #include "tiling/rope.h"
 
+#include "attention/scaled_heads.h"
 #include "common/checks.h"
 #include "common/norms.h"
 #include "common/rotary.h"
@@ -27,12 +28,19 @@ struct Rope : RopeArguments {
         if (k) rotate_token(k, t, k_weight, rotation, {k_out.row(t), k_out.stride(1), k_out.stride(0)});
       } else if (const int64_t slot = slots.integer(t); slot >= 0) {
         const int64_t page = slot / key_cache.size(1), line = slot % key_cache.size(1);
-        rotate_token(k, t, k_weight, rotation, {key_cache.row(page, line), key_cache.stride(2), 0});
+        cache_keys(t, k_weight, rotation, key_cache.row(page, line));
         for (int64_t h = 0; v && h < k.size(1); ++h) {
-          convert(value_cache.row(page, line, h), v.row(t, h), v.size(2), buffer);
+          cache_head(value_cache.row(page, line, h), v.row(t, h), v.size(2), buffer);
         }
       }
     }
+  }
+
+  void cache_keys(int64_t t, const float* weight, Rotation rotation, Row line) const {
+    if (line.dtype != DType::INT8) return rotate_token(k, t, weight, rotation, {line, key_cache.stride(2), 0});
+    rotate_token(k, t, weight, rotation, {as_row(rotated_keys), width, 0});
+    for (int64_t h = 0; h < k.size(1); ++h)
+      write_scaled(line + h * key_cache.stride(2), rotated_keys + h * width, width);
   }
 
   struct Target {

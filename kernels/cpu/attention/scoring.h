@@ -1,6 +1,8 @@
 // How a query's products with some keys become its scores: clamp((q . k + key_bias) * scale) + mask.
 #pragma once
 
+#include <utility>
+
 #include "attention/sequences.h"
 
 namespace atb {
@@ -14,15 +16,48 @@ struct Query {
 
 // `scores` is indexed by a key's position, and `seen` lies within one chunk.
 struct Scoring : Sequences {
-  // `whole` is `seen`, widened to whole vectors.
-  ATB_INLINE void to_scores(float* scores, const Query& query, Span seen, Span whole) const {
+  // Whole vectors at fixed positions keep the order of a sum the same for every tiling.
+  static Span whole_vectors(Span seen) {
+    return {seen.begin & -(2 * kLanes), (seen.end + 2 * kLanes - 1) & -(2 * kLanes)};
+  }
+
+  // A chunk's length is a power of two.
+  int64_t in_chunk(int64_t position) const { return position & (chunk - 1); }
+
+  // The rest of the whole vectors becomes minus infinity. Gives the largest score.
+  ATB_INLINE float to_scores(float* scores, const Query& query, Span seen) const {
+    Vec factor(query_scales ? scale * *query_scales.row(query.sequence.index, query.index).as<float>() : scale);
     if (key_bias) add_key_bias(scores, query.sequence, seen);
-    const Vec factor(query_scales ? scale * *query_scales.row(query.sequence.index, query.index).as<float>() : scale);
+    if (clamps || slopes || band.tile) apply_rare_modes(scores, query, seen, std::exchange(factor, Vec(1.f)));
+    if (mask && query.sequence.masked) return scale_and_mask(scores, seen, factor, mask_row(query, seen.begin));
+
+    const Span whole = whole_vectors(seen);
+    float* const values = scores + whole.begin;
+    const auto scaled = [=](auto at) ATB_FORMULA { return at(values) * factor; };
+    if (seen.size() == whole.size()) return write_scores(values, whole.size(), scaled);
+    const Vec first(float(seen.begin - whole.begin)), end(float(seen.end - whole.begin));
+    return write_scores(values, whole.size(), [=](auto at) ATB_FORMULA {
+      const Vec place = lane_numbers() + float(at.index);
+      return select((place >= first) & (place < end), scaled(at), Vec(-kInfinity));
+    });
+  }
+
+  // Gives the largest.
+  template <class Formula>
+  static ATB_INLINE float write_scores(float* values, int64_t n, Formula formula) {
+    return maximum(n, [=](auto at) ATB_FORMULA {
+      const Vec score = formula(at);
+      at.put(values, score);
+      return score;
+    });
+  }
+
+  void apply_rare_modes(float* scores, const Query& query, Span seen, Vec factor) const {
+    const Span whole = whole_vectors(seen);
     float* const values = scores + whole.begin;
     write(values, whole.size(), [=](auto at) ATB_FORMULA { return at(values) * factor; });
     if (clamps) clamp(values, whole.size());
     if (slopes) add_alibi(scores + seen.begin, query, seen);
-    if (mask && query.sequence.masked) apply_mask(scores + seen.begin, mask_row(query, seen.begin), seen.size());
     if (band.tile)
       for_hidden(query.index, seen, [=](Span run) { std::fill_n(scores + run.begin, run.size(), -kInfinity); });
   }
@@ -88,13 +123,22 @@ struct Scoring : Sequences {
     }
   }
 
-  void apply_mask(float* scores, Row row, int64_t n) const {
-    const float* const values = widen(row, n, mask_buffer);
+  ATB_INLINE float scale_and_mask(float* scores, Span seen, Vec factor, Row row) const {
+    const Span whole = whole_vectors(seen);
+    std::fill(scores + whole.begin, scores + seen.begin, -kInfinity);
+    std::fill(scores + seen.end, scores + whole.end, -kInfinity);
+    float* const values = scores + seen.begin;
+    const auto with = [&](auto bias) ATB_FORMULA {
+      return write_scores(values, seen.size(), [=](auto at) ATB_FORMULA { return at(values) * factor + bias(at); });
+    };
     const Vec if_zero(mask_kind == MaskKind::ZERO_HIDES ? -kInfinity : 0.f);
     const Vec otherwise(mask_kind == MaskKind::ZERO_HIDES ? 0.f : -kInfinity);
-    write(scores, n, [=, added = mask_kind == MaskKind::ADDED](auto at) ATB_FORMULA {
-      return at(scores) + (added ? at(values) : select(at(values) == 0.f, if_zero, otherwise));
-    });
+    const auto with_flags = [&](const auto* flags) ATB_FORMULA {
+      return with([=](auto at) ATB_FORMULA { return select(at(flags) == 0.f, if_zero, otherwise); });
+    };
+    if (row.dtype == DType::BOOL) return with_flags(row.as<int8_t>());
+    const float* const wide = widen(row, seen.size(), mask_buffer);
+    return mask_kind == MaskKind::ADDED ? with([=](auto at) ATB_FORMULA { return at(wide); }) : with_flags(wide);
   }
 };
 

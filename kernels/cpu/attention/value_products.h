@@ -8,21 +8,31 @@ namespace atb {
 struct ValueProducts : KeyProducts {
   static constexpr int64_t kRowsInPlace = 6;
 
-  // `weights` is the first row, indexed by position. The keys go in pieces, whose panels stay in L1.
-  void weigh(const Work& work, Span keys, const float* weights, int64_t rows, Sums sums) const {
+  // A row's first term in bf16, indexed by position. The second follows a chunk later.
+  bf16* narrow_weights(int64_t row, Span keys) const {
+    return reinterpret_cast<bf16*>(weight_buffer + row * weight_bytes) - (keys.begin - in_chunk(keys.begin));
+  }
+
+  // The keys go in pieces, whose panels stay in L1.
+  void weigh(const Work& work, Span keys, Span rows, Sums sums) const {
+    const float* const weights = scores_of(rows.begin, keys);
     for (int64_t first = keys.begin / piece * piece; first < keys.end; first += piece, sums.resume = true) {
       const Span some = keys.within({first, first + piece});
       if (value_multiplier.dot == Dot::FLOAT32) {
-        weigh_in_floats(work, some, weights, rows, sums);
+        weigh_in_floats(work, some, weights, rows.size(), sums);
       } else {
-        weigh_in_pairs(work, some, weights, rows, sums);
+        weigh_in_pairs(work, some, rows, sums);
       }
     }
   }
 
+  // How often `weigh` calls `keep_busy`, at least.
+  int64_t value_steps(Span keys) const { return ceil_div(keys.size(), piece) * 2 * padded / kPanel; }
+
   // A few rows read the cache where it lies; many share a widened panel.
   void weigh_in_floats(const Work& work, Span keys, const float* weights, int64_t rows, Sums sums) const {
     const auto add = [&](Span run, int64_t column, const Panel& values) {
+      keep_busy();
       multiply({value_multiplier, weights + run.begin, 4 * score_stride, rows, run.size()}, values,
                {sums.data + column, sums.stride, sums.resume || run.begin > keys.begin});
     };
@@ -38,9 +48,9 @@ struct ValueProducts : KeyProducts {
 
   // Notes where each value lies, counting from position `first`.
   void find_values(const Work& work, Span keys, int64_t first) const {
+    const auto places = reinterpret_cast<const std::byte**>(value_rows);
     for_pages(v, work.sequence, work.kv_head, keys, [&](Span run, Row row) {
-      for (int64_t i = 0; i < run.size(); ++i)
-        value_rows[run.begin - first + i] = intptr_t((row + i * v.stride(1)).data);
+      note_places(places + (run.begin - first), row.data, row.bytes(v.stride(1)), run.size());
     });
   }
 
@@ -48,65 +58,64 @@ struct ValueProducts : KeyProducts {
 
   Panel widened_values(int64_t count, int64_t column) const {
     const int64_t n = std::min(kPanel, value_width - column);
-    if (n == kPanel && is_plain(v)) {
-      visit(v.row(), [=, rows = value_rows, lines = value_buffer]<class T>(T*) ATB_FORMULA {
+    keep_busy();
+    if (n == kPanel && v.rank() == 4) {
+      const auto widen_lines = [=, rows = value_rows, lines = panel_buffer]<class T>(T*) ATB_FORMULA {
         for (int64_t i = 0; i < count; ++i) {
           const T* const values = reinterpret_cast<const T*>(rows[i]) + column;
           write(lines + i * kPanel, kPanel, [=](auto at) ATB_FORMULA { return at(values); });
         }
-      });
+      };
+      is_plain(v) ? visit(v.row(), widen_lines) : widen_lines(v.row().as<int8_t>());
     } else {
-      std::fill_n(value_buffer, count * kPanel, 0.f);
-      for (int64_t i = 0; i < count; ++i) widen_head(value_buffer + i * kPanel, v, value_row(i), column, n);
+      std::fill_n(panel_buffer, count * kPanel, 0.f);
+      for (int64_t i = 0; i < count; ++i) widen_head(panel_buffer + i * kPanel, v, value_row(i), column, n);
     }
-    return rows_as_panel(as_row(value_buffer), kPanel);
+    return rows_as_panel(as_row(panel_buffer), kPanel);
   }
 
   // What a dot product sums at once is fixed by position, wherever the keys begin.
-  void weigh_in_pairs(const Work& work, Span keys, const float* weights, int64_t rows, Sums sums) const {
-    const int64_t first = keys.begin / kGroup * kGroup, skipped = keys.begin - first, count = keys.end - first;
-    for (int64_t r = 0; r < rows; ++r) {
-      round_weights(weight_buffer + r * weight_bytes, weights + r * score_stride + first, skipped, count);
-    }
-    std::fill_n(value_rows, skipped, 0);
+  void weigh_in_pairs(const Work& work, Span keys, Span rows, Sums sums) const {
+    const int64_t first = keys.begin / kGroup * kGroup, count = keys.end - first;
+    const Span present{keys.begin - first, count};
+    const bf16* const weights = narrow_weights(rows.begin, keys) + first;
     find_values(work, keys, first);
     for (int64_t column = 0; column < padded; column += kPanel) {
-      const Panel values = paired_values(skipped, count, column);
+      keep_busy();
+      scaled_heads ? pair_values<int8_t>(present, column) : pair_values<bf16>(present, column);
+      keep_busy();
       for (int64_t term = 0; term < weight_terms; ++term) {
-        multiply({value_multiplier, weight_buffer + 2 * piece * term, weight_bytes, rows, count}, values,
-                 {sums.data + column, sums.stride, sums.resume || term});
+        multiply({value_multiplier, weights + term * chunk, weight_bytes, rows.size(), count},
+                 {as_row(panel_buffer).data, Format::BFLOAT16}, {sums.data + column, sums.stride, sums.resume || term});
       }
     }
   }
 
-  // Two terms keep 15 bits of a weight. The first falls short, so that both are positive and an infinite value gives
-  // no NaN.
-  void round_weights(std::byte* place, const float* weights, int64_t skipped, int64_t count) const {
-    bf16* const first = reinterpret_cast<bf16*>(place);
-    const Vec share(weight_terms > 1 ? 127.f / 128 : 1.f);
-    write(first, count, [=](auto at) ATB_FORMULA { return at(weights) * share; });
-    if (weight_terms > 1) write(first + piece, count, [=](auto at) ATB_FORMULA { return at(weights) - at(first); });
-    for (int64_t i = 0; i < weight_terms; ++i) {
-      const Row term = Row{place, DType::BFLOAT16} + i * piece;
-      if (skipped) write_zeros(term, skipped);
-      if (count % kGroup) write_zeros(term + count, kGroup - count % kGroup);
-    }
-  }
-
-  Panel paired_values(int64_t skipped, int64_t count, int64_t column) const {
+  // Values that are not `present` count as zeros.
+  template <class T>
+  void pair_values(Span present, int64_t column) const {
+    static constexpr T kZeros[kPanel] = {};
+    float* line = panel_buffer;
     const int64_t n = std::min(kPanel, value_width - column);
-    if (skipped || count % 2 || n < kPanel) {
-      const auto row = [&](int64_t i) { return value_rows[i] ? value_row(i) + column : Row{}; };
-      return stack_into_panel(row, count, v.dtype(), n, value_buffer);
-    }
-    const auto row = [=, rows = value_rows](int64_t i) { return reinterpret_cast<const bf16*>(rows[i]) + column; };
-    float* line = value_buffer;
-    for (int64_t i = 0; i < count; i += 2, line += kPanel) {
-      write(line, kPanel, [low = row(i), high = row(i + 1)](auto at) ATB_FORMULA {
-        return as_floats(as_bits(at(low)) >> 16) | at(high);
+    const auto row = [=, rows = value_rows](int64_t i) { return reinterpret_cast<const T*>(rows[i]) + column; };
+    const auto pair = [&](const T* low, const T* high, int64_t lanes) ATB_FORMULA {
+      write(line, lanes, [=](auto at) ATB_FORMULA {
+        if constexpr (std::is_same_v<T, bf16> && std::is_same_v<decltype(at), Whole>) {
+          return as_floats(load_halves(low + at.index)) | at(high);
+        } else {
+          return as_pairs(at(low), at(high));
+        }
       });
+    };
+    int64_t i = 0;
+    if (!present.begin && n == kPanel) {
+      for (; i + 1 < present.end; i += 2, line += kPanel) pair(row(i), row(i + 1), kPanel);
     }
-    return {as_row(value_buffer).data, Format::BFLOAT16};
+    const auto row_or_zeros = [&](int64_t j) { return j >= present.begin && j < present.end ? row(j) : kZeros; };
+    for (; i < present.end; i += 2, line += kPanel) {
+      pair(row_or_zeros(i), row_or_zeros(i + 1), n);
+      std::fill(line + n, line + kPanel, 0.f);
+    }
   }
 };
 

@@ -1,13 +1,18 @@
 // A share of attention's work, and how it reads the caches.
 #pragma once
 
+#include "attention/lookahead.h"
+#include "attention/scaled_heads.h"
 #include "attention/scoring.h"
+#include "matmul/matrices.h"
 
 namespace atb {
 
 struct AttentionWork : Scoring {
   const int64_t width = q.size(3), rope_width = q_rope ? q_rope.size(3) : 0;
   const int64_t value_width = out.size(3), padded = round_up(value_width, kPanel);
+  mutable Lookahead lookahead{upcoming_heads};
+  mutable bool keeps_awake = false;
 
   // Some queries of one sequence, and some of the heads that share one KV head. The rows go by query, then by head.
   struct Work {
@@ -16,6 +21,26 @@ struct AttentionWork : Scoring {
     int64_t kv_head, rows;
     Span keys, chunks;
   };
+
+  // AMX goes to sleep when it has been idle for about 0.3 us, and takes as long to wake. That is longer than the
+  // products of a few rows take, so those keep it awake with one whose result nobody reads.
+  template <class Unit = NativeMatrices>
+  void prepare_unit(const Work& work) const {
+    if constexpr (!std::is_void_v<Unit>) {
+      const bool on_unit = key_multiplier.dot == Dot::BFLOAT16_MATRIX && !key_multiplier.plain;
+      keeps_awake = on_unit && !keys_in_place && work.rows <= kMatrixRows;
+      if (keeps_awake) Unit{work.rows, kMatrixRowBytes};
+    }
+  }
+
+  // Between two steps of the arithmetic, gives memory and the matrix unit something to do.
+  template <class Unit = NativeMatrices>
+  ATB_INLINE void keep_busy() const {
+    if constexpr (!std::is_void_v<Unit>) {
+      if (keeps_awake) Unit::template add_bf16_pairs<2, 5, 7>();
+    }
+    lookahead.step();
+  }
 
   // Calls body(row, query).
   template <class Body>
@@ -26,9 +51,31 @@ struct AttentionWork : Scoring {
     }
   }
 
+  // A row of the chunk that holds `keys`, indexed by position.
+  float* scores_of(int64_t row, Span keys) const {
+    return score_buffer + row * score_stride - (keys.begin - in_chunk(keys.begin));
+  }
+
   static Row row_of(Tensor x, const Query& query) { return x.row(query.sequence.batch, query.token(), query.head); }
 
   static float number_at(Tensor vector, int64_t i) { return *vector.row(i).as<float>(); }
+
+  static void note_places(const std::byte** places, const std::byte* first, int64_t step, int64_t count) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) places[i] = first + i * step;
+  }
+
+  // Those of a chunk's heads, each at its place in the chunk.
+  void read_scales(float* scales, Tensor cache, const Work& work, Span keys, int64_t depth) const {
+    for_pages(cache, work.sequence, work.kv_head, keys, [&](Span run, Row row) {
+      float* const first = scales + in_chunk(run.begin);
+      for (int64_t i = 0, step = cache.stride(1), n = run.size(); i < n; ++i)
+        first[i] = scale_of(row.data + i * step, depth);
+    });
+  }
+
+  // Each lane gets two bf16 numbers, from floats that bf16 holds exactly.
+  static ATB_INLINE Vec as_pairs(Vec low, Vec high) { return as_floats(as_bits(low) >> 16) | high; }
 
   // A head of a cache is one row of values or, in the NZ layout, several pieces.
   static bool is_plain(Tensor cache) { return is_float(cache.dtype()) && cache.rank() == 4; }

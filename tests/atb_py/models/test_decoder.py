@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import atb_py as atb
+from atb_py.kernels.devices import backend_for
 
 BLOCK, BLOCKS, WIDTH = 16, 128, 40
 SEQUENCES = [torch.randint(260, (n,), generator=torch.Generator().manual_seed(n)) for n in (601, 5, 77)]
@@ -18,7 +19,8 @@ LAYOUTS = ["LKBTH", "LBKHT", "BLHTK"]
 def memory(spec, layout="LKBTH"):
     """One allocation for all layers, in which unused slots hold NaN."""
     sizes = {"L": spec.layers, "K": 2, "B": BLOCKS, "T": BLOCK, "H": spec.kv_heads}
-    whole = torch.full([*map(sizes.get, layout), spec.head_dim + 3], torch.nan, dtype=spec.dtype)
+    unused = -1 if spec.dtype == torch.int8 else torch.nan  # four such bytes are a NaN too
+    whole = torch.full([*map(sizes.get, layout), spec.head_dim + 3], unused, dtype=spec.dtype)
     return [tuple(layer) for layer in whole[..., 1:-2].permute(*map(layout.index, "LKBTH"), 5)]
 
 
@@ -69,6 +71,8 @@ def set_threads():
         ("qwen2", {"intermediate_size": 1700}, {"dtype": "bfloat16", "quantize": "int8"}),
         ("llama", {"intermediate_size": 1100}, {"dtype": "bfloat16", "precision": "fast"}),
         ("qwen3", {"head_dim": 64}, {"dtype": "bfloat16", "quantize": "int8", "precision": "fast"}),
+        ("mistral", {"sliding_window": 150}, {"kv_cache_dtype": "int8"}),
+        ("qwen3", {"head_dim": 64}, {"dtype": "bfloat16", "precision": "fast", "kv_cache_dtype": torch.int8}),
     ],
 )
 def test_a_sequence_has_the_same_bits_however_it_is_run(save_model, set_threads, family, config, options):
@@ -86,6 +90,15 @@ def test_a_sequence_has_the_same_bits_however_it_is_run(save_model, set_threads,
         assert torch.equal(alone, last_logits([(0, 0, 3)], [(0, 3, 131), (2, 0, 76)], [(2, 76, 77), (0, 131, 601)]))
         assert torch.equal(alone, last_logits([(0, 0, 597)], *([(0, p, p + 1)] for p in range(597, 601))))
     assert torch.equal(alone, decoder.head(decoder.body(batch((0, 0, 601)), memory(decoder.kv_spec)))[-1])
+
+
+def test_an_int8_cache_is_refused_where_it_has_no_kernels(tiny, monkeypatch):
+    with pytest.raises(atb.AtbError, match="kv_cache_dtype: expected 'int8' or None, got 'fp8'"):
+        atb.Decoder.load(tiny[0], kv_cache_dtype="fp8")
+    monkeypatch.setattr("atb_py.models.decoder.find_device", torch.device)
+    monkeypatch.setattr("atb_py.models.decoder.backend_for", lambda _: backend_for(torch.device("cpu")))
+    with pytest.raises(atb.AtbError, match="kv_cache_dtype: expected None on cuda"):
+        atb.Decoder.load(tiny[0], device="cuda", kv_cache_dtype="int8")
 
 
 @pytest.mark.parametrize(

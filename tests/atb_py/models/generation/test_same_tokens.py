@@ -65,8 +65,9 @@ def test_any_series_of_calls_gives_what_plain_decoding_gives(tiny, plain, strang
         ("llama", {"head_dim": 64}, {"dtype": "bfloat16"}),
         ("mistral", {"sliding_window": 40}, {"dtype": "float16"}),
         ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, {"quantize": "int8"}),
+        ("qwen3", {"head_dim": 64}, {"dtype": "bfloat16", "kv_cache_dtype": "int8"}),
     ],
-    ids=["bf16", "a window", "int8 experts"],
+    ids=["bf16", "a window", "int8 experts", "an int8 cache"],
 )
 def test_so_it_does_for_other_models_and_weights(save_model, family, config, weights):
     folder, _ = save_model(family, **config)
