@@ -21,11 +21,9 @@ def unpacked(words: Tensor, bits: int) -> Tensor:
 
 def reordered(data: Tensor, bits: int, order: Tensor) -> Tensor:
     """The bytes of rows whose k-th code is the order[k]-th of these."""
-    codes = unpacked(data, bits).gather(1, order.expand(len(data), -1))
-    if bits == 8:
-        return codes
-    pairs = pad(codes, (0, len(order) % 2)).view(torch.int16)
-    return (pairs | pairs >> 4).to(torch.uint8)
+    places = range(32 // bits)
+    columns = transposed_codes(_padded(data, 4, 1).view(torch.int32), bits, places)
+    return transposed_codes(columns.index_select(0, order), bits, places)[: len(data)].view(torch.uint8)
 
 
 def transposed_codes(words: Tensor, bits: int, places: Sequence[int]) -> Tensor:
@@ -34,10 +32,19 @@ def transposed_codes(words: Tensor, bits: int, places: Sequence[int]) -> Tensor:
     Each square of n words is transposed by swapping ever smaller corners, so no code is ever on its own.
     """
     count = 32 // bits
-    rows = list(pad(words, (0, 0, 0, -len(words) % count)).unflatten(0, (-1, count)).unbind(1))
+    # First the words themselves, which leaves those of a square in different slabs.
+    slabs = _padded(words, count, 0).reshape(-1, count * words.shape[1]).T.clone(memory_format=torch.contiguous_format)
+    rows = slabs.view(count, words.shape[1], -1).unbind()
+    difference = torch.empty_like(rows[0])
     for shift, mask in _LOWER_HALVES.items():
         step = shift // bits
         for i in (i for i in range(count) if step and not i & step):
-            difference = (rows[i] >> shift ^ rows[i + step]) & mask
-            rows[i], rows[i + step] = rows[i] ^ difference << shift, rows[i + step] ^ difference
-    return torch.stack([rows[place] for place in places], -1).flatten(1).T.contiguous()
+            torch.bitwise_right_shift(rows[i], shift, out=difference).bitwise_xor_(rows[i + step]).bitwise_and_(mask)
+            rows[i + step].bitwise_xor_(difference)
+            rows[i].bitwise_xor_(difference.bitwise_left_shift_(shift))
+    return torch.stack([rows[place] for place in places], 1).flatten(0, 1)
+
+
+def _padded(matrix: Tensor, multiple: int, axis: int) -> Tensor:
+    more = -matrix.shape[axis] % multiple
+    return pad(matrix, (0, more) if axis else (0, 0, 0, more)) if more else matrix
