@@ -16,9 +16,15 @@ def with_scales(heads: Tensor) -> Tensor:
     heads = heads.float()
     scales = torch.nn.functional.pad(heads.abs(), (0, 1)).amax(-1, keepdim=True) / 127
     levels = (heads / scales).nan_to_num(0).round().clamp(-128, 127)
-    return torch.cat([levels.to(torch.int8), scales.contiguous().view(torch.int8)], -1)
+    scale_bytes = _reinterpreted(scales, torch.int8).view(*heads.shape[:-1], SCALE_BYTES)
+    return torch.cat([levels.to(torch.int8), scale_bytes], -1)
 
 
 def stood_for(heads: Tensor) -> Tensor:
-    scales = heads[..., -SCALE_BYTES:].clone(memory_format=torch.contiguous_format).view(torch.float32)
+    scales = _reinterpreted(heads[..., -SCALE_BYTES:], torch.float32).view(*heads.shape[:-1], 1)
     return heads[..., :-SCALE_BYTES] * scales
+
+
+def _reinterpreted(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Flat, and through a new tensor: torch refuses the strides that an empty one or an axis of 1 may keep."""
+    return x.new_empty(x.numel()).copy_(x.flatten()).view(dtype)
