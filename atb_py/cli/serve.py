@@ -1,11 +1,12 @@
 """`atb serve`."""
 
+import argparse
 import os
 import sys
 
 import typer
 
-from atb_py.cli.loading import Model, Precision, Quantize, Revision
+from atb_py.cli.loading import Model, Precision, Quantize
 from atb_py.errors import expect
 from atb_py.integrations import vllm
 from atb_py.integrations.vllm.gguf_folder import folder_for
@@ -24,20 +25,14 @@ ENVIRONMENT = {
 _FLAGS = ("--host", "127.0.0.1", "--config-format", "hf")
 
 
-def serve(
-    context: typer.Context,
-    model: Model,
-    quantize: Quantize = None,
-    precision: Precision = "fast",
-    revision: Revision = None,
-) -> None:
+def serve(context: typer.Context, model: Model, quantize: Quantize = None, precision: Precision = "fast") -> None:
     """Serve a model over the OpenAI API, on 127.0.0.1. Flags after the model go to `vllm serve`."""
     expect(not model.startswith("-"), "model", "its name before vLLM's flags", model)
     expect(quantize in (None, "int8", "int4"), "--quantize", "int8 or int4", repr(quantize))
     expect(precision in ("fast", "exact"), "--precision", "fast or exact", repr(precision))
     vllm.check_environment()
-    model, *own = _model_and_flags(model, revision)
-    flags = [*_FLAGS, *own, *context.args]
+    model, *given = _for_vllm(model, context.args)
+    flags = [*_FLAGS, *given]
     if quantize:
         flags += [f"--additional-config.{vllm.QUANTIZE}", quantize]
     if precision != "fast":
@@ -50,8 +45,12 @@ def serve(
     os.execve(sys.executable, command, environment)
 
 
-def _model_and_flags(model: str, revision: str | None) -> list[str]:
-    if not (path := find_gguf(model, revision)):
-        return [model, *(["--revision", revision] if revision else [])]
+def _for_vllm(model: str, flags: list[str]) -> list[str]:
+    """The model, and then the flags. A GGUF file is fetched here, and so its revision is ours to read."""
+    parser = argparse.ArgumentParser(prog="atb serve", add_help=False, allow_abbrev=False)
+    parser.add_argument("--revision")
+    known, others = parser.parse_known_args(flags)
+    if not (path := find_gguf(model, known.revision)):
+        return [model, *flags]
     folder = folder_for(GgufModel(path))
-    return [str(folder), "--served-model-name", model, f"--additional-config.{vllm.GGUF}", str(path)]
+    return [str(folder), "--served-model-name", model, f"--additional-config.{vllm.GGUF}", str(path), *others]
