@@ -107,7 +107,7 @@ $(VLLM)/.built: $(VLLM)/.installed $(VENV)/.built $(shell find atb_py graphs ker
 	rm -rf build/vllm
 	$(BIN)/pip wheel --quiet --no-deps --no-build-isolation --config-settings=build-dir=build/cmake -w build/vllm .
 	$(VLLM)/bin/pip uninstall --quiet --yes atb-py
-	$(VLLM)/bin/pip install --quiet build/vllm/*.whl
+	$(VLLM)/bin/pip install --quiet "$$(ls build/vllm/*.whl)[gguf]"
 	touch $@
 
 # Compiling vLLM's modules anew in each of a server's processes would take most of its start-up.

@@ -10,7 +10,7 @@ Model = Annotated[
 Device = Annotated[str, typer.Option(help="cpu, cuda or npu.")]
 Dtype = Annotated[str | None, typer.Option(help="Of the weights and the KV cache. By default the checkpoint's.")]
 KvCacheDtype = Annotated[str | None, typer.Option(help="int8 about halves a 16-bit KV cache, on CPU.")]
-Quantize = Annotated[str | None, typer.Option(help="int8 quantizes the weights as they load.")]
+Quantize = Annotated[str | None, typer.Option(help="int8 or int4 quantizes the weights as they load.")]
 Precision = Annotated[str, typer.Option(help="fast lets a product round its inputs, and exact never does.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub model.")]
 Speculate = Annotated[

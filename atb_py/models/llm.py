@@ -60,11 +60,11 @@ class LLM:
     ) -> None:
         """Loads a llama, mistral, mixtral, qwen2, qwen3 or qwen3_moe model from a hub name, a folder or a GGUF file.
 
-        `dtype` is that of the weights and the KV cache, by default the checkpoint's. `quantize` may be "int8".
+        `dtype` is that of the weights and the KV cache, by default the checkpoint's. `quantize` is "int8" or "int4".
         The KV cache defaults to room for 64 full contexts, within a quarter of the memory that the process may have.
         On CPU, `kv_cache_dtype="int8"` holds it in bytes, with a scale for each head of each token.
         `tensor_parallel` splits the model over that many of torchrun's processes, which must all make the same calls.
-        With `precision="fast"`, a product may round its inputs to bf16, or to int8 for int8 weights, where the
+        With `precision="fast"`, a product may round its inputs to bf16, or to int8 for integer weights, where the
         processor gains by that. "exact" never does. An fp32 model that is not quantized is always exact.
         `speculate` is "lookup" or a smaller model. On CPU, neither that nor prefix caching changes any token.
         """

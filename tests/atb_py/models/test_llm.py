@@ -171,7 +171,7 @@ def test_a_bad_call_is_refused_by_name(llm, call, message):
     "option",
     [
         {"dtype": "int8"},
-        {"quantize": "int4"},
+        {"quantize": "int2"},
         {"device": "tpu"},
         {"kv_cache_bytes": 1},
         {"kv_cache_bytes": 1 << 60},

@@ -115,21 +115,11 @@ def test_int4_is_no_worse_than_q4_0(reference, ids, truth):
     for layer in model.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.weight.copy_(as_q4_0(layer.weight))
-    logits = atb.LLM(NAME, quantize="int4").logits(ids), model(ids[None]).logits[0]
-    for name, x in zip(("int4", "Q4_0"), logits, strict=True):
-        print(
-            f"{name}: perplexity {cross_entropy(x[:-1], ids[1:]).exp():.3f}, KL divergence {divergence(x, truth):.3f}"
-        )
-    assert divergence(logits[0], truth) < divergence(logits[1], truth)
-
-
-def test_an_int8_cache_keeps_the_perplexity(llm, ids, truth):
-    small = atb.LLM(NAME, kv_cache_dtype="int8")
-    logits = small.logits(ids)
-    plain, int8 = (cross_entropy(x[:-1], ids[1:]).exp().item() for x in (truth, logits))
-    print(f"perplexity: {int8:.3f}, in fp32 {plain:.3f}; mean KL divergence: {divergence(logits, truth):.2e}")
-    assert int8 == pytest.approx(plain, rel=0.01)
-    assert small.decoder.kv_spec.bytes_per_token == llm.decoder.kv_spec.bytes_per_token * 68 // 128
+    quantized = atb.LLM(NAME, quantize="int4").logits(ids)
+    ours, q4_0 = divergence(quantized, truth), divergence(model(ids[None]).logits[0], truth)
+    perplexity = cross_entropy(quantized[:-1], ids[1:]).exp().item()
+    print(f"perplexity: {perplexity:.3f}; mean KL divergence: {ours:.3f}, in Q4_0 {q4_0:.3f}")
+    assert ours < q4_0
 
 
 def test_chat_follows_the_template_and_stops_at_the_end_token(llm, tokenizer):

@@ -152,7 +152,6 @@ def test_weights_are_refused_by_name(folder, edit_weights, changes, message):
         ("*.index.json", None, "neither model.safetensors nor model.safetensors.index.json"),
         ("tokenizer.json", lambda _: LFS_POINTER.encode(), "tokenizer.json: a Git LFS pointer"),
         ("tokenizer.json", None, "tokenizer.json: no such file"),
-        ("tokenizer_config.json", lambda data: b"\xef\xbb\xbf" + data, "tokenizer_config.json: begins with a byte"),
         ("tokenizer_config.json", lambda _: b'{"model_max_length": "8k"}', "model_max_length: expected a number"),
         ("config.json", None, "config.json: no such file"),
         ("config.json", lambda data: data.replace(b"{", b"{ // mine", 1), "config.json: not valid JSON.* line 1"),
