@@ -1,5 +1,6 @@
 """The processes that run one model between them: finding them, and keeping them in step."""
 
+import atexit
 import os
 import zlib
 from datetime import timedelta
@@ -32,7 +33,14 @@ def join(config: ModelConfig, tensor_parallel: int | dist.ProcessGroup, backend:
     if not dist.is_initialized():
         backend.claim(int(os.environ.get("LOCAL_RANK", 0)))
         dist.init_process_group(backend.collectives, timeout=_TIMEOUT)
+        atexit.register(_leave, os.getpid())
     return Ranks.of(None)
+
+
+def _leave(process: int) -> None:
+    """A thread of the group that lets go of a tensor while Python shuts down would abort the process."""
+    if process == os.getpid() and dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def poll(ranks: Ranks, device: torch.device, number: int) -> list[int]:

@@ -24,7 +24,7 @@ def formats_of(processor: Processor) -> Iterator[tuple[Format, bool]]:
     """With whether the product is fast, enough formats to reach each of the processor's dot products."""
     modes = [(bits, fast) for bits in (0, 8, 4) for fast in (False, True)]
     found = [(processor.weight_format(DType.BFLOAT16, bits=b, fast=fast, compress=True), fast) for b, fast in modes]
-    yield from {processor.multiplier(DType.FLOAT32, f, fast=fast).dot: (f, fast) for f, fast in found}.values()
+    yield from {processor.multiplier(DType.FLOAT32, f, fast=fast).dot: (f, fast) for f, fast in found[::-1]}.values()
 
 
 def first_difference(backend: Backend, processor: Processor) -> str | None:

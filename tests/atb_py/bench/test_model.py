@@ -105,8 +105,8 @@ def test_a_heat_shortens_what_it_cannot_afford(rate, contexts):
 
 def test_a_near_tie_passes_the_check_and_a_poor_token_does_not():
     logits = torch.tensor([[*[-1.0, 1.0] * 500, 4.95, 5.0]] * 2)
-    assert agreement.shortfall(logits, [1001, 1000]) < agreement._TOLERANCE
-    assert agreement.shortfall(logits, [1001, 1]) > agreement._INT8_TOLERANCE
+    assert agreement.shortfall(logits, [1001, 1000]) < min(agreement._TOLERANCES.values())
+    assert agreement.shortfall(logits, [1001, 1]) > max(*agreement._TOLERANCES.values(), agreement._TOLERANCE_AT_4_BITS)
 
 
 def test_transformers_takes_its_steps_on_request(tiny, llm):

@@ -53,5 +53,5 @@ def test_with_none_right_nothing_runs():
 
 def test_an_unknown_name_is_refused_with_the_choices(monkeypatch):
     monkeypatch.setenv("ATB_CPU_ISA", "mmx")
-    with refused(f"ATB_CPU_ISA: expected one of {isa.available()[0].name}, .*plain on this CPU, got 'mmx'"):
+    with refused(f"ATB_CPU_ISA: expected one of {isa.available()[0].name}, .*plain, plain-amx on this CPU, got 'mmx'"):
         CpuBackend()

@@ -63,6 +63,15 @@ def test_one_calls_error_is_its_own(llm):
         list(failing)
 
 
+@pytest.fixture
+def _interruptible():
+    """A shell's background jobs ignore Ctrl-C."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("_interruptible")
 def test_ctrl_c_in_one_call_leaves_the_others_whole(llm, monkeypatch):
     """It comes after the other's random number is drawn, and before its token is added."""
     expected, stream = llm.generate("a", **LONG)[0].text, llm.stream("a", **LONG)
