@@ -31,13 +31,20 @@ class Pages:
 
     def empty(self, shape, dtype):
         size = math.prod(shape) * dtype.itemsize
-        pages = torch.frombuffer(mmap.mmap(-1, size + -size % PAGE + 2 * PAGE), dtype=torch.uint8)
+        mapping = mmap.mmap(-1, size + -size % PAGE + 2 * PAGE)
+        pages = torch.frombuffer(mapping, dtype=torch.uint8)
         for guard in (pages[:PAGE], pages[-PAGE:]):
             assert _mprotect(ctypes.c_void_p(guard.data_ptr()), ctypes.c_size_t(PAGE), 0) == 0
         usable = pages[PAGE:-PAGE].fill_(self._poison)
         start = len(usable) - size if self._at_end else 0
         self._margins += [usable[:start], usable[start + size :]]
-        return usable[start : start + size].view(dtype).view(tuple(shape))
+        # A storage of its own, as the tracer may copy the whole of one.
+        own = (
+            torch.frombuffer(mapping, dtype=torch.uint8, count=size, offset=PAGE + start)
+            if size
+            else usable[start:start]
+        )
+        return own.view(dtype).view(tuple(shape))
 
     def margins_are_untouched(self):
         return all((margin == self._poison).all() for margin in self._margins)

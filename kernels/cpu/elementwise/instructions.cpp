@@ -17,7 +17,8 @@ ATB_INLINE Vec flag(Vec::batch_bool_type holds) { return select(holds, Vec(1.f),
 }  // namespace
 
 void execute(const Instruction& instruction, float* out, const float* const* registers, int64_t n) {
-  const float *const a = registers[instruction.a], *const b = registers[instruction.b], *const c = registers[instruction.c];
+  const float *const a = registers[instruction.a], *const b = registers[instruction.b],
+                     *const c = registers[instruction.c];
 #define ATB_OPCODE(name, formula)                      \
   case Opcode::name:                                   \
     return write(out, n, [=](auto at) ATB_FORMULA {    \
@@ -67,7 +68,8 @@ void execute(const Instruction& instruction, float* out, const float* const* reg
 }
 
 void execute(const Instruction& instruction, int64_t* out, const int64_t* const* registers, int64_t n) {
-  const int64_t *const a = registers[instruction.a], *const b = registers[instruction.b], *const c = registers[instruction.c];
+  const int64_t *const a = registers[instruction.a], *const b = registers[instruction.b],
+                       *const c = registers[instruction.c];
   // Arithmetic is unsigned, to wrap as torch's does.
 #define ATB_OPCODE(name, formula) \
   case Opcode::name:              \

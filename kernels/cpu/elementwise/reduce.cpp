@@ -95,7 +95,8 @@ struct Reduce : ReduceArguments {
       const bool earlier_equal = where[i] + i < where[0] && !beats(best[0], best[i]);
       if (beats(best[i], best[0]) || earlier_equal) best[0] = best[i], where[0] = where[i] + i;
     }
-    kind >= Reduction::ARGMAX ? narrow(out.row(outer, 0, column), where, n) : narrow(out.row(outer, 0, column), best, n);
+    kind >= Reduction::ARGMAX ? narrow(out.row(outer, 0, column), where, n)
+                              : narrow(out.row(outer, 0, column), best, n);
   }
 };
 
