@@ -1,6 +1,7 @@
 """From the tensors of a call to the keys that plans are cached under, and the checks made on a new key."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -24,11 +25,15 @@ def describe(tensors: Sequence[Any]) -> list[Any]:
 
 def recognizer(tensors: Tensors) -> Callable[..., bool]:
     """Says yes only to tensors that `describe` would describe like these, in a fifth of its time."""
-    if not tensors or any(tensor is None for tensor in tensors):
+    present, types = [tensor is not None for tensor in tensors], list(map(type, tensors))
+    if not any(present):
         return lambda *_: False
     # What torch's own compiled code is guarded with.
-    guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
-    return guards.check
+    guards = torch._C._dynamo.guards.TensorGuards(
+        *compress(tensors, present), dynamic_dims_sizes=None, dynamic_dims_strides=None
+    )
+    check: Callable[..., bool] = guards.check
+    return check if all(present) else lambda *given: [*map(type, given)] == types and check(*compress(given, present))
 
 
 def check_tensor(name: str, tensor: Any) -> None:

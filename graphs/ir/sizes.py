@@ -5,7 +5,6 @@ that value, by comparing it or by converting it, the conclusion is kept as a gua
 call only if all of its guards still hold. So ops and users' functions are written for plain ints.
 """
 
-import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -77,7 +76,13 @@ class Symbols:
 
 
 def _evaluate(terms: _Terms, values: Sequence[int]) -> int:
-    return sum([n * math.prod([values[i] if i >= 0 else _divide(i, values) for i in product]) for product, n in terms])
+    """In plain loops, as every new plan comes here for each of its sizes."""
+    total = 0
+    for product, term in terms:
+        for i in product:
+            term *= values[i] if i >= 0 else _divide(i, values)
+        total += term
+    return total
 
 
 def _divide(symbol: Any, values: Sequence[int]) -> int:
@@ -221,8 +226,8 @@ def evaluate(size: int, values: Sequence[int] | None = None) -> int:
 
 
 def evaluate_spec(spec: TensorSpec, values: Sequence[int] | None = None) -> TensorSpec:
-    shape, strides = ([evaluate(size, values) for size in sizes] for sizes in (spec.shape, spec.strides))
-    return TensorSpec(shape, spec.dtype, strides)
+    sizes = [size if type(size) is int else evaluate(size, values) for size in spec.shape + spec.strides]
+    return TensorSpec(sizes[: spec.rank], spec.dtype, sizes[spec.rank :])
 
 
 def are_same(first: Sequence[int], second: Sequence[int]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from atb_py.errors import AtbError, printable
@@ -94,12 +95,19 @@ class Program:
             self._first_checks.setdefault((task, *map(self._place, launch.indices)), step)
         return step
 
+    @cached_property
+    def _fixed_addresses(self) -> list[Address | None]:
+        """Most are weights, which lie in the same place at every size."""
+        return [
+            Address(n, offset) if slot is None and type(offset) is int else None for n, slot, offset in self._places
+        ]
+
     def schedule(self, values: Sequence[int], platform: Platform) -> Schedule:
         """The launches under these values of the symbols."""
         starts = self.arena.offsets(values)
         addresses = [
-            Address(number, evaluate(offset, values) + (0 if slot is None else starts[slot]))
-            for number, slot, offset in self._places
+            fixed or Address(number, evaluate(offset, values) + (0 if slot is None else starts[slot]))
+            for fixed, (number, slot, offset) in zip(self._fixed_addresses, self._places, strict=True)
         ]
         return Schedule(
             platform=platform,

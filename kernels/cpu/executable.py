@@ -13,6 +13,7 @@ from atb_py.kernels.schedule import ALIGNMENT, Schedule, Step, run_on_host
 from atb_py.tiling.base.struct import Tiling, fingerprint
 
 _ABSOLUTE = -1
+_address = torch.Tensor.data_ptr
 
 _Launch = tuple[Step, bool]  # and whether to run only its check
 
@@ -48,8 +49,7 @@ class CpuExecutable:
             arenas.append(arena)
 
     def _run(self, tensors: Sequence[torch.Tensor], arena: Arena) -> None:
-        pointers = [tensor.data_ptr() for tensor in tensors]
-        pointers.append(arena.pointer)
+        pointers = [*map(_address, tensors), arena.pointer]
         for native, launches in self._segments:
             if native is None:
                 for step, _ in launches:

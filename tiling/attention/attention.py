@@ -4,14 +4,14 @@ Keys are visited in chunks fixed by absolute position. Each chunk is reduced on 
 merged in order, so the bits of a result do not depend on how this tiling divides the work.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import Self
 
 from atb_py.tiling.accelerator import alignment
 from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, power_of_two, round_up
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
-from atb_py.tiling.base.struct import OptionalIndices, Scratch, Tiling
+from atb_py.tiling.base.struct import OptionalIndices, Scratch, Tiling, changed
 from atb_py.tiling.formats import GROUP, PANEL, Format
 from atb_py.tiling.processors import DOT_GROUP_BYTES, Dot, Multiplier
 
@@ -161,7 +161,7 @@ class AttentionTiling(Tiling):
         # For a latent, two products on a matrix unit beat one in fp32, and a bf16 result does not show the difference.
         in_two = by_matrices and not self.fast and self.out.dtype == DType.BFLOAT16
         whole_groups = all(cache.shape[3] % GROUP == 0 for cache in (self.k, self.k_rope) if cache)
-        return replace(
+        return changed(
             self,
             key_multiplier=for_keys,
             value_multiplier=self._multiplier(platform, DType.BFLOAT16 if in_two else DType.FLOAT32, self.v),
@@ -178,7 +178,7 @@ class AttentionTiling(Tiling):
         weight_bytes = self.value_multiplier.row_bytes(self.weight_terms * self.chunk)
         score_stride = self.chunk + 16  # an odd number of cache lines
         plain_keys = all(cache.rank == 4 and cache.dtype in FLOATS for cache in (self.k, self.k_rope) if cache)
-        return replace(
+        return changed(
             self,
             query_bytes=query_bytes,
             rope_offset=ceil_div(widths[0], GROUP) * DOT_GROUP_BYTES[self.key_multiplier.dot],
@@ -215,7 +215,7 @@ class AttentionTiling(Tiling):
         runs = streams * ceil_div(tokens, block_tokens)
         splittable = block_tokens == 1 and not self.rounding
         splits = max(min(wanted // max(runs, 1), chunks // ceil_div(_MIN_SPLIT_SHARE, chunk)), 1) if splittable else 1
-        return replace(
+        return changed(
             self,
             blocks=runs * splits,
             finish_blocks=runs if splits > 1 else 0,
@@ -254,7 +254,7 @@ class AttentionTiling(Tiling):
         # For each split and each head of each query: its weighted values, their peak score and their total weight.
         workspace = 4 * splits * batch * tokens * heads * (value_columns + 2)
         merges = batch * tokens * heads if splits > 1 else 0
-        return replace(self, splits=splits, finish_blocks=merges, workspace=workspace if merges else 0).with_variant(
+        return changed(self, splits=splits, finish_blocks=merges, workspace=workspace if merges else 0).with_variant(
             runs * splits,
             TOKENS=tile_tokens,
             HEADS=tile_heads,
