@@ -1,5 +1,6 @@
 """Before a processor's own instructions are trusted, they must give what their plain twins give."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from atb_py.kernels.packing import Packing
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.formats import Format
 from atb_py.tiling.linear.linear import LinearTiling
-from atb_py.tiling.processors import Processor
+from atb_py.tiling.processors import Dot, Processor
 
 _COLUMNS, _DEPTH = 96, 64
 _ROWS = (1, 3, 29)  # several streams, a small tile, and large ones over an unpacked panel
@@ -22,9 +23,12 @@ _SLACK = 1e-4  # the order and the rounding of additions may differ, and nothing
 
 def formats_of(processor: Processor) -> Iterator[tuple[Format, bool]]:
     """With whether the product is fast, enough formats to reach each of the processor's dot products."""
-    modes = [(bits, fast) for bits in (0, 8, 4) for fast in (False, True)]
-    found = [(processor.weight_format(DType.BFLOAT16, bits=b, fast=fast, compress=True), fast) for b, fast in modes]
-    yield from {processor.multiplier(DType.FLOAT32, f, fast=fast).dot: (f, fast) for f, fast in found[::-1]}.values()
+    seen = set[Dot]()
+    for bits, fast in itertools.product((0, 8, 4), (False, True)):
+        format = processor.weight_format(DType.BFLOAT16, bits=bits, fast=fast, compress=True)
+        if (dot := processor.multiplier(DType.FLOAT32, format, fast=fast).dot) not in seen:
+            seen.add(dot)
+            yield format, fast
 
 
 def first_difference(backend: Backend, processor: Processor) -> str | None:
