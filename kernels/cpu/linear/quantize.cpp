@@ -23,34 +23,12 @@ struct Groups {
 
   static Vec inverse_of(Vec scale) { return select(abs(scale) > 1e-37f, 1.f / scale, Vec(0.f)); }
 
-  struct Trial {
-    Vec scale, error, better;  // `better` is the scale that suits these codes best
-  };
-
-  Trial attempt(Vec wanted) const {
+  // The extreme gets the lowest code, as in GGUF's Q4_0. Scales that lower the squared error clip large weights, and
+  // leave some models worse.
+  Vec extreme_scale() const {
     f16 stored[kLanes];
-    store(stored, wanted);
-    const Vec scale = load(stored), inverse = inverse_of(scale);
-    Vec error(0.f), along(0.f), length(0.f);
-    for (int k = 0; k < kGroup; ++k) {
-      const Vec c = code(k, inverse), miss = fnma(c, scale, values[k]);
-      error = fma(miss, miss, error), along = fma(c, values[k], along), length = fma(c, c, length);
-    }
-    return {scale, error, select(length > 0.f, along / length, scale)};
-  }
-
-  // The first trial gives the extreme the lowest code, as GGUF's Q4_0 does, so no group ends worse than there.
-  Vec searched_scale() const {
-    const Vec peak = extreme();
-    Trial best = attempt(peak / lowest);
-    const auto keep = [&](const Trial& other) {
-      const auto wins = other.error < best.error;
-      best = {select(wins, other.scale, best.scale), select(wins, other.error, best.error),
-              select(wins, other.better, best.better)};
-    };
-    for (const float reach : {-0.7f, 0.7f}) keep(attempt(peak / (lowest + reach)));
-    keep(attempt(best.better));
-    return best.scale;
+    store(stored, extreme() / lowest);
+    return load(stored);
   }
 
   // Rounded up, a scale clips nothing, even where fp16 has few bits left for it.
@@ -82,7 +60,7 @@ struct Quantize : QuantizeArguments {
       f16* const factors = out.row(items * steps * step_bytes).as<f16>() + s * kPanel;
       for (int64_t j = 0; j < kPanel; j += kLanes) {
         const Groups groups = read(rows + j, k);
-        const Vec scale = nibbles ? groups.searched_scale() : groups.covering_scale();
+        const Vec scale = nibbles ? groups.extreme_scale() : groups.covering_scale();
         store(factors + j, scale);
         nibbles ? write_codes<4>(lines + j, groups, scale) : write_codes<8>(lines + j, groups, scale);
       }

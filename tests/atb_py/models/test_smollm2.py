@@ -110,7 +110,8 @@ def as_q4_0(x):
     return ((groups / scales).nan_to_num().round().clamp(-8, 7) * scales.half()).flatten(-2)
 
 
-def test_int4_is_no_worse_than_q4_0(reference, ids, truth):
+def test_int4_is_as_near_as_q4_0(reference, ids, truth):
+    """The weights differ only in ties, and in that a scale is rounded before the codes are."""
     model = deepcopy(reference)
     for layer in model.model.layers.modules():
         if isinstance(layer, torch.nn.Linear):
@@ -119,7 +120,7 @@ def test_int4_is_no_worse_than_q4_0(reference, ids, truth):
     ours, q4_0 = divergence(quantized, truth), divergence(model(ids[None]).logits[0], truth)
     perplexity = cross_entropy(quantized[:-1], ids[1:]).exp().item()
     print(f"perplexity: {perplexity:.3f}; mean KL divergence: {ours:.3f}, in Q4_0 {q4_0:.3f}")
-    assert ours < q4_0
+    assert ours == pytest.approx(q4_0, rel=0.05)
 
 
 def test_chat_follows_the_template_and_stops_at_the_end_token(llm, tokenizer):

@@ -133,7 +133,7 @@ def test_experts():
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16, F16])
-def test_int4_is_nearer_than_rounding_as_q4_0_does(dtype):
+def test_int4_rounds_as_q4_0_does(dtype):
     weight = (randn(70, 96, seed=0) * torch.logspace(-4, 1, 70)[:, None]).to(dtype)
     weight[3] = 0
     groups = weight.float().view(70, 3, 32)
@@ -141,8 +141,7 @@ def test_int4_is_nearer_than_rounding_as_q4_0_does(dtype):
     plain = (groups / scales).nan_to_num(0).round().clamp(-8, 7) * scales
     ours = graph_of(lambda x: atb.linear(x, weight), bits=4)(torch.eye(96)).T.reshape(groups.shape)
     our_errors, plain_errors = ((values - groups).square().sum(2) for values in (ours, plain))
-    assert (our_errors <= plain_errors * 1.0001).all()
-    assert (our_errors / plain_errors).nanmean() < 0.95
+    torch.testing.assert_close(our_errors, plain_errors, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
