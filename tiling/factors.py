@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from atb_py.tiling.base.spec import DType
 from atb_py.tiling.formats import PANEL
 
-SMALLEST_SPAN = 16  # every span is a multiple of this
-
 
 @dataclass(frozen=True)
 class Factor:
