@@ -19,7 +19,7 @@ from safetensors.torch import save_file
 import atb_py as atb
 from atb_py.bench.report import machine
 from atb_py.bench.timing import interleave, paired, timed
-from atb_py.models.checkpoints.weights import weight_shapes
+from atb_py.models.families.written.weights import weight_shapes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOKENS = {"max_new_tokens": 64, "ignore_eos": True}
@@ -103,7 +103,7 @@ def option(llm, question, valid, **options):
 def adapter(folder, load, rank=16):
     llm, tensors = load(), {}
     torch.manual_seed(0)
-    for name, shape in weight_shapes(llm._config).items():
+    for name, shape in weight_shapes(llm._config.config).items():
         if name.endswith("_proj.weight"):
             module = "base_model.model." + name.removesuffix(".weight")
             tensors[f"{module}.lora_A.weight"] = 0.05 * torch.randn(rank, shape[1])

@@ -13,8 +13,8 @@ from atb_py.bench.cuda_timing import BEYOND_CACHES, graphed
 from atb_py.bench.report import Row
 from atb_py.bench.timing import Trial, best, interleave
 from atb_py.errors import AtbError, expect
-from atb_py.models.checkpoints.weights import EMBEDDING
 from atb_py.models.decoder import Decoder
+from atb_py.models.families.written.weights import EMBEDDING
 from atb_py.models.generation.batching import Run, batch_of
 from atb_py.models.generation.kv_pool import BLOCK_SIZE, Chain, KVPool, blocks_for
 from atb_py.models.generation.stepping import Stepper

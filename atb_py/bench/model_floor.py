@@ -6,7 +6,9 @@ from pathlib import Path
 from atb_py.bench import bandwidth, floors
 from atb_py.bench.timing import Trial
 from atb_py.bench.turns import Player, Work
-from atb_py.models.checkpoints.weights import EMBEDDING, HEAD, weight_shapes
+from atb_py.errors import AtbError
+from atb_py.models.families.written.definition import Written
+from atb_py.models.families.written.weights import EMBEDDING, HEAD, weight_shapes
 from atb_py.models.llm import LLM
 
 _LOOKUPS = ("embedding", "gather")  # kernels that read only a few rows of their table
@@ -14,6 +16,12 @@ _LOOKUPS = ("embedding", "gather")  # kernels that read only a few rows of their
 
 class ModelFloor:
     def __init__(self, llm: LLM, int8: bool, peers: Path) -> None:
+        definition = llm._config
+        if not isinstance(definition, Written):
+            raise AtbError(
+                f"the floor is known only for the hand-written families, and not for {definition.model_type}"
+            )
+        self._config = definition.config
         self._llm, self._weight_bytes = llm, weight_bytes(llm)
         self._reading = bandwidth.reading(peers)
         self._product, self._multiplying = floors.multiplying(int8=int8)
@@ -33,7 +41,7 @@ class ModelFloor:
         return self._weight_bytes / work.tokens + cache
 
     def _operations(self, work: Work, context: float) -> float:
-        config, kv = self._llm._config, self._llm.decoder.kv_spec
+        config, kv = self._config, self._llm.decoder.kv_spec
         # After the last layer's attention, a prompt's last token goes on alone.
         last = (HEAD, *(f"model.layers.{kv.layers - 1}.{part}" for part in ("mlp", "self_attn.o_proj")))
         spared = (EMBEDDING,) if work.room else (EMBEDDING, *last)

@@ -2,7 +2,8 @@
 
 import gc
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -14,15 +15,15 @@ from atb_py.graphs.passes import Options
 from atb_py.kernels.devices import backend_for, find_device
 from atb_py.kernels.packing import Wishes, bits_of
 from atb_py.models.checkpoints.adapters import has_adapter
-from atb_py.models.checkpoints.config import ModelConfig
+from atb_py.models.checkpoints.config import read_config
 from atb_py.models.checkpoints.constants import Dtypes, as_constants, default_dtype, stored_bytes
-from atb_py.models.checkpoints.sharding import Shard
+from atb_py.models.checkpoints.schemes.methods import stored_tensors
 from atb_py.models.checkpoints.sources import Source, find_source
-from atb_py.models.checkpoints.stored import Tensors
-from atb_py.models.checkpoints.weights import EMBEDDING, HEAD, Progress, shard_weights, stored_tensors
+from atb_py.models.families.definition import Progress
 from atb_py.models.families.lora import LoraBatch
-from atb_py.models.families.network import Batch, KVMemory, Network
+from atb_py.models.families.step import Batch, KVMemory, LayerSpec, Step
 from atb_py.models.peers import join
+from atb_py.models.stored import Tensors
 from atb_py.ops.pad import pad
 from atb_py.tiling.attention.attention import SCALE_BYTES
 
@@ -38,6 +39,10 @@ VARYING = {
     "batch.query_start_loc": {0: "sequences + 1"},
     "batch.seq_lens": {0: "sequences"},
     "batch.block_table": {0: "sequences", 1: "table width"},
+    "window_table": {0: "sequences", 1: "window table width"},
+    "window_slots": {0: "tokens"},
+    "state_ids": {0: "sequences"},
+    "rope_lengths": {0: "tokens"},
     "hidden": {0: "tokens"},
     "lora.weights": {0: "adapters"},
     "lora.rows": {0: "tokens"},
@@ -66,6 +71,8 @@ class Decoder:
     body(batch, kv) -> hidden [T, hidden size], and writes the new tokens' K and V
     head(hidden)    -> logits [rows, vocabulary], by way of the final norm
     step(batch, kv) -> the logits of each sequence's last token
+
+    `kv` holds what `layer_specs` lists. Where that includes states, `body` and `step` also need `state_ids`.
     """
 
     _weight_bytes = 0  # about what the weights take once they are packed
@@ -94,37 +101,52 @@ class Decoder:
         bits = bits_of(quantize)
         expect(precision in ("fast", "exact"), "precision", "'fast' or 'exact'", repr(precision))
         expect(isinstance(weights, Mapping), "weights", "a mapping of names to tensors", type(weights).__name__)
-        self._config = model = ModelConfig.parse(config)
-        self._ranks = join(model, tensor_parallel, backend_for(find_device(device)))
+        self._config = model = read_config(config)
+        self._ranks = ranks = join(model, tensor_parallel, backend_for(find_device(device)))
         self.device = find_device(device)  # joining may have given this rank its own accelerator
-        self._shard = shard = Shard(model, self._ranks)
         tensors, chosen = stored_tensors(config, weights), _dtype("dtype", dtype)
         dtype = chosen or default_dtype(tensors)
         activations = _dtype("activation_dtype", activation_dtype) or backend_for(self.device).activation_dtype(dtype)
         self._dtype = dtype
-        self.kv_spec = _kv_spec(shard, dtype, kv_cache_dtype, self.device)
-        tensors = shard_weights(shard, tensors, _progress)
+        self.layer_specs = specs = _layer_specs(model.layer_specs(ranks), dtype, kv_cache_dtype, self.device)
+        tensors = model.weights(tensors, ranks, _progress)
         for reason in (stored.widened for stored in tensors.values()):
             expect(not (quantize and reason), "quantize", f"None, or it would round twice: {reason}", repr(quantize))
         mixed = activations == torch.float32 and any(stored.is_quantized for stored in tensors.values())
         constants = as_constants(tensors, Dtypes(dtype, activations, keeps_own=mixed and not chosen))
-        for name, constant in constants.items():  # few bits cost these most, and save little
-            constant.least_bits = 8 * name.endswith((EMBEDDING, HEAD, "mlp.gate.weight"))
-        network = Network(shard, constants, activations, self.device)
+        for name in filter(model.is_delicate, constants):
+            constants[name].least_bits = 8
+        network = model.network(constants, ranks, activations, self.device)
         fast = precision == "fast" and (dtype != torch.float32 or quantize is not None)
         size = sum(map(stored_bytes, set(constants.values())))
         self._weight_bytes = size // dtype.itemsize if quantize else size
 
         options = Options(weights=Wishes(bits=bits, fast=fast, compress=size > _CACHED_BYTES))
-        self.body = body = FunctionGraph(network.body, options, VARYING)
         self.head = head = FunctionGraph(network.head, options, VARYING)
         self._final_norm = FunctionGraph(network.final_norm, options, VARYING)  # what embeddings are pooled from
 
-        def step(batch: Batch, kv: KVMemory, lora: LoraBatch | None = None) -> Any:
+        def body(batch: Batch, kv: KVMemory, lora: LoraBatch | None = None, **extras: torch.Tensor) -> Any:
+            return network.body(_checked_step(specs, batch, kv, lora, extras))
+
+        self.body = traced_body = FunctionGraph(body, options, VARYING)
+
+        def step(batch: Batch, kv: KVMemory, lora: LoraBatch | None = None, **extras: torch.Tensor) -> Any:
             starts = batch.query_start_loc
-            return head(pad(body(batch, kv, lora), starts[1:] - starts[:-1]))
+            return head(pad(traced_body(batch, kv, lora, **extras), starts[1:] - starts[:-1]))
 
         self.step = FunctionGraph(step, options, VARYING)
+
+    @cached_property
+    def kv_spec(self) -> KVSpec:
+        """For a model whose layers all keep K and V of one shape, as most do."""
+        kinds = {spec._replace(window=None) for spec in self.layer_specs}
+        paged, dtype, _, states = kinds.pop()
+        if kinds or states or len(paged) != 2 or paged[0] != paged[1]:
+            raise AtbError(
+                f"kv_spec: {self._config.model_type}'s layers do not all keep K and V of one shape; "
+                "layer_specs says what each keeps"
+            )
+        return KVSpec(len(self.layer_specs), *paged[0], dtype)
 
     def __del__(self) -> None:
         """Graphs are cyclic, and would keep the weights until Python happened to collect its oldest objects."""
@@ -143,17 +165,38 @@ class Decoder:
     @classmethod
     def _read(cls, source: Source, **options: Any) -> Self:
         config = source.config()
-        ModelConfig.parse(config)  # an unsupported model is the cause to name, whatever its files look like
+        read_config(config)  # an unsupported model is the cause to name, whatever its files look like
         return cls(config, source.tensors(), **options)
 
 
-def _kv_spec(shard: Shard, dtype: torch.dtype, wanted: str | torch.dtype | None, device: torch.device) -> KVSpec:
-    spec = KVSpec(shard.config.num_hidden_layers, shard.kv_heads, shard.config.head_size, dtype)
+def _layer_specs(
+    specs: Sequence[LayerSpec], dtype: torch.dtype, wanted: str | torch.dtype | None, device: torch.device
+) -> tuple[LayerSpec, ...]:
     if wanted is None:
-        return spec
+        return tuple(spec._replace(dtype=dtype) for spec in specs)
     expect(str(wanted).removeprefix("torch.") == "int8", "kv_cache_dtype", "'int8' or None", repr(wanted))
     expect(device.type == "cpu", "kv_cache_dtype", f"None on {device.type}, as only CPUs have its kernels", "'int8'")
-    return spec._replace(head_dim=spec.head_dim + SCALE_BYTES, dtype=torch.int8)
+    expect(all(len(spec.paged) != 1 for spec in specs), "kv_cache_dtype", "None, as the model keeps a latent", "'int8'")
+    return tuple(
+        spec._replace(paged=tuple((heads, width + SCALE_BYTES) for heads, width in spec.paged), dtype=torch.int8)
+        for spec in specs
+    )
+
+
+def _checked_step(
+    specs: Sequence[LayerSpec], batch: Batch, kv: KVMemory, lora: LoraBatch | None, extras: Mapping[str, Any]
+) -> Step:
+    for name in extras.keys() - set(known := Step._fields[3:]):
+        raise AtbError(f"{name}: no such argument; a step takes {', '.join(known)}")
+    expect(len(kv) == len(specs), "kv", f"K and V for each of {len(specs)} layers", len(kv))
+    step = Step(batch, [tuple(layer) for layer in kv], lora, **extras)
+    for i, (spec, layer) in enumerate(zip(specs, step.kv, strict=True)):
+        count = len(spec.paged) + len(spec.states)
+        expect(len(layer) == count, f"kv[{i}]", f"{count} tensors, as layer_specs says", len(layer))
+        expect(not spec.states or step.state_ids is not None, "state_ids", "each sequence's row of the states", None)
+    paired = (step.window_table is None) == (step.window_slots is None)
+    expect(paired, "window_table and window_slots", "both or neither", "one")
+    return step
 
 
 def _dtype(argument: str, value: str | torch.dtype | None) -> torch.dtype | None:

@@ -15,8 +15,9 @@ from atb_py.graphs.running.stamps import ModuleStamp
 from atb_py.integrations.graphed import is_intercepted
 from atb_py.integrations.transformers.cache import PADDING, Pages
 from atb_py.kernels.devices import backend_for
-from atb_py.models.checkpoints.config import ModelConfig
 from atb_py.models.decoder import VARYING, Batch, Decoder
+from atb_py.models.families.choosing import WRITTEN
+from atb_py.models.families.written.config import ModelConfig
 from atb_py.ops.movement.gather import gather
 from atb_py.tiling.base.platform import power_of_two
 
@@ -50,7 +51,7 @@ class Engine:
             expect(same, name, f"a plain {self.dtype} tensor on {self.device}", f"{weight.dtype} on {weight.device}")
         raw = model.config.to_dict() | {"architectures": None}
         expect(raw.get("quantization_config") is None, "quantization_config", "none; atb.LLM reads its files", "one")
-        config = ModelConfig.parse(raw)
+        config = WRITTEN[raw["model_type"]].parse(raw, "config")
         _check_rope(model.model.rotary_emb, config)
         self.window = min(filter(None, map(config.window, range(config.num_hidden_layers))), default=None)
         self.vocabulary = config.vocab_size

@@ -6,8 +6,8 @@ from typing import Any
 
 from vllm.lora.utils import get_adapter_absolute_path
 
-from atb_py.models.checkpoints.adapters import Adapter, find_adapter, read_adapter
-from atb_py.models.families.lora import LoraStack
+from atb_py.models.checkpoints.adapters import find_adapter, read_adapter
+from atb_py.models.families.lora import Adapter, LoraStack
 
 
 class Adapters:
@@ -24,7 +24,7 @@ class Adapters:
 
     def _read(self, request: Any) -> None:
         folder, decoder = find_adapter(get_adapter_absolute_path(request.lora_path)), self._model.decoder
-        self._by_id[request.lora_int_id] = read_adapter(folder, decoder._shard, decoder._dtype)
+        self._by_id[request.lora_int_id] = read_adapter(folder, decoder._config, decoder._ranks, decoder._dtype)
 
     def remove_adapter(self, number: int) -> bool:
         return self._by_id.pop(number, None) is not None

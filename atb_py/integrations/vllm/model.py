@@ -11,8 +11,7 @@ from vllm.model_executor.models.config import VerifyAndUpdateConfig
 from atb_py.errors import AtbError
 from atb_py.integrations.vllm import GGUF, PRECISION, QUANTIZE
 from atb_py.integrations.vllm.cache import Cache
-from atb_py.models.checkpoints.config import ModelConfig
-from atb_py.models.checkpoints.sharding import check_split
+from atb_py.models.checkpoints.config import read_config
 from atb_py.models.checkpoints.sources import find_source
 from atb_py.models.decoder import Batch, Decoder
 from atb_py.models.families.lora import LoraBatch
@@ -25,8 +24,8 @@ class ConfigCheck(VerifyAndUpdateConfig):
     @staticmethod
     def verify_and_update_config(vllm_config: Any) -> None:
         """Runs before any worker starts, and before vLLM checks the split without naming a size that would do."""
-        config = ModelConfig.parse(vllm_config.model_config.hf_config.to_dict())
-        check_split(config, vllm_config.parallel_config.tensor_parallel_size)
+        config = read_config(vllm_config.model_config.hf_config.to_dict())
+        config.check_split(vllm_config.parallel_config.tensor_parallel_size)
         if getattr(vllm_config.model_config.hf_config, "quantization_config", None):
             vllm_config.model_config.quantization = None  # the decoder reads such weights, and vLLM need not know
 

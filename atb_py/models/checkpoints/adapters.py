@@ -5,7 +5,6 @@ import os
 import re
 import reprlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,10 +15,11 @@ from atb_py.errors import AtbError, expect, naming
 from atb_py.models.checkpoints.checkpoint import Checkpoint
 from atb_py.models.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
 from atb_py.models.checkpoints.hub import Name, find_folder, is_local
-from atb_py.models.checkpoints.sharding import Shard
 from atb_py.models.checkpoints.sources import Source, find_source
-from atb_py.models.checkpoints.weights import standard_name, weight_shapes
+from atb_py.models.families.definition import Definition
+from atb_py.models.families.lora import Adapter
 from atb_py.ops.base.param import validating
+from atb_py.ops.collectives.collective import Ranks
 
 MAX_RANK = 1024
 
@@ -35,15 +35,8 @@ _VARIANTS = (
     "target_parameters",
 )
 _KEEPS_THE_BASE = (True, False, None, "gaussian", "eva", "orthogonal")  # other initializations rewrite its weights
-_MATRIX = re.compile(r"(model\.layers\.\d+\.(?:self_attn|mlp)\.[a-z]+_proj)\.lora_([AB])\.weight")
-
-
-@dataclass(frozen=True, eq=False)
-class Adapter:
-    """For each projection that it changes, A [rank, inputs] and B [outputs, rank]. B includes the scale."""
-
-    matrices: Mapping[str, tuple[torch.Tensor, torch.Tensor]]
-    identity: bytes  # equal for adapters that compute the same
+_SUPPORTED = "projection of attention or of a dense MLP"
+_MATRIX = re.compile(r"(.+\.\d+\..+)\.lora_([AB])\.weight")
 
 
 class _Config(BaseModel):
@@ -118,22 +111,21 @@ def identify(folder: Path) -> bytes:
     return repr([(state.st_dev, state.st_ino, state.st_size, state.st_ctime_ns) for state in states]).encode()
 
 
-def read_adapter(folder: Path, shard: Shard, dtype: torch.dtype) -> Adapter:
+def read_adapter(folder: Path, model: Definition, ranks: Ranks, dtype: torch.dtype) -> Adapter:
     """This rank's share of it, in the dtype of the model's weights."""
     identity, config = identify(folder), _read_config(folder / ADAPTER_CONFIG)
     if not (folder / ADAPTER_WEIGHTS).exists():
         raise AtbError(f"{folder}: has no {ADAPTER_WEIGHTS}; pickles (.bin, .pt) are never loaded")
-    tensors, shapes = Checkpoint([folder / ADAPTER_WEIGHTS], {}), weight_shapes(shard.config)
-    matrices = {}
+    tensors, matrices = Checkpoint([folder / ADAPTER_WEIGHTS], {}), {}
     with naming(str(folder / ADAPTER_WEIGHTS)):
-        for module, names in _by_module(tensors, config).items():
-            if f"{module}.weight" not in shapes:
-                raise AtbError(f"adapts {module}, which the model does not have")
-            (outputs, inputs), rank = shapes[f"{module}.weight"], config.rank(module)
+        for module, names in _by_module(tensors, config, model).items():
+            if module not in model.projections:
+                raise AtbError(f"adapts {module}, which the model does not have, or has as no {_SUPPORTED}")
+            (outputs, inputs), rank = model.projections[module], config.rank(module)
             expect(rank <= MAX_RANK, module, f"a rank of at most {MAX_RANK}", rank)
             a = _matrix(tensors, names.get("A"), f"{module}.lora_A", (rank, inputs))
             b = _matrix(tensors, names.get("B"), f"{module}.lora_B", (outputs, rank)) * config.scale(module)
-            a, b = shard.cut_factors(module, a, b)
+            a, b = model.cut_factors(ranks, module, a, b)
             matrices[module] = (a.to(dtype, copy=True), b.to(dtype))
         expect(matrices, "tensors", f"those of at least one projection that {ADAPTER_CONFIG} selects", "none")
     return Adapter(matrices, identity)
@@ -151,14 +143,14 @@ def _read_config(path: Path) -> _Config:
     return config
 
 
-def _by_module(tensors: Checkpoint, config: _Config) -> dict[str, dict[str, str]]:
+def _by_module(tensors: Checkpoint, config: _Config, model: Definition) -> dict[str, dict[str, str]]:
     modules: dict[str, dict[str, str]] = {}
     for name in tensors:
         key = name.removeprefix("base_model.model.")
-        if not (match := _MATRIX.fullmatch(standard_name(key))):
-            raise AtbError(f"has {name}, but only LoRA on the projections of attention and dense MLPs is supported")
-        if config.targets(key.rsplit(".", 2)[0]):
-            modules.setdefault(match[1], {})[match[2]] = name
+        if not (match := _MATRIX.fullmatch(key)):
+            raise AtbError(f"has {name}, but only LoRA on a {_SUPPORTED} is supported")
+        if config.targets(match[1]):
+            modules.setdefault(model.standard_name(f"{match[1]}.weight").removesuffix(".weight"), {})[match[2]] = name
     return modules
 
 

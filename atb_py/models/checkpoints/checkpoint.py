@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from atb_py.errors import AtbError
 from atb_py.models.checkpoints.files import check_file, mapped
-from atb_py.models.checkpoints.stored import Stored, Tensors
+from atb_py.models.stored import Stored, Tensors
 from atb_py.tiling.base.spec import Shape
 
 _DTYPES = {

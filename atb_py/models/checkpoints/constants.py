@@ -1,6 +1,7 @@
 """A model's weights, offered to the graph as constants. Nothing is read until a plan needs it."""
 
 import math
+import re
 import warnings
 from collections import Counter
 from typing import NamedTuple
@@ -9,11 +10,12 @@ import torch
 
 from atb_py.graphs.ir.constants import CodedConstant, Constant
 from atb_py.kernels.coded import Coding
-from atb_py.models.checkpoints.stored import Stored, Tensors
-from atb_py.models.checkpoints.weights import EMBEDDING, HEAD
+from atb_py.models.stored import Stored, Tensors, order_name
 from atb_py.tiling.base.spec import TensorSpec
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+
+_IN_LAYER = re.compile(r"\.\d+\.")
 
 
 class Dtypes(NamedTuple):
@@ -33,28 +35,26 @@ class Dtypes(NamedTuple):
 
 def default_dtype(tensors: Tensors) -> torch.dtype:
     """That of the projections, which are the bulk of any checkpoint. Beside codes, 16 bits are plenty."""
-    first = next((stored for name, stored in tensors.items() if name.endswith("q_proj.weight")), None)
+    matrices = {name: stored for name, stored in tensors.items() if len(stored.shape) == 2 and _IN_LAYER.search(name)}
+    queries = (stored for name, stored in matrices.items() if name.endswith("q_proj.weight"))
+    first = next(queries, None) or max(matrices.values(), key=lambda stored: min(stored.shape), default=None)
     if first and first.is_quantized:
         halves = (stored.form for stored in tensors.values() if stored.form in FLOATS[1:])
         return torch.bfloat16 if next(halves, None) == torch.bfloat16 else torch.float16
     return next((dtype for dtype in FLOATS if first and dtype == first.form), torch.float32)
 
 
-def order_name(weight: str) -> str:
-    """Of the constant that tells which input each column of that weight takes, if its columns are sorted."""
-    return f"{weight}.order"
-
-
 def as_constants(weights: Tensors, dtypes: Dtypes) -> dict[str, Constant]:
     _warn_of_widening(weights, dtypes.floats)
-    constants = {name: _constant(stored, dtypes.of(stored)) for name, stored in weights.items()}
+    distinct = {stored: _constant(stored, dtypes.of(stored)) for stored in weights.values()}  # some are tied
+    constants = {name: distinct[stored] for name, stored in weights.items()}
     # Projections of one input mostly have one order. With one constant for it, they still become one product.
     orders: dict[bytes, Constant] = {}
     for name, stored in weights.items():
         if stored.order is not None:
             order = Constant(TensorSpec(stored.order.shape, torch.int32), stored.order.int)
             constants[order_name(name)] = orders.setdefault(stored.order.numpy().tobytes(), order)
-    return {HEAD: constants[EMBEDDING], **constants}
+    return constants
 
 
 def stored_bytes(constant: Constant) -> int:
@@ -74,7 +74,7 @@ def _constant(stored: Stored, dtype: torch.dtype) -> Constant:
 
 def _warn_of_widening(weights: Tensors, dtype: torch.dtype) -> None:
     sizes = Counter[str]()
-    for stored in weights.values():
+    for stored in dict.fromkeys(weights.values()):
         if stored.widened:
             sizes[stored.widened] += math.prod(stored.shape) * dtype.itemsize
     for reason, size in sizes.items():

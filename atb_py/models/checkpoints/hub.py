@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from atb_py.errors import AtbError, expect
-from atb_py.models.checkpoints.config import ModelConfig
+from atb_py.models.checkpoints.config import read_config
 from atb_py.models.checkpoints.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -94,7 +94,7 @@ def _download(name: str, revision: str | None) -> Path:
                 hf_hub_download(name, file, revision=folder.name)
 
     if first == "config.json":
-        ModelConfig.parse(read_json(folder / first))  # what we cannot run is refused before gigabytes arrive
+        read_config(read_json(folder / first))  # what we cannot run is refused before gigabytes arrive
     fetch([*_SMALL_FILES, *fnmatch.filter(listed, _TEMPLATES), ADAPTER_WEIGHTS])
     if "tokenizer.json" not in listed:
         fetch(_OLDER_TOKENIZERS)

@@ -13,7 +13,7 @@ from atb_py.models.checkpoints.files import gguf_advice, read_json, weight_files
 from atb_py.models.checkpoints.gguf.hub import download_gguf
 from atb_py.models.checkpoints.gguf.model import GgufModel, is_gguf
 from atb_py.models.checkpoints.hub import Name, check_name, find_folder, from_hub, is_hub_name
-from atb_py.models.checkpoints.stored import Tensors
+from atb_py.models.stored import Tensors
 from atb_py.ops.base.param import validating
 
 

@@ -1,1 +1,1 @@
-"""The layers of each kind of model, in plain ops."""
+"""What each kind of model computes. A file here defines one by hand; `traced` takes any other from transformers."""

@@ -6,6 +6,7 @@ Number 0 has zeros, as do the places that an adapter leaves unused. Adding them 
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple, cast
@@ -15,7 +16,6 @@ from torch import Tensor
 
 from atb_py.graphs.ir.signature import spec_of
 from atb_py.graphs.tracing.traced import record
-from atb_py.models.checkpoints.adapters import Adapter
 from atb_py.ops.linear.adapter_linear import AdapterLinear, as_panels, panels_shape
 from atb_py.tiling.base.spec import Shape
 from atb_py.tiling.formats import Format
@@ -25,6 +25,14 @@ _SIBLINGS = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
 _KEPT = 8  # adapters stay in the tensor, up to this many, so that turns between them copy nothing
 
 _Key = tuple[str, str]  # "A" and a group, or "B" and a projection
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """For each projection that it changes, A [rank, inputs] and B [outputs, rank]. B includes the scale."""
+
+    matrices: Mapping[str, tuple[Tensor, Tensor]]
+    identity: bytes  # equal for adapters that compute the same
 
 
 class Size(NamedTuple):

@@ -7,10 +7,12 @@ from pathlib import Path
 import torch
 
 from atb_py.errors import expect
-from atb_py.models.checkpoints.adapters import Adapter, find_adapter, has_adapter, identify, read_adapter
+from atb_py.models.checkpoints.adapters import find_adapter, has_adapter, identify, read_adapter
 from atb_py.models.checkpoints.hub import Name, is_local
-from atb_py.models.checkpoints.sharding import Shard
 from atb_py.models.decoder import Decoder
+from atb_py.models.families.definition import Definition
+from atb_py.models.families.lora import Adapter
+from atb_py.ops.collectives.collective import Ranks
 
 _KEPT = 16
 
@@ -18,7 +20,7 @@ _KEPT = 16
 class AdapterCache:
     def __init__(self, decoder: Decoder, folder: Path) -> None:
         """An adapter in the model's own folder serves the prompts that name no other."""
-        self._read = lru_cache(_KEPT)(partial(_read, decoder._shard, decoder._dtype))
+        self._read = lru_cache(_KEPT)(partial(_read, decoder._config, decoder._ranks, decoder._dtype))
         self._downloaded: dict[Name, Path] = {}
         self.default = self._read(folder, identify(folder)) if has_adapter(folder) else None
 
@@ -39,6 +41,6 @@ class AdapterCache:
         return self._read(folder, identify(folder))
 
 
-def _read(shard: Shard, dtype: torch.dtype, folder: Path, _identity: bytes) -> Adapter:
+def _read(model: Definition, ranks: Ranks, dtype: torch.dtype, folder: Path, _identity: bytes) -> Adapter:
     """The identity is there for the cache, which thus misses when an adapter has been saved again."""
-    return read_adapter(folder, shard, dtype)
+    return read_adapter(folder, model, ranks, dtype)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from atb_py.models.families.network import Batch
+from atb_py.models.families.step import Batch
 from atb_py.models.generation.kv_pool import BLOCK_SIZE, Chain, blocks_for
 from atb_py.tiling.base.platform import power_of_two
 

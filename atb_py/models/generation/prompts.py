@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from atb_py.errors import AtbError, expect
-from atb_py.models.checkpoints.config import ModelConfig
+from atb_py.models.families.definition import Definition
 from atb_py.models.text.tokenizer import Text
 
 Prompt = str | Sequence[int] | torch.Tensor
@@ -44,7 +44,7 @@ def _is_message(value: object) -> bool:
 
 
 class Prompts:
-    def __init__(self, config: ModelConfig, text: Text) -> None:
+    def __init__(self, config: Definition, text: Text) -> None:
         self._config, self._text = config, text
 
     def token_ids(self, prompt: Any) -> list[int]:

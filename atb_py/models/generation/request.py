@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from atb_py.errors import AtbError
-from atb_py.models.checkpoints.adapters import Adapter
+from atb_py.models.families.lora import Adapter
 from atb_py.models.generation.grammar import Grammar
 from atb_py.models.generation.kv_pool import Chain
 from atb_py.models.generation.options import Settings

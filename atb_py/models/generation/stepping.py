@@ -6,7 +6,7 @@ from atb_py.graphs.tracing import nesting
 from atb_py.kernels.devices import backend_for
 from atb_py.models.decoder import Decoder
 from atb_py.models.families.lora import LoraBatch
-from atb_py.models.families.network import Batch, KVMemory
+from atb_py.models.families.step import Batch, KVMemory
 from atb_py.tiling.base.platform import power_of_two, round_up
 
 _ALIGNED = 4  # int32 values in 16 bytes: Triton compiles anew for a pointer that is less aligned

@@ -12,7 +12,7 @@ from atb_py.errors import AtbError
 from atb_py.kernels.coded import INT8_NUMBERS, Coded, Codes, Coding
 from atb_py.models.checkpoints import mxfp4
 from atb_py.models.checkpoints.gguf.header import library
-from atb_py.models.checkpoints.stored import Stored
+from atb_py.models.stored import Stored
 from atb_py.tiling.base.spec import DType, Shape
 from atb_py.tiling.factors import Factor, Factors
 

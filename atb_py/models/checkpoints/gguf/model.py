@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from atb_py.errors import AtbError, expect, naming
-from atb_py.models.checkpoints.config import ModelConfig
 from atb_py.models.checkpoints.files import check_file, mapped
 from atb_py.models.checkpoints.gguf.config import architecture_of, config_of
 from atb_py.models.checkpoints.gguf.header import Entry, Header, library, read_header
 from atb_py.models.checkpoints.gguf.kinds import stored_as
 from atb_py.models.checkpoints.gguf.tensors import standard_tensors
 from atb_py.models.checkpoints.gguf.vocabulary import Vocabulary
-from atb_py.models.checkpoints.stored import Stored, Tensors
+from atb_py.models.families.choosing import WRITTEN
+from atb_py.models.stored import Stored, Tensors
 
 _PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(?=\.gguf$)", re.IGNORECASE)
 
@@ -58,7 +58,7 @@ class GgufModel:
             found = _tensors_of(dict(zip(paths, headers, strict=True)))
             self._config = config_of(first.metadata, {name: stored.shape for name, stored in found.items()})
             self._divisors = found.pop("rope_freqs.weight", None)
-            parsed = ModelConfig.parse(self._config, "its metadata")
+            parsed = WRITTEN[self._config["model_type"]].parse(self._config, "its metadata")
             self._tensors = standard_tensors(found, parsed, permuted=self._permuted)
             self.vocabulary = Vocabulary.parse(first.metadata, parsed.vocab_size)
             wanted, shape = (parsed.head_size // 2,), self._divisors and self._divisors.shape

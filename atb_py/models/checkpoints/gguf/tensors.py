@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 
 from atb_py.errors import AtbError, expect
-from atb_py.models.checkpoints.config import ModelConfig
-from atb_py.models.checkpoints.stored import Stored, Tensors, join
+from atb_py.models.families.written.config import ModelConfig
+from atb_py.models.stored import Stored, Tensors, join
 
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 _IN_LAYER = {

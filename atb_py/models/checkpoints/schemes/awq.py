@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BeforeValidator, Field
 from atb_py.models.checkpoints.schemes import words
 from atb_py.models.checkpoints.schemes.gptq import Bits, GroupSize, word_matrix
 from atb_py.models.checkpoints.schemes.scheme import Groups, Parts, Scheme, as_bytes, changed
-from atb_py.models.checkpoints.stored import Stored
+from atb_py.models.stored import Stored
 from atb_py.tiling.base.platform import ceil_div
 
 _PLACES = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}  # of each column's code in its word

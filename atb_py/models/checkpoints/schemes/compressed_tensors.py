@@ -25,7 +25,7 @@ from atb_py.models.checkpoints.schemes.scheme import (
     take_scales,
     transposed,
 )
-from atb_py.models.checkpoints.stored import Stored
+from atb_py.models.stored import Stored
 from atb_py.tiling.base.platform import ceil_div
 
 _Format = Literal[

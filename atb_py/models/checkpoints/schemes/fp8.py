@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 
 from atb_py.kernels.coded import E4M3_NUMBERS, Codes
 from atb_py.models.checkpoints.schemes.scheme import Groups, Parts, Scheme, as_bytes, grouped, take_scales
-from atb_py.models.checkpoints.stored import Stored
+from atb_py.models.stored import Stored
 
 E4M3 = Codes.in_order(E4M3_NUMBERS)
 

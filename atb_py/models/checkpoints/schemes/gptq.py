@@ -21,7 +21,7 @@ from atb_py.models.checkpoints.schemes.scheme import (
     integer_codes,
     transposed,
 )
-from atb_py.models.checkpoints.stored import Stored
+from atb_py.models.stored import Stored
 from atb_py.tiling.base.platform import ceil_div
 
 Bits = Literal[4, 8]

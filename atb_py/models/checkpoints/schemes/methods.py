@@ -10,7 +10,7 @@ from atb_py.models.checkpoints.schemes.compressed_tensors import CompressedTenso
 from atb_py.models.checkpoints.schemes.fp8 import Fp8
 from atb_py.models.checkpoints.schemes.gptq import Gptq
 from atb_py.models.checkpoints.schemes.scheme import Parts, Scheme
-from atb_py.models.checkpoints.stored import Stored, Tensors
+from atb_py.models.stored import Stored, Tensors
 from atb_py.ops.base.param import validating
 
 METHODS: dict[str, type[Scheme]] = {"gptq": Gptq, "awq": Awq, "compressed-tensors": CompressedTensors, "fp8": Fp8}
@@ -25,6 +25,14 @@ def scheme_of(config: Mapping[str, Any]) -> Scheme | None:
     expect(known, "quantization_config.quant_method", f"one of {', '.join(METHODS)}", reprlib.repr(method))
     with validating("quantization_config"):
         return METHODS[method].model_validate(raw)
+
+
+def stored_tensors(config: Mapping[str, Any], weights: Mapping[str, Any]) -> Tensors:
+    """A quantized matrix is one tensor here, whatever it is made of."""
+    if not isinstance(weights, Tensors):
+        weights = Tensors({name: Stored(tuple(t.shape), t.dtype, t.detach) for name, t in weights.items()})
+    scheme = scheme_of(config)
+    return with_matrices(scheme, weights) if scheme else weights
 
 
 def with_matrices(scheme: Scheme, tensors: Mapping[str, Stored]) -> Tensors:

@@ -10,7 +10,7 @@ from torch import Tensor
 from atb_py.errors import AtbError, expect
 from atb_py.kernels.coded import Coded, Codes, Coding
 from atb_py.models.checkpoints.schemes import words
-from atb_py.models.checkpoints.stored import Stored
+from atb_py.models.stored import Stored
 from atb_py.tiling.base.platform import ceil_div, round_up
 from atb_py.tiling.base.spec import DType, Shape
 from atb_py.tiling.factors import Factor, Factors

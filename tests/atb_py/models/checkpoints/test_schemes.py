@@ -13,7 +13,7 @@ from torch.testing import assert_close
 import atb_py as atb
 from atb_py.models.checkpoints.schemes import words
 from atb_py.models.checkpoints.sources import find_source
-from atb_py.models.checkpoints.weights import stored_tensors
+from atb_py.models.families.written.weights import stored_tensors
 
 from adapters import save_adapter
 from helpers import refused

@@ -10,8 +10,8 @@ from functools import partial
 import torch
 
 from atb_py.errors import expect
-from atb_py.models.checkpoints.config import ModelConfig
-from atb_py.models.checkpoints.stored import Stored
+from atb_py.models.families.written.config import ModelConfig
+from atb_py.models.stored import Stored
 from atb_py.ops.collectives.collective import Ranks
 from atb_py.tiling.base.platform import ceil_div
 from atb_py.tiling.base.spec import Shape
@@ -24,7 +24,7 @@ _OUTWARD = ("o_proj", "down_proj")
 def check_split(config: ModelConfig, size: int) -> None:
     heads, kv_heads = config.num_attention_heads, config.kv_heads
     layers = range(config.num_hidden_layers)
-    widths = sorted({config.expert_size if config.has_experts(i) else config.intermediate_size for i in layers})
+    widths = sorted({mixture.width if mixture else config.intermediate_size for mixture in map(config.mixture, layers)})
     sizes = [
         n
         for n in range(1, heads + 1)

@@ -2,27 +2,23 @@
 
 import re
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
-from atb_py.errors import AtbError, expect
-from atb_py.models.checkpoints.config import ModelConfig
-from atb_py.models.checkpoints.experts import stored_pieces
-from atb_py.models.checkpoints.schemes.methods import scheme_of, with_matrices
-from atb_py.models.checkpoints.sharding import Shard
-from atb_py.models.checkpoints.stored import Stored, Tensors, Values, join
+from atb_py.errors import AtbError
+from atb_py.models.families.definition import Progress
+from atb_py.models.families.written.config import ModelConfig
+from atb_py.models.families.written.sharding import Shard
+from atb_py.models.stored import Stored, Tensors, Values, join
 from atb_py.tiling.base.spec import Shape
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
-# Told how many tensors have been read, and how many there are.
-Progress = Callable[[int, int], None]
-
+_LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
 # Tables that older tools saved, and that follow from the config.
 _BUFFER = re.compile(r"rotary_emb\.|\.(position_ids|masked_bias|causal_mask)$")
 
@@ -50,10 +46,10 @@ def _layer_shapes(config: ModelConfig, index: int) -> dict[str, Shape]:
     if config.qk_norm:
         layer |= {"self_attn.q_norm.weight": (head,), "self_attn.k_norm.weight": (head,)}
     blocks = {"self_attn": {"q": (queries, hidden), "k": (keys, hidden), "v": (keys, hidden), "o": (hidden, queries)}}
-    if config.has_experts(index):
-        layer["mlp.gate.weight"] = (config.num_experts, hidden)
-        layer["mlp.experts.gate_up_proj"] = (config.num_experts, 2 * config.expert_size, hidden)
-        layer["mlp.experts.down_proj"] = (config.num_experts, hidden, config.expert_size)
+    if mixture := config.mixture(index):
+        layer["mlp.gate.weight"] = (mixture.experts, hidden)
+        layer["mlp.experts.gate_up_proj"] = (mixture.experts, 2 * mixture.width, hidden)
+        layer["mlp.experts.down_proj"] = (mixture.experts, hidden, mixture.width)
     else:
         blocks["mlp"] = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
     for block, projections in blocks.items():
@@ -64,16 +60,8 @@ def _layer_shapes(config: ModelConfig, index: int) -> dict[str, Shape]:
     return layer
 
 
-def stored_tensors(config: Mapping[str, Any], weights: Mapping[str, Any]) -> Tensors:
-    """A quantized matrix is one tensor here, whatever it is made of."""
-    if not isinstance(weights, Tensors):
-        weights = Tensors({name: Stored(tuple(t.shape), t.dtype, t.detach) for name, t in weights.items()})
-    scheme = scheme_of(config)
-    return with_matrices(scheme, weights) if scheme else weights
-
-
 def shard_weights(shard: Shard, tensors: Tensors, progress: Progress | None) -> Tensors:
-    """This rank's slice of each weight that the config asks for. A head that is tied is left out."""
+    """This rank's slice of each weight that the config asks for."""
     config, shapes = shard.config, weight_shapes(shard.config)
     found = {name: tensors[spelling] for name, spelling in _spellings(tensors).items()}
     tied = config.tie_word_embeddings and _head_is_embedding(found)
@@ -102,7 +90,7 @@ def shard_weights(shard: Shard, tensors: Tensors, progress: Progress | None) -> 
     weights = Tensors({name: whole(name) for name in shapes})
     if weights[EMBEDDING].order is not None:
         weights[EMBEDDING] = weights[EMBEDDING].widen("an embedding's columns cannot be sorted")
-    return weights
+    return Tensors({HEAD: weights[EMBEDDING], **weights})
 
 
 def _spellings(names: Iterable[str]) -> dict[str, str]:
@@ -123,15 +111,18 @@ def _head_is_embedding(found: Mapping[str, Stored]) -> bool:
 
 
 def _pieces(config: ModelConfig, weight: str, shape: Shape, found: Mapping[str, Stored]) -> list[str]:
-    pieces = stored_pieces(config.model_type, weight, shape, found)
+    """The checkpoint's tensors that make up a weight when they are laid end to end. Mostly that is just itself."""
+    pieces, block = {weight: shape}, "mlp"
+    if (layer := _LAYER.match(weight)) and (mixture := config.mixture(int(layer[1]))):
+        block, gate, up, down = mixture.saved_as
+        prefix, _, last = weight.rpartition(".")
+        if weight not in found and (parts := {"gate_up_proj": (gate, up), "down_proj": (down,)}.get(last)):
+            piece = (shape[1] // len(parts), shape[2])
+            pieces = {f"{prefix}.{e}.{part}.weight": piece for e in range(mixture.experts) for part in parts}
     for name, wanted in pieces.items():
         if name not in found:
-            saved = name.replace(".mlp.", ".block_sparse_moe.") if config.model_type == "mixtral" else name
-            raise AtbError(f"the checkpoint has no tensor {saved}")
-        given, form = found[name].shape, found[name].form
-        plain = not isinstance(form, torch.dtype) or (form.is_floating_point and form.itemsize > 1)
-        expect(plain, name, "floats of 16 bits or more, or a quantization_config that covers it", form)
-        expect(given == wanted, name, f"shape {list(wanted)}, as config.json has it", list(given))
+            raise AtbError(f"the checkpoint has no tensor {name.replace('.mlp.', f'.{block}.')}")
+        found[name].check(name, wanted)
     return list(pieces)
 
 
@@ -145,7 +136,7 @@ def _check_unused(config: ModelConfig, names: Iterable[str]) -> None:
     """One within the model's own modules means that the config describes another model. A further head does not."""
     others = []
     for name in sorted(names):
-        layer = re.match(r"model\.layers\.(\d{1,9})\.", name)
+        layer = _LAYER.match(name)
         if _BUFFER.search(name) or (layer and int(layer[1]) >= config.num_hidden_layers):
             continue
         if layer or name.startswith(("model.embed_tokens.", "model.norm.", "lm_head.")):

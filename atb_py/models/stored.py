@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from atb_py.errors import expect
 from atb_py.kernels.coded import Coded, Coding
 from atb_py.tiling.base.spec import Shape
 
@@ -30,6 +31,13 @@ class Stored:
         if isinstance(values, torch.Tensor):
             return values
         return values.dequantized() if self.order is None else values.dequantized()[..., self.order.argsort()]
+
+    def check(self, name: str, shape: Shape) -> None:
+        """That it can be a weight of this shape."""
+        form = self.form
+        plain = not isinstance(form, torch.dtype) or (form.is_floating_point and form.itemsize > 1)
+        expect(plain, name, "floats of 16 bits or more, or a quantization_config that covers it", form)
+        expect(self.shape == shape, name, f"shape {list(shape)}, as config.json has it", list(self.shape))
 
     def coded(self) -> Coded:
         values = self.read()
@@ -62,6 +70,11 @@ class Stored:
 
 class Tensors(dict[str, Stored]):
     """A model's tensors, under transformers' names."""
+
+
+def order_name(weight: str) -> str:
+    """Of the constant that tells which input each column of that weight takes, if its columns are sorted."""
+    return f"{weight}.order"
 
 
 def join(pieces: Sequence[Stored], axis: int) -> Stored:

@@ -1,20 +1,19 @@
-"""The decoder of the llama, mistral and qwen families, dense or sparse, in plain ops. The planner does the fusing."""
+"""The layers of the hand-written families, dense or sparse, in plain ops. The planner does the fusing."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from atb_py.errors import expect
 from atb_py.graphs.tracing.traced import record
-from atb_py.models.checkpoints.constants import order_name
-from atb_py.models.checkpoints.sharding import Shard
-from atb_py.models.checkpoints.weights import EMBEDDING, HEAD
 from atb_py.models.families.lora import LoraBatch
-from atb_py.ops.attention.paged_attention import paged_attention
-from atb_py.ops.attention.reshape_and_cache import reshape_and_cache
+from atb_py.models.families.step import Step
+from atb_py.models.families.written.config import Mixture
+from atb_py.models.families.written.sharding import Shard
+from atb_py.models.families.written.weights import EMBEDDING, HEAD
+from atb_py.models.stored import order_name
 from atb_py.ops.attention.rope import rope
 from atb_py.ops.base.op import Op
 from atb_py.ops.collectives.all_gather import AllGather
@@ -27,40 +26,22 @@ from atb_py.ops.movement.gather import gather
 from atb_py.ops.norms.rms_norm import rms_norm
 
 
-class Batch(NamedTuple):
-    """One step's T tokens of B sequences, end to end, with prefill and decode mixed freely. int32 or int64."""
-
-    token_ids: Tensor  # [T]
-    positions: Tensor  # [T]
-    query_start_loc: Tensor  # [B + 1]: where each sequence's tokens begin, from 0 to T
-    seq_lens: Tensor  # [B]: its length, the new tokens included
-    block_table: Tensor  # [B, any width]: its blocks of the KV memory
-    slots: Tensor  # [T]: block * block size + offset, where each token's K and V go; -1 for nowhere
-
-
-# For each layer, K and V as [blocks, block size, KV heads, head size], with any strides but the last.
-KVMemory = Sequence[Sequence[Tensor]]
-
-
-class Network:
+class Layers:
     def __init__(self, shard: Shard, weights: Mapping[str, Any], dtype: torch.dtype, device: torch.device) -> None:
         self.config, self.ranks, self.weights, self.dtype = shard.config, shard.ranks, weights, dtype
         self.frequencies = self.config.rope.frequencies(self.config.head_size).repeat(2).to(device)
         self.embedding_rows = shard.embedding_rows().to(device) if self.ranks.size > 1 else None
 
-    def body(self, batch: Batch, kv: KVMemory, lora: LoraBatch | None = None) -> Tensor:
-        layers = self.config.num_hidden_layers
-        expect(len(kv) == layers, "kv", f"K and V for each of {layers} layers", len(kv))
-        x = self._embed(batch.token_ids)
-        tables = self._rope_tables(batch.positions)
-        for i in range(layers):
+    def body(self, step: Step) -> Tensor:
+        x, lora = self._embed(step.batch.token_ids), step.lora
+        tables = self._rope_tables(step.batch.positions)
+        for i in range(self.config.num_hidden_layers):
             layer = f"model.layers.{i}"
-            h = self._norm(x, f"{layer}.input_layernorm")
-            h = self._attention(h, f"{layer}.self_attn", batch, kv[i], tables, self.config.window(i), lora)
+            h = self._attention(self._norm(x, f"{layer}.input_layernorm"), i, step, tables)
             x = self._add_projection(x, h, f"{layer}.self_attn.o_proj", lora)
             h = self._norm(x, f"{layer}.post_attention_layernorm")
-            if self.config.has_experts(i):
-                x = x + self._mixture(h, f"{layer}.mlp")
+            if mixture := self.config.mixture(i):
+                x = x + self._mixture(h, f"{layer}.mlp", mixture)
             else:
                 gate, up = self._project_in(h, [f"{layer}.mlp.gate_proj", f"{layer}.mlp.up_proj"], lora)
                 x = self._add_projection(x, silu(gate) * up, f"{layer}.mlp.down_proj", lora)
@@ -80,36 +61,17 @@ class Network:
         rows = token_ids if self.embedding_rows is None else gather(self.embedding_rows, token_ids)
         return self._total(gather(self.weights[EMBEDDING], rows).to(self.dtype))
 
-    def _attention(
-        self,
-        x: Tensor,
-        name: str,
-        batch: Batch,
-        cache: Sequence[Tensor],
-        tables: Sequence[Tensor],
-        window: int | None,
-        lora: LoraBatch | None,
-    ) -> Tensor:
-        projected = self._project_in(x, [f"{name}.{p}_proj" for p in "qkv"], lora)
+    def _attention(self, x: Tensor, layer: int, step: Step, tables: Sequence[Tensor]) -> Tensor:
+        name, window = f"model.layers.{layer}.self_attn", self.config.window(layer)
+        projected = self._project_in(x, [f"{name}.{p}_proj" for p in "qkv"], step.lora)
         q, k, v = (y.unflatten(1, (-1, self.config.head_size)) for y in projected)
         if self.config.qk_norm:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
         q, k = rope(q, k, *tables)
-        keys, values = reshape_and_cache(k, v, cache[0], cache[1], batch.slots)
-        attended = paged_attention(
-            q,
-            keys,
-            values,
-            batch.block_table,
-            batch.seq_lens,
-            query_start_loc=batch.query_start_loc,
-            window=window,
-        )
-        return attended.flatten(1)
+        return step.attend(q, *step.store(layer, k, v, window), window).flatten(1)
 
-    def _mixture(self, x: Tensor, name: str) -> Tensor:
-        logits = self._project(x, f"{name}.gate")
-        weights, experts = route(logits, self.config.num_experts_per_tok, normalize=self.config.normalizes_routing)
+    def _mixture(self, x: Tensor, name: str, mixture: Mixture) -> Tensor:
+        weights, experts = route(self._project(x, f"{name}.gate"), mixture.chosen, normalize=mixture.normalizes)
         inner = grouped_linear(x, self.weights[f"{name}.experts.gate_up_proj"], experts, swiglu=True)
         return self._total(grouped_linear(inner, self.weights[f"{name}.experts.down_proj"], experts, weights))
 

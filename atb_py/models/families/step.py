@@ -1,0 +1,72 @@
+"""What a step of any model is given, and what each of its layers keeps until the next."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from atb_py.models.families.lora import LoraBatch
+from atb_py.ops.attention.paged_attention import paged_attention
+from atb_py.ops.attention.reshape_and_cache import reshape_and_cache
+
+
+class Batch(NamedTuple):
+    """One step's T tokens of B sequences, end to end, with prefill and decode mixed freely. int32 or int64."""
+
+    token_ids: Tensor  # [T]
+    positions: Tensor  # [T]
+    query_start_loc: Tensor  # [B + 1]: where each sequence's tokens begin, from 0 to T
+    seq_lens: Tensor  # [B]: its length, the new tokens included
+    block_table: Tensor  # [B, any width]: its blocks of the KV memory
+    slots: Tensor  # [T]: block * block size + offset, where each token's K and V go; -1 for nowhere
+
+
+class LayerSpec(NamedTuple):
+    """What one layer keeps between steps. One that reads another layer's K and V keeps nothing."""
+
+    paged: tuple[tuple[int, int], ...] = ()  # the heads and the width of what a token leaves: K and V, or a latent
+    dtype: torch.dtype = torch.float32  # of the paged tensors
+    window: int | None = None  # it reads only so many of the last tokens
+    states: tuple[tuple[int, ...], ...] = ()  # the shapes of the fp32 tensors that a sequence has
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(map(math.prod, self.paged)) * self.dtype.itemsize
+
+    @property
+    def bytes_per_sequence(self) -> int:
+        return sum(map(math.prod, self.states)) * torch.float32.itemsize
+
+
+# For each layer, its paged tensors as [blocks, block size, heads, width], with any strides but the last, and then its
+# states as [rows, ...].
+KVMemory = Sequence[Sequence[Tensor]]
+
+
+class Step(NamedTuple):
+    batch: Batch
+    kv: KVMemory
+    lora: LoraBatch | None = None
+    window_table: Tensor | None = None  # like the batch's block_table and slots, for the layers that have a window
+    window_slots: Tensor | None = None
+    state_ids: Tensor | None = None  # [B]: each sequence's row of the states; -1 for none
+    rope_lengths: Tensor | None = None  # [T]: the length that a token's rope is scaled for; by default up to itself
+
+    def places(self, window: int | None) -> tuple[Tensor, Tensor]:
+        """The block table and the slots of a layer."""
+        if window and self.window_table is not None and self.window_slots is not None:
+            return self.window_table, self.window_slots
+        return self.batch.block_table, self.batch.slots
+
+    def store(self, layer: int, k: Tensor, v: Tensor, window: int | None) -> tuple[Tensor, Tensor]:
+        """Adds the new tokens' K and V to the layer's, and gives those."""
+        keys, values = self.kv[layer]
+        return reshape_and_cache(k, v, keys, values, self.places(window)[1])
+
+    def attend(self, q: Tensor, keys: Tensor, values: Tensor, window: int | None, **scoring: Any) -> Tensor:
+        table, starts = self.places(window)[0], self.batch.query_start_loc
+        return paged_attention(
+            q, keys, values, table, self.batch.seq_lens, query_start_loc=starts, window=window, **scoring
+        )

@@ -1,0 +1,144 @@
+"""A model's config.json, in any of its spellings, as the few numbers that the decoder needs."""
+
+import reprlib
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat
+
+from atb_py.errors import AtbError, expect, naming
+from atb_py.models.families.written.rope import RopeConfig
+from atb_py.ops.base.param import validating
+
+# Options that change what a model computes, and the values of them that we compute.
+_IMPLEMENTED: dict[str, tuple[object, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "quantization": (),
+    "partial_rotary_factor": (1,),
+    "rope_interleaved": (False,),
+    "is_causal": (True,),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "dual_chunk_attention_config": (),
+    "per_layer_config": ({},),
+    "use_mrope": (False,),
+    "mrope_section": (),
+    "llama_4_scaling_beta": (),
+    "full_attention": (),  # a rope of its own for each kind of layer
+    "sliding_attention": (),
+}
+_IDLE_ROPE_KEYS = {"type", "finetuned"}
+_NULL_IS_A_VALUE = ("sliding_window", "num_key_value_heads")  # of other keys, it means the default
+
+# Far above any real model, and low enough that nothing is slow to refuse.
+MAX_COUNT, MAX_WIDTH, MAX_LENGTH = 4096, 1 << 24, 1 << 31
+Count = Annotated[int, Field(gt=0, le=MAX_COUNT)]
+Width = Annotated[int, Field(gt=0, le=MAX_WIDTH)]
+Length = Annotated[int, Field(gt=0, le=MAX_LENGTH)]
+LayerTypes = tuple[Literal["full_attention", "sliding_attention"], ...] | None
+
+
+class Mixture(NamedTuple):
+    experts: int
+    chosen: int
+    width: int
+    normalizes: bool  # the weights, over the chosen experts
+    saved_as: tuple[str, str, str, str]  # what files call the block, and an expert's gate, up and down
+
+
+class ModelConfig(BaseModel):
+    """A family adds its own keys, gives what it assumes where its config is silent, and says what differs."""
+
+    model_config = ConfigDict(allow_inf_nan=False, frozen=True, defer_build=True, protected_namespaces=())
+
+    default_theta: ClassVar[float] = 10000.0
+    qk_norm: ClassVar[bool] = False
+
+    model_type: str
+    vocab_size: Width
+    hidden_size: Width
+    intermediate_size: Width
+    num_hidden_layers: Count
+    num_attention_heads: Count
+    num_key_value_heads: Count | None = None
+    head_dim: Count | None = None
+    max_position_embeddings: Length
+    rms_norm_eps: NonNegativeFloat = 1e-6
+    tie_word_embeddings: bool = False
+    rope: RopeConfig
+
+    def has_bias(self, projection: str) -> bool:
+        return False
+
+    def window(self, layer: int) -> int | None:
+        return None
+
+    def mixture(self, layer: int) -> Mixture | None:
+        return None
+
+    @classmethod
+    def parse(cls, raw: Mapping[str, Any], origin: str) -> Self:
+        with naming(origin):
+            _refuse_unimplemented(raw)
+            fields = {name: value for name, value in raw.items() if value is not None or name in _NULL_IS_A_VALUE}
+            fields.setdefault("max_position_embeddings", cls.model_fields["max_position_embeddings"].default)
+            fields["rope"] = _rope_fields(fields, cls.default_theta)
+            if "num_local_experts" in fields:
+                fields["num_experts"] = fields["num_local_experts"]
+        with validating(origin):
+            config = cls.model_validate(fields)
+        with naming(origin):
+            config._check_counts()
+        return config
+
+    def _check_counts(self) -> None:
+        heads, layers = self.num_attention_heads, range(self.num_hidden_layers)
+        expect(heads % self.kv_heads == 0, "num_key_value_heads", f"a divisor of {heads}", self.kv_heads)
+        types = len(getattr(self, "layer_types", None) or layers)
+        expect(types >= len(layers), "layer_types", f"one for each of the {len(layers)} layers", types)
+        for experts, chosen, *_ in set(filter(None, map(self.mixture, layers))):
+            expect(chosen <= experts, "num_experts_per_tok", f"at most the {experts} experts", chosen)
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @property
+    def context_length(self) -> int:
+        stretch = self.rope.factor if self.rope.rope_type == "yarn" else None
+        return max(self.max_position_embeddings, int(self.rope.original_max_position_embeddings * (stretch or 0)))
+
+
+def _refuse_unimplemented(raw: Mapping[str, Any]) -> None:
+    for name, values in _IMPLEMENTED.items():
+        if raw.get(name) is not None and raw[name] not in values:
+            shown = "a checkpoint quantized by MLX" if name == "quantization" else reprlib.repr(raw[name])
+            raise AtbError(f"{name}: {shown} is not supported")
+
+
+def _rope_fields(raw: Mapping[str, Any], default_theta: float) -> dict[str, Any]:
+    """Older configs have rope_theta and rope_scaling, and call rope_type `type`; newer ones have rope_parameters."""
+    older, newer = raw.get("rope_scaling") or {}, raw.get("rope_parameters") or {}
+    for name, given in (("rope_scaling", older), ("rope_parameters", newer)):
+        expect(isinstance(given, Mapping), name, "an object", reprlib.repr(given))
+    fields = {name: value for name, value in (older or newer).items() if value is not None}
+    _refuse_unimplemented(fields)
+    for name in fields.keys() - RopeConfig.model_fields.keys() - _IMPLEMENTED.keys() - _IDLE_ROPE_KEYS:
+        warnings.warn(f"config.json: the rope's key {name!r} is unknown, and changes nothing", stacklevel=2)
+    fields.setdefault("rope_type", fields.get("type", "default"))
+    for theta in (raw.get("rope_theta"), newer.get("rope_theta"), default_theta):
+        if theta is not None:
+            fields.setdefault("rope_theta", theta)
+    fields.setdefault("original_max_position_embeddings", raw["max_position_embeddings"])
+    if raw.get("original_max_position_embeddings"):
+        fields["original_max_position_embeddings"] = raw["original_max_position_embeddings"]
+    if fields["rope_type"] == "yarn" and "factor" not in fields:
+        with suppress(ArithmeticError, TypeError):  # validation names the length that is no number
+            fields["factor"] = raw["max_position_embeddings"] / fields["original_max_position_embeddings"]
+    return fields
