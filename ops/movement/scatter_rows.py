@@ -73,6 +73,29 @@ class ScatterRows(Op):
 
 
 @dataclass(frozen=True)
+class Scatter(Op):
+    """A copy of x, with single values written or added at indices along its last axis."""
+
+    inputs = ("x", "indices", "updates")
+    kernel = ScatterRowsTiling
+
+    adds: bool
+
+    def infer(self, x: TensorSpec, indices: TensorSpec, updates: TensorSpec) -> list[TensorSpec]:
+        ScatterRows(x.rank - 1, self.adds).infer(x, indices, updates, None, None)
+        return [x]
+
+    def reference(self, x: Tensor, indices: Tensor, updates: Tensor) -> list[Tensor]:
+        result = x.clone()
+        ScatterRows(x.dim() - 1, self.adds).reference(result, indices, updates, None, None)
+        return [result]
+
+    def lower(self, emit: Lowering, x: View, indices: View, updates: View, out: View) -> None:
+        emit.copy(x, out)
+        ScatterRows(x.rank - 1, self.adds).lower(emit, out, indices, updates, None, None)
+
+
+@dataclass(frozen=True)
 class SumRows(Op):
     """Row r of the result is the sum of those of x whose index is r, among the first `count`."""
 

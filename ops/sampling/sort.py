@@ -32,6 +32,7 @@ class Sort(Op):
     kernel = SortTiling
 
     count: int
+    index_dtype: DType = DType.INT32
 
     @property
     def output_count(self) -> int:
@@ -42,7 +43,7 @@ class Sort(Op):
         check.min_rank("x", x, 1)
         expect(self.count <= x.shape[-1] < 2**31, "x", f"a last axis from num = {self.count} to 2^31 - 1", x)
         shape = (*x.shape[:-1], self.count)
-        return [TensorSpec(shape, x.dtype), TensorSpec(shape, DType.INT32)]
+        return [TensorSpec(shape, x.dtype), TensorSpec(shape, self.index_dtype)]
 
     def reference(self, x: torch.Tensor) -> list[torch.Tensor]:
         return [part[..., : self.count] for part in x.sort(dim=-1, descending=True, stable=True)]

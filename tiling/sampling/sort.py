@@ -12,7 +12,7 @@ from atb_py.tiling.base.struct import RangeTiling, Scratch
 class SortTiling(RangeTiling):
     x: TensorSpec  # [rows, width]
     values: TensorSpec  # [rows, count]
-    indices: TensorSpec  # int32, like values
+    indices: TensorSpec  # int32 or int64, like values
     buffer: Scratch.Float = 0
     rank_keys: Scratch.Int64 = 0
     best: Scratch.Float = 0

@@ -39,3 +39,4 @@ def sort(t: Tensors) -> Iterator[Case]:
     for shape, count in (((1,), 1), ((2, 3, 37), 37), ((5, 3001), 8), ((2, 3001), 700), ((0, 9), 2)):
         yield Case(f"{count} of {shape}", atb.SortParam([count]), t(*shape), exact=True)
     yield Case("special values", atb.SortParam([6]), t.floats([-inf, -0.0, nan, 0.0, inf, nan]), exact=True)
+    yield Case("torch's, along the first axis", atb.graph(lambda x: tuple(x.topk(3, 0))), t(37, 2), exact=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from atb_py.graphs.tracing.traced import Traced
 from atb_py.ops.elementwise.arange import Arange
 from atb_py.ops.movement.gather import Gather
 from atb_py.ops.movement.reshape import Expand
+from atb_py.ops.movement.scatter_rows import Scatter
 from atb_py.tiling.base.view import is_unit
 
 
@@ -55,6 +57,20 @@ def _first_of_rows(index: Tensor, axis: int) -> Tensor:
 def _is_repeated_after(index: Traced, axis: int) -> bool:
     node, later = index.value.producer, index.ndim - 1 - axis
     return bool(later and node and isinstance(node.op, Expand) and all(map(is_unit, node.given[0].shape[-later:])))
+
+
+def _scatter(adds: bool, x: Tensor, dim: int, index: Tensor, source: Any) -> Tensor:
+    """Only with an index for each of x's rows along `dim`."""
+    updates = source if isinstance(source, Tensor) else x.new_full(index.shape, source)
+    decline_if(not x.ndim or not x.ndim == index.ndim == updates.ndim)
+    for axis, size in enumerate(index.shape):
+        updates = updates.narrow(axis, 0, size)
+    dim = axis_of(x, dim)
+    return apply(Scatter(adds), *(each.movedim(dim, -1) for each in (x, index, updates))).movedim(-1, dim)
+
+
+row("scatter.src scatter.value")(partial(_scatter, False))
+row("scatter_add")(partial(_scatter, True))
 
 
 @row("index.Tensor")

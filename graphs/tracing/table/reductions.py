@@ -8,9 +8,12 @@ import torch
 from torch import Tensor
 
 from atb_py.graphs.tracing.table.rows import apply, axis_of, decline_if, row
+from atb_py.graphs.tracing.traced import record
 from atb_py.ops.elementwise.cumsum import Cumsum
 from atb_py.ops.elementwise.reduce import Reduce
 from atb_py.ops.norms.softmax import Softmax
+from atb_py.ops.sampling.sort import Sort
+from atb_py.tiling.base.spec import DType
 from atb_py.tiling.elementwise.reduce import Reduction
 
 
@@ -62,6 +65,14 @@ row("max.dim")(partial(_extreme, (Reduction.MAX, Reduction.ARGMAX)))
 row("min.dim")(partial(_extreme, (Reduction.MIN, Reduction.ARGMIN)))
 row("all all.dim all.dims")(partial(_quantifier, True))
 row("any any.dim any.dims")(partial(_quantifier, False))
+
+
+@row("topk")
+def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, ...]:
+    """Always in descending order, and of equal values the first comes first. Torch promises nothing else."""
+    decline_if(not largest or not x.ndim or k < 1)
+    axis = axis_of(x, dim)
+    return tuple(part.movedim(-1, axis) for part in record(Sort(k, DType.INT64), x.movedim(axis, -1)))
 
 
 @row("var_mean.correction")

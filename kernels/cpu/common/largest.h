@@ -4,7 +4,7 @@
 #include <cmath>
 #include <functional>
 
-#include "common/lanes.h"
+#include "common/row.h"
 
 namespace atb {
 
@@ -40,6 +40,13 @@ inline void find_largest(const float* values, int64_t n, int64_t k, Ranked* rank
   }
   keep_best();
   std::sort(ranked, ranked + k);
+}
+
+// As int32 or int64.
+inline void write_indices(Row out, const Ranked* ranked, int64_t count) {
+  visit_integers(out, [&]<class T>(T* indices) {
+    for (int64_t i = 0; i < count; ++i) indices[i] = T(ranked[i].index());
+  });
 }
 
 }  // namespace atb

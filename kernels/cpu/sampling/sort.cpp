@@ -12,9 +12,9 @@ struct Sort : SortArguments {
     Ranked* const ranked = reinterpret_cast<Ranked*>(rank_keys);
     for (const int64_t row : block.items(tiling)) {
       const float* const all = widen(x.row(row), n, buffer);
-      int32_t* const places = indices.row(row).as<int32_t>();
       find_largest(all, n, count, ranked);
-      for (int64_t i = 0; i < count; ++i) best[i] = all[places[i] = ranked[i].index()];
+      for (int64_t i = 0; i < count; ++i) best[i] = all[ranked[i].index()];
+      write_indices(indices.row(row), ranked, count);
       narrow(values.row(row), best, count);
     }
   }

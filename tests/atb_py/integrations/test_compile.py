@@ -77,14 +77,14 @@ def test_flux_reaches_norm_rope_concat(capsys):
 def test_the_rest_is_left_to_torch(capsys):
     def function(x, w):
         y = F.silu(F.linear(x, w)).cumprod(0)
-        top, _ = y.topk(1)
+        top, _ = y.kthvalue(1, keepdim=True)
         return torch.add(y, top, alpha=2).exp() * y.shape[0], y.shape[0] + 1, x.double() * 2
 
     x, w = r(3, 4), r(5, 4)
     assert_close(compiled(function, dynamic=True)(x, w), function(x, w))
     report = capsys.readouterr().out
     assert "taken, as region 1: linear, silu" in report
-    assert re.findall(r"left to torch: (\w+)", report)[:2] == ["cumprod", "topk"]
+    assert re.findall(r"left to torch: (\w+)", report)[:2] == ["cumprod", "kthvalue"]
 
 
 def writes_through_views(x):

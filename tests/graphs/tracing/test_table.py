@@ -63,7 +63,8 @@ def spread(samples):
 
 def calls_of(info):
     dtypes = [dtype for dtype in DTYPES if dtype in info.supported_dtypes("cpu")]
-    for dtype in dtypes[: MOST and 2]:
+    # In few bits, values tie, and torch's choice among them is its own.
+    for dtype in dtypes[: 1 if info.name == "topk" else MOST and 2]:
         for sample in spread(list(info.sample_inputs("cpu", dtype))):
             yield (sample.input, *sample.args), sample.kwargs
 
