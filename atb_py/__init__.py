@@ -123,6 +123,8 @@ from atb_py.ops.norms.rms_norm import RmsNormParam as RmsNormParam, rms_norm as 
 from atb_py.ops.norms.softmax import SoftmaxParam as SoftmaxParam, softmax as softmax
 from atb_py.ops.norms.swiglu_quant import SwigluQuantParam as SwigluQuantParam
 from atb_py.ops.pad import PadParam as PadParam, pad as pad
+from atb_py.ops.recurrent.causal_conv import causal_conv as causal_conv
+from atb_py.ops.recurrent.gated_delta_rule import gated_delta_rule as gated_delta_rule
 from atb_py.ops.rope_matrix import RopeMatrixParam as RopeMatrixParam, rope_matrix as rope_matrix
 from atb_py.ops.sampling.multinomial import MultinomialParam as MultinomialParam
 from atb_py.ops.sampling.sort import SortParam as SortParam

@@ -26,6 +26,10 @@ def paged():
     return r(2, 4, 8), r(3, 4, 2, 8), r(3, 4, 2, 8), ints([0, 1], [2, 0]), ints(6, 3)
 
 
+def recurrent():
+    return ints(0, 2, 3), ints(2, 5), ints(2, 0)
+
+
 def unpadded():
     return torch.tensor([[7, 8, 0], [4, 0, 0]]), ints([1], [3]), torch.tensor([[3]]), ints([2], [1])
 
@@ -54,6 +58,8 @@ ARGUMENTS = {
     "attention": lambda: (r(2, 4, 3, 8), r(2, 2, 5, 8), r(2, 2, 5, 8), r(3, 5), 0.5, True),
     "self_attention": lambda: (r(5, 4, 8), r(5, 2, 8), r(5, 2, 8), ints(2, 3)),
     "paged_attention": paged,
+    "causal_conv": lambda: (r(3, 4), r(2, 4), r(3, 1, 4), *recurrent()),
+    "gated_delta_rule": lambda: (*r(3, 3, 2, 4), *r(2, 3, 2), *r(2, 2), r(3, 2, 4, 4), *recurrent()),
     "route": lambda: (r(3, 4), 2),
     "grouped_linear": lambda: (r(2, 8), r(3, 4, 8), ints([0, 2], [1, 0])),
     "gather": lambda: (r(3, 4), ints(2, 0), 1),

@@ -1,0 +1,1 @@
+"""The operations that carry a state from token to token, in the place of a KV cache."""

@@ -1,0 +1,1 @@
+"""The tilings for operations that carry a state from token to token."""
