@@ -73,6 +73,19 @@ def norm_rope_concat(dtype, width, norm, rope):
     return param, [*streams, *[affine] * 8, *[meta(FP32, 4608, width)] * 2]
 
 
+def gated_delta_net(dtype, key_heads, heads, depth, width, tokens=300, sequences=5):
+    widths = [key_heads * depth, key_heads * depth, heads * width]
+
+    def mixer(qkv, weight, a, b, a_log, dt_bias, inputs, state, *places):
+        q, k, v = atb.causal_conv(qkv, weight, inputs, *places, silu=True)[0].split(widths, 1)
+        q, k, v = q.unflatten(1, (-1, depth)), k.unflatten(1, (-1, depth)), v.unflatten(1, (-1, width))
+        return atb.gated_delta_rule(q, k, v, a, b, a_log, dt_bias, state, *places)[0]
+
+    floats = [meta(dtype, tokens, sum(widths)), meta(dtype, 4, sum(widths)), *[meta(dtype, tokens, heads)] * 2]
+    states = [meta(FP32, 64, 3, sum(widths)), meta(FP32, 64, heads, depth, width)]
+    return mixer, [*floats, *[meta(FP32, heads)] * 2, *states, ints(sequences + 1), ints(sequences), ints(sequences)]
+
+
 def chain(*tensors):
     x, y, scale, *rest = tensors
     shared = (x * y - 0.25).tanh()
@@ -93,6 +106,8 @@ WORKLOADS = {
     "masked attention": masked_attention(BF16, 128, torch.bool),
     "ragged attention": ragged_attention(FP16, 96),
     "ragged attention of 256": ragged_attention(BF16, 256),
+    "delta net, 16/32 heads of 128": gated_delta_net(BF16, 16, 32, 128, 128),
+    "delta net, 8/8 heads of 256, fp32": gated_delta_net(FP32, 8, 8, 256, 192),
     "rows of 576": rows(BF16, 576),
     "rows of 4096": rows(FP16, 4096),
     "rows of 16384, fp32": rows(FP32, 16384),

@@ -6,12 +6,14 @@ The columns of a head's state never meet, so how they are divided changes no bit
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, round_up
+from atb_py.tiling.accelerator import alignment, capacity
+from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, power_of_two, round_up
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import Indices, RangeTiling, Scratch
 
 _STRIP = 64  # columns: the most that any processor's kernel holds in registers
 _CHUNK = 32  # tokens, which are prepared together and then run over each strip while it is in L1
+_LEAST_SIDE = 16  # of a tile on an accelerator
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,3 +55,13 @@ class GatedDeltaRuleTiling(RangeTiling):
         }
         items, item_work = heads * ceil_div(width, part) * count, ceil_div(tokens, count) * depth * part
         return self.split(platform, items, item_work, part=part, chunk=_CHUNK, **scratch)
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        """A block holds its columns through all tokens. One more sequence stands for the tokens that belong to none."""
+        heads, width = self.v.shape[1:]
+        depth = max(power_of_two(self.k.shape[2]), _LEAST_SIDE)
+        columns = max(min(capacity(platform, arrays=6) // depth, power_of_two(width)), _LEAST_SIDE)
+        blocks = (self.seq_lens.shape[0] + 1) * heads * ceil_div(width, columns)
+        align = alignment(platform, self.q, self.k, self.v, self.state, self.out)
+        # In one warp, the sums down the columns need no shared memory and no barrier.
+        return self.with_variant(blocks, DEPTH=depth, COLUMNS=columns, ALIGN=align, num_warps=max(depth // 128, 1))

@@ -18,6 +18,14 @@ def log(x):
 
 
 @triton.jit
+def softplus(x):
+    small = tl.exp(-tl.abs(x))
+    # Rounding 1 + small would lose what the series keeps.
+    rest = tl.where(small < 0.01, small * (1 + small * (-1 / 2 + small * (1 / 3))), tl.log(1 + small))
+    return tl.where(x > 0, x, 0.0) + rest
+
+
+@triton.jit
 def tanh(x):
     small = tl.exp(-2 * tl.abs(x))
     far = tl.where(x < 0, small - 1, 1 - small) / (1 + small)

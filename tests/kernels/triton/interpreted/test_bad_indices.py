@@ -39,3 +39,17 @@ def test_one_bad_sequence_leaves_the_one_before_it_right(place, wild):
     batch[place][-1] = wild
     truth = (q[0].double() @ keys[0, :, 0].double().T / 4).softmax(-1) @ values[0, :, 0].double()
     assert_close(atb.paged_attention(q, keys, values, **batch)[0], truth)
+
+
+@pytest.mark.parametrize("wild", WILD)
+@pytest.mark.parametrize("place", ["query_start_loc", "seq_lens", "state_ids"])
+def test_one_bad_sequence_leaves_the_other_states_right(place, wild):
+    x, inputs, state = randn(3, 8), torch.zeros(3, 1, 8), torch.zeros(3, 1, 8, 8)
+    batch = {"query_start_loc": ints([0, 1, 3]), "seq_lens": ints([1, 2]), "state_ids": ints([0, 1])}
+    batch[place][-1] = wild
+    atb.causal_conv(x, randn(2, 8), inputs, **batch)
+    atb.gated_delta_rule(*[x[:, None]] * 3, *torch.zeros(2, 3, 1), *torch.zeros(2, 1), state, **batch)
+    assert torch.equal(inputs[0], x[:1])
+    assert_close(state[0, 0], torch.outer(x[0] / x[0].norm(), x[0] / 2))
+    assert not inputs[2].any()
+    assert not state[2].any()
