@@ -26,6 +26,7 @@ from atb_py.ops.attention.dense_attention import attention as attention
 from atb_py.ops.attention.dynamic_ntk import DynamicNTKParam as DynamicNTKParam
 from atb_py.ops.attention.fa_update import FaUpdateParam as FaUpdateParam
 from atb_py.ops.attention.kv_cache import KvCacheParam as KvCacheParam
+from atb_py.ops.attention.latent_attention import latent_attention as latent_attention
 from atb_py.ops.attention.mla_preprocess import MlaPreprocessParam as MlaPreprocessParam
 from atb_py.ops.attention.multi_latent_attention import MultiLatentAttentionParam as MultiLatentAttentionParam
 from atb_py.ops.attention.norm_rope_reshape import NormRopeReshapeParam as NormRopeReshapeParam

@@ -29,7 +29,7 @@ def signature(function):
 
 def lines_of(name, value):
     if not isinstance(value, type):
-        yield name + (signature(value) if inspect.isroutine(value) else "")
+        yield name + (signature(value) if callable(value) and inspect.isroutine(value) else "")
     elif issubclass(value, Enum):
         yield f"{name}: {' '.join(f'{key}={member.value}' for key, member in value.__members__.items())}"
     else:

@@ -22,7 +22,8 @@ The common operations are also [unit calls](#unit-calls).
 _UNIT_CALLS = """\
 These have torch's defaults, not ATB's. Each gives new tensors, or writes `out=`; inside `@atb.graph`, it adds a node.
 In attention, the scale defaults to 1 / sqrt(D), and K and V may have fewer heads than Q. With `causal`, the last query
-stands at the last key. A `window` of W lets a query see W keys, up to its own."""
+stands at the last key. A `window` of W lets a query see W keys, up to its own, and no later one unless
+`window_after` says how many. [Attention](attention.md#scoring) defines `soft_cap` and `sinks`."""
 
 
 def markdown(entries: Sequence[Entry]) -> str:

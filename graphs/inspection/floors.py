@@ -79,8 +79,9 @@ def _attention_work(tiling: AttentionTiling, operands: Mapping[str, torch.Tensor
 
     pairs = read = 0
     for q, k in zip(queries, keys, strict=True):
-        seen = min(tiling.window or k, k)
-        pairs += sum(min(max(n, 0), seen) for n in range(k - q + 1, k + 1)) if tiling.causal else q * seen
-        read += min(seen + q - 1, k) if q else 0
+        window, after = tiling.scoring.window or k, tiling.scoring.window_after
+        seen = (max(min(n + after, k) - max(n - window, 0), 0) for n in range(k - q + 1, k + 1))
+        pairs += sum(seen) if tiling.scoring.causal else q * k
+        read += min(window + q - 1, k) if q else 0
     both = width + value_width
     return Work(other_bytes + read * kv_heads * both * tiling.v.dtype.itemsize, 2 * pairs * heads * both)

@@ -1,8 +1,5 @@
 """A number that scales the queries or the keys joins attention's own scale."""
 
-import math
-from dataclasses import replace
-
 from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.matching import factor_of, op_of
 from atb_py.graphs.passes.rewriting import Rewrite, replay, rule
@@ -17,8 +14,8 @@ def attention_scale(node: Node, rewrite: Rewrite) -> None:
     assert k
     (q, q_factor), (k, k_factor) = _unscaled(rewrite, q), _unscaled(rewrite, k)
     if len(rewrite.old) > 1:
-        scale = 1 / math.sqrt(max(q.shape[-1], 1)) if op.scale is None else op.scale
-        rewrite.replace(node.outputs, rewrite.emit(replace(op, scale=scale * q_factor * k_factor), q, k, *others))
+        scale = op.scale(q.shape[-1]) * q_factor * k_factor
+        rewrite.replace(node.outputs, rewrite.emit(op.rescored(scale=scale), q, k, *others))
 
 
 def _unscaled(rewrite: Rewrite, x: Value) -> tuple[Value, float]:

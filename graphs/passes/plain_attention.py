@@ -14,6 +14,7 @@ from atb_py.ops.elementwise.elementwise import Elementwise, constant, plain
 from atb_py.ops.movement.reshape import Reshape
 from atb_py.ops.movement.transpose import Transpose
 from atb_py.ops.norms.softmax import Softmax
+from atb_py.tiling.attention.scoring import Scoring
 from atb_py.tiling.base.spec import FLOATS, DType, Shape
 from atb_py.tiling.base.view import is_unit
 from atb_py.tiling.elementwise.elementwise import Instruction, Opcode
@@ -59,7 +60,7 @@ def plain_attention(softmax: Node, rewrite: Rewrite) -> None:
     heads = _batch_and_heads(steps)
     operands = [*product.given, _transposed(rewrite, mixing.given[1])]
     q, k, v = (_with_heads(rewrite, value, heads) for value in operands)
-    [out] = rewrite.emit(Attention(scores.scale, False, None), q, k, v, _mask(rewrite, scores, heads))
+    [out] = rewrite.emit(Attention(Scoring(scores.scale)), q, k, v, _mask(rewrite, scores, heads), None)
     rewrite.replace(mixing.outputs, rewrite.emit(Reshape(mixing.outputs[0].shape), out))
 
 

@@ -1,64 +1,115 @@
-"""What every attention shares: its attributes, checks, reference and launch."""
+"""What every attention shares: its scoring, checks, reference and launch."""
 
 import math
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, Self
 
 import torch
+from pydantic import validate_call
 
-from atb_py.errors import expect
+from atb_py.errors import expect, naming
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.base import checks as check
+from atb_py.ops.base.call import Operator
 from atb_py.ops.base.op import Op, wide
-from atb_py.tiling.attention.attention import AttentionTiling, MaskKind
+from atb_py.ops.base.param import validating
+from atb_py.tiling.attention.attention import AttentionTiling
+from atb_py.tiling.attention.scoring import MaskKind, Scoring
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.view import View
+
+
+def scoring_of(
+    scale: float | None,
+    causal: bool,
+    window: int | None = None,
+    window_after: int | None = None,
+    soft_cap: float | None = None,
+) -> Scoring:
+    """From a user's arguments, where a window alone implies causality."""
+    expect(window is None or 0 < window < 2**62, "window", "a positive size, or None", window)
+    expect(window_after is None or 0 <= window_after < 2**62, "window_after", "a count of keys, or None", window_after)
+    expect(not (causal and window_after), "window_after", "None or 0, unless causal is False", window_after)
+    expect(soft_cap is None or 1e-30 <= soft_cap <= 1e30, "soft_cap", "a number from 1e-30 to 1e30, or None", soft_cap)
+    ends = causal or window is not None or window_after is not None
+    return Scoring(scale, ends, window or 0, window_after or 0, soft_cap=soft_cap or 0.0)
+
+
+@cache
+def _typed_scoring_of() -> Callable[..., Scoring]:
+    return validate_call(scoring_of)
+
+
+def called_scoring(op_name: str, **arguments: Any) -> Scoring:
+    """From the arguments of a unit call, whose types are not checked yet."""
+    with validating(op_name), naming(op_name):
+        return _typed_scoring_of()(**arguments)
+
+
+def operators(name: str) -> tuple[Operator, Operator]:
+    """A released torch operator keeps its schema, so a second one takes the whole scoring."""
+    return Operator(name, fixed=dict.fromkeys(("window_after", "soft_cap", "sinks"))), Operator(f"scored_{name}")
 
 
 @dataclass(frozen=True)
 class Attending(Op):
     kernel = AttentionTiling
 
-    scale: float | None  # None for 1 / sqrt(width)
-    causal: bool  # the last query stands at the last key
-    window: int | None  # a query sees only this many keys, up to its own; implies causal
-    mask_kind: MaskKind = MaskKind.ADDED  # of a float mask; in a boolean one, False hides
+    scoring: Scoring
     fast: bool = field(default=False, kw_only=True)  # only the planner sets it
 
-    def check_heads(self, heads: int, kv_heads: int, mask: TensorSpec | None) -> None:
+    def rescored(self, **changes: Any) -> Self:
+        return replace(self, scoring=replace(self.scoring, **changes))
+
+    def check_heads(self, heads: int, kv_heads: int, mask: TensorSpec | None, sinks: TensorSpec | None) -> None:
         expect(
             kv_heads > 0 and heads > 0 and heads % kv_heads == 0,
             "k",
             f"a head count that divides {heads}",
             kv_heads,
         )
-        expect(self.window is None or 0 < self.window < 2**62, "window", "a positive size, or None", self.window)
         check.dtypes([*FLOATS, DType.BOOL], mask=mask)
+        check.floats(sinks=sinks)
+        check.shape("sinks", sinks, heads)
 
-    def _scale(self, width: int) -> float:
-        return 1 / math.sqrt(max(width, 1)) if self.scale is None else self.scale
+    def scale(self, width: int) -> float:
+        return 1 / math.sqrt(max(width, 1)) if self.scoring.scale is None else self.scoring.scale
 
-    def attend(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    def attend(
+        self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, sinks: torch.Tensor | None
+    ) -> torch.Tensor:
         """The reference, on [..., heads, length, width]."""
-        scores = self.with_mask(wide(q) @ for_each_head(k, wide(q)).mT * self._scale(q.shape[-1]), mask)
-        hidden = self.hidden(distances(scores)) if self.causal or self.window else None
+        scores = self.with_mask(self.capped(wide(q) @ for_each_head(k, wide(q)).mT * self.scale(q.shape[-1])), mask)
+        hidden = self.hidden(distances(scores)) if self.scoring.causal else None
         scores = scores if hidden is None else scores.masked_fill(hidden, -math.inf)
         sees_nothing = (scores == -math.inf).all(-1, keepdim=True)
-        return weigh(scores.softmax(-1).masked_fill(sees_nothing, 0), for_each_head(v, scores), hidden)
+        weights = scores.softmax(-1)
+        if sinks is not None:
+            weights = weights * left_by_sinks(scores.logsumexp(-1, keepdim=True), sinks)
+        return weigh(weights.masked_fill(sees_nothing, 0), for_each_head(v, scores), hidden)
+
+    def capped(self, scores: torch.Tensor) -> torch.Tensor:
+        cap = self.scoring.soft_cap
+        return cap * (scores / cap).tanh() if cap else scores
 
     def with_mask(self, scores: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
         if mask is None:
             return scores
         if mask.dtype == torch.bool:
             return scores.masked_fill(~mask, -math.inf)
-        return scores + mask if self.mask_kind == MaskKind.ADDED else scores.masked_fill(mask != 0, -math.inf)
+        return scores + mask if self.scoring.mask_kind == MaskKind.ADDED else scores.masked_fill(mask != 0, -math.inf)
 
     def hidden(self, behind: torch.Tensor) -> torch.Tensor:
         """What causality and the window hide, of keys that lie so far behind their queries."""
-        return (behind < 0) | (behind >= self.window) if self.window else behind < 0
+        later = behind < -self.scoring.window_after
+        return later | (behind >= self.scoring.window) if self.scoring.window else later
 
     def launch(self, emit: Lowering, q: View, k: View, v: View, mask: View | None, out: View, **others: Any) -> None:
         """The tensors are laid out as `AttentionTiling` says."""
+        scale = self.scale(q.shape[-1] + (rope.shape[-1] if (rope := others.get("q_rope")) else 0))
+        kind = MaskKind.ZERO_HIDES if mask and mask.dtype == DType.BOOL else self.scoring.mask_kind
         emit.launch(
             AttentionTiling(
                 q=emit.rows(q),
@@ -66,10 +117,7 @@ class Attending(Op):
                 v=emit.rows(v),
                 mask=mask,
                 out=out,
-                scale=self._scale(q.shape[-1] + (rope.shape[-1] if (rope := others.get("q_rope")) else 0)),
-                causal=self.causal or bool(self.window),
-                window=self.window or 0,
-                mask_kind=MaskKind.ZERO_HIDES if mask and mask.dtype == DType.BOOL else self.mask_kind,
+                scoring=replace(self.scoring, scale=scale, mask_kind=kind),
                 fast=self.fast,
                 **others,
             )
@@ -79,6 +127,11 @@ class Attending(Op):
 def for_each_head(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """Keys or values, with the heads and the dtype of `like`."""
     return x.to(like.dtype).repeat_interleave(like.shape[-3] // x.shape[-3], -3)
+
+
+def left_by_sinks(lse: torch.Tensor, sinks: torch.Tensor) -> torch.Tensor:
+    """The share of a softmax that goes to the keys, from their log-sum-exp [..., heads, queries, 1]."""
+    return (lse - sinks.to(lse.dtype)[:, None, None]).sigmoid()
 
 
 def distances(scores: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from atb_py.errors import expect
+from atb_py.ops.attention.attending import scoring_of
 from atb_py.ops.attention.layouts import by_heads, head_counts, nz_cache
 from atb_py.ops.attention.paged_attention import PagedAttention
 from atb_py.ops.attention.ragged_attention import RaggedAttention
@@ -15,7 +16,8 @@ from atb_py.ops.base.param import Binding, Choice, Param, present, unsupported
 from atb_py.ops.elementwise.elementwise import cast
 from atb_py.ops.movement.concat import Concat
 from atb_py.ops.movement.views import reshaped
-from atb_py.tiling.attention.attention import MaskKind, MaskRows, Rounding
+from atb_py.tiling.attention.attention import Rounding
+from atb_py.tiling.attention.scoring import MaskKind, MaskRows, Scoring
 from atb_py.tiling.base.spec import DType
 
 
@@ -73,11 +75,9 @@ class MultiLatentAttentionParam(Param):
             raise unsupported("mask_type", self.mask_type, self.calc_type.name)
         heads, _ = head_counts(self.head_num, self.kv_head_num)
         expect(self.kv_head_num <= 1, "kv_head_num", "1, as all heads share the latent", self.kv_head_num)
+        rows = MaskRows.BY_TOKEN if self.mask_type == _Mask.MASK_TYPE_SPEC else MaskRows.BY_QUERY
         attention = PagedAttention(
-            scale=self.qk_scale,
-            causal=self.mask_type == _Mask.MASK_TYPE_MASK_FREE,
-            window=None,
-            mask_rows=MaskRows.BY_TOKEN if self.mask_type == _Mask.MASK_TYPE_SPEC else MaskRows.BY_QUERY,
+            Scoring(self.qk_scale, self.mask_type == _Mask.MASK_TYPE_MASK_FREE, mask_rows=rows),
             rounding=Rounding.BY_PEAK if int8 else Rounding.NONE,
             in_pieces=self.cache_mode.is_nz,
         )
@@ -92,7 +92,9 @@ class MultiLatentAttentionParam(Param):
             raise unsupported("mask_type", self.mask_type, self.calc_type.name)
         sliding = self.mask_type == _Mask.MASK_TYPE_SWA_NORM
         expect(self.window_size > 0 or not sliding, "window_size", "at least 1 with a sliding mask", self.window_size)
-        attention = RaggedAttention(self.qk_scale, bool(self.mask_type), self.window_size if sliding else None)
+        attention = RaggedAttention(
+            scoring_of(self.qk_scale, bool(self.mask_type), self.window_size if sliding else None)
+        )
         op = LatentPrefill(attention, *head_counts(self.head_num, self.kv_head_num))
         return Binding(op, op.inputs[:7] + present(mask=sliding or self.mask_type == _Mask.MASK_TYPE_MASK_FREE))
 
@@ -128,7 +130,7 @@ class LatentDecode(Composed):
         check.floats(q_rope=q_rope.spec, mask=mask and mask.spec)
         ctkv, k_rope = self._cache(emit, "ctkv", ctkv), self._cache(emit, "k_rope", k_rope)
         modes = Modes(q_rope=q_rope, k_rope=k_rope, use_mask=use_mask, qk_descale=qk_descale, pv_descale=pv_descale)
-        if self.attention.mask_rows == MaskRows.BY_TOKEN:
+        if self.attention.scoring.mask_rows == MaskRows.BY_TOKEN:
             check.shape("mask", mask.spec, "tokens", "keys")
             modes = modes._replace(mask=reshaped(emit, mask, 1, 1, *mask.shape))
         dtype, lse_dtype = (q_rope.dtype, DType.FLOAT32) if qk_descale else (q_nope.dtype, q_nope.dtype)
@@ -172,10 +174,10 @@ class LatentPrefill(Composed):
         )
         attention, modes = replace(self.attention, padded_keys=padded), Modes(q_rope=q_rope, k_rope=k_rope)
         check.floats(mask=mask and mask.spec)
-        if attention.window:
+        if attention.scoring.window:
             check.shape("mask", mask.spec, "S", "S")
             kind = MaskKind.ONE_HIDES if mask.dtype == DType.BFLOAT16 else MaskKind.ADDED
-            attention = replace(attention, mask_kind=kind, mask_rows=MaskRows.BY_POSITION)
+            attention = attention.rescored(mask_kind=kind, mask_rows=MaskRows.BY_POSITION)
             modes = modes._replace(mask=reshaped(emit, mask, 1, 1, *mask.shape))
         [out] = emit(attention, q, k, v, self._lengths(emit, q_lens, kv_lens), *modes)
         return [out if q_nope.spec.rank == 3 else reshaped(emit, out, out.shape[0], out.shape[1] * out.shape[2])]

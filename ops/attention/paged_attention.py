@@ -9,6 +9,7 @@ from torch import Tensor
 
 from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
+from atb_py.ops.attention.attending import called_scoring, operators
 from atb_py.ops.attention.sequence_attention import Keys, Modes, SequenceAttention
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.call import Call, unit_call
@@ -62,11 +63,11 @@ class PagedAttention(SequenceAttention):
         counts = [1] * len(q) if query_lens is None else query_lens.tolist()
         size, lengths = key_cache.shape[1], seq_lens.tolist()
         rows_each = key_cache.shape[2] if self.tables_by_head else 1
-        group = q.shape[-2] // rows_each
+        group, window = q.shape[-2] // rows_each, self.scoring.window
 
         def keys_of(s: int) -> Iterator[Keys]:
             for head, row in enumerate(range(s * rows_each, (s + 1) * rows_each)):
-                first = min(max(lengths[row] - counts[s] + 1 - self.window, 0), lengths[row]) if self.window else 0
+                first = min(max(lengths[row] - counts[s] + 1 - window, 0), lengths[row]) if window else 0
                 positions = torch.arange(first, lengths[row], device=q.device)
                 place = (block_table[row].long()[positions // size], positions % size)
                 yield Keys(place, first, lengths[row], slice(head * group, (head + 1) * group))
@@ -82,7 +83,11 @@ class PagedAttention(SequenceAttention):
         )
 
 
-@unit_call()
+def _called(**scoring: Any) -> PagedAttention:
+    return PagedAttention(called_scoring("PagedAttention", **scoring), may_scale=True)
+
+
+@unit_call(*operators("paged_attention"))
 def paged_attention(
     q: Tensor,
     key_cache: Tensor,
@@ -94,12 +99,25 @@ def paged_attention(
     scale: float | None = None,
     causal: bool = True,
     window: int | None = None,
+    window_after: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Call[Tensor]:
     """Attention of q [T, H, D] over a paged cache, which already holds the new tokens; seq_lens counts them too.
 
     Each sequence has one query, unless query_start_loc [B + 1] says where each one's queries begin.
     int8 caches hold heads with their scales, in D + 4 columns, as `reshape_and_cache` writes them.
+    Entries of block_table that lie wholly before every query's window are not read, and may hold anything.
     """
-    tensors = (q, key_cache, value_cache, block_table, seq_lens, None, query_start_loc)
-    return Call(PagedAttention, *tensors, out=out, scale=scale, causal=causal, window=window, may_scale=True)
+    tensors = (q, key_cache, value_cache, block_table, seq_lens, None, query_start_loc, sinks)
+    return Call(
+        _called,
+        *tensors,
+        out=out,
+        scale=scale,
+        causal=causal,
+        window=window,
+        window_after=window_after,
+        soft_cap=soft_cap,
+    )

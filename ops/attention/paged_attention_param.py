@@ -1,11 +1,12 @@
 """PagedAttention: ATB's Param for attention over a paged KV cache."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from pydantic import Field
 
 from atb_py.errors import expect
+from atb_py.ops.attention.attending import scoring_of
 from atb_py.ops.attention.layouts import SWAP_HEADS, head_counts, latent_values, scales_by_sequence
 from atb_py.ops.attention.paged_attention import PagedAttention
 from atb_py.ops.attention.sequence_attention import Modes
@@ -16,7 +17,8 @@ from atb_py.ops.base.param import Binding, Choice, Param, present, unsupported
 from atb_py.ops.elementwise.elementwise import with_scalar
 from atb_py.ops.movement.reshape import Expand
 from atb_py.ops.movement.views import reshaped
-from atb_py.tiling.attention.attention import MaskRows, Rounding
+from atb_py.tiling.attention.attention import Rounding
+from atb_py.tiling.attention.scoring import MaskRows
 from atb_py.tiling.elementwise.elementwise import Opcode
 
 _ROUNDINGS = {
@@ -85,9 +87,7 @@ class PagedAttentionParam(Param):
 
         rounding = _ROUNDINGS.get(self.quant_type, Rounding.NONE)
         attention = PagedAttention(
-            scale=self.qk_scale * (self.q_scale or 1),
-            causal=self.causal or self.mask_type in _CAUSAL,
-            window=self.window,
+            scoring_of(self.qk_scale * (self.q_scale or 1), self.causal or self.mask_type in _CAUSAL, self.window),
             rounding=rounding,
             dtype=float_dtype_of("out_data_type", self.out_data_type) if rounding else None,
             tables_by_head=bool(self.compress_type),
@@ -150,7 +150,7 @@ class AtbPagedAttention(Composed):
             modes = modes._replace(qk_descale=k_descale, pv_descale=v_descale)
         else:
             modes = modes._replace(k_descale=k_descale, k_offset=k_offset, v_descale=v_descale, v_offset=v_offset)
-        attention = replace(self.attention, mask_rows=rows)
+        attention = self.attention.rescored(mask_rows=rows)
         return emit(attention, q, keys, values, block_tables, context_lens, q_lens, None, *modes)
 
     def _cache(self, emit: Emitter, name: str, cache: Value) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from atb_py.kernels.lowering import Lowering
+from atb_py.ops.attention.attending import called_scoring, operators
 from atb_py.ops.attention.sequence_attention import Keys, Modes, SequenceAttention
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.call import Call, unit_call
@@ -57,7 +58,11 @@ class RaggedAttention(SequenceAttention):
         self.launch_modes(emit, q, k, v, rest, count, q_lens=q_lens, kv_lens=kv_lens, padded_keys=self.padded_keys)
 
 
-@unit_call()
+def _called(**scoring: Any) -> RaggedAttention:
+    return RaggedAttention(called_scoring("SelfAttention", **scoring))
+
+
+@unit_call(*operators("self_attention"))
 def self_attention(
     q: Tensor,
     k: Tensor,
@@ -67,7 +72,23 @@ def self_attention(
     scale: float | None = None,
     causal: bool = False,
     window: int | None = None,
+    window_after: int | None = None,
+    soft_cap: float | None = None,
+    sinks: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Call[Tensor]:
     """Attention within each sequence of a ragged batch [T, H, D]. seq_len is [B], or [2, B] for queries and keys."""
-    return Call(RaggedAttention, q, k, v, seq_len, out=out, scale=scale, causal=causal, window=window)
+    return Call(
+        _called,
+        q,
+        k,
+        v,
+        seq_len,
+        sinks,
+        out=out,
+        scale=scale,
+        causal=causal,
+        window=window,
+        window_after=window_after,
+        soft_cap=soft_cap,
+    )

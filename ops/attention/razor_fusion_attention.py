@@ -13,7 +13,7 @@ from atb_py.ops.base import checks as check
 from atb_py.ops.base.op import Composed, Emitter, Value
 from atb_py.ops.base.param import Binding, Param
 from atb_py.ops.movement.views import reshaped
-from atb_py.tiling.attention.attention import Band
+from atb_py.tiling.attention.scoring import Band, Scoring
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.view import View
 
@@ -47,33 +47,31 @@ class RazorFusionAttentionParam(Param):
         queries, keys = image[0] + self.text_q_len, image[1] + self.text_kv_len
         expect(queries and keys, "razor_len, the tiles and the text", "some queries and some keys", (queries, keys))
         band = Band(self.razor_len, _STEP, self.pre_tokens // _STEP, self.next_tokens // _STEP, *image)
-        attention = BandedAttention(self.qk_scale, False, None, band=band)
+        attention = BandedAttention(Scoring(self.qk_scale, band=band))
         op = RazorFusionAttention(attention, *head_counts(self.head_num, self.kv_head_num), queries, keys)
         return Binding(op, op.inputs)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class BandedAttention(Attending):
     """On [batch, length, heads, width]."""
 
     inputs = ("q", "k", "v")
 
-    band: Band
-
     def infer(self, q: TensorSpec, k: TensorSpec, v: TensorSpec) -> list[TensorSpec]:
         check.floats(q=q, k=k, v=v)
         check.shape("k", k, q.shape[0], "keys", "KV heads", q.shape[3])
-        self.check_heads(q.shape[2], k.shape[2], None)
+        self.check_heads(q.shape[2], k.shape[2], None, None)
         return [TensorSpec((*q.shape[:3], v.shape[3]), q.dtype)]
 
     def reference(self, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
-        band, (i, j) = self.band, (torch.arange(x.shape[1], device=q.device) for x in (q, k))
+        band, (i, j) = self.scoring.band, (torch.arange(x.shape[1], device=q.device) for x in (q, k))
         ahead = j % max(band.tile, 1) // band.step - (i % max(band.tile, 1) // band.step)[:, None]
         seen = (i >= band.queries)[:, None] | (j >= band.keys) | ((-band.before < ahead) & (ahead < band.after))
-        return [self.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), seen).transpose(1, 2)]
+        return [self.attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), seen, None).transpose(1, 2)]
 
     def lower(self, emit: Lowering, q: View, k: View, v: View, out: View) -> None:
-        self.launch(emit, q, k, v, None, out, band=self.band)
+        self.launch(emit, q, k, v, None, out)
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from atb_py.ops.base.param import Binding, Choice, Param, unsupported
 from atb_py.ops.movement.slice import Narrow
 from atb_py.ops.movement.views import reshaped
 from atb_py.tiling.attention.relay_tables import RelayTablesTiling
+from atb_py.tiling.attention.scoring import Scoring
 from atb_py.tiling.base.spec import DType, TensorSpec
 
 
@@ -61,10 +62,10 @@ class RelayAttention(Composed):
         [tables] = emit(RelayTables(), k, k_share, *inputs[5:])
         batch = tables.shape[1]
         prefix, shared = (emit(Narrow(0, row, 1), tables)[0] for row in (0, 1))
-        first = PagedAttention(self.scale, False, None, dtype=DType.FLOAT32, lse=DType.FLOAT32)
+        first = PagedAttention(Scoring(self.scale), dtype=DType.FLOAT32, lse=DType.FLOAT32)
         places = reshaped(emit, prefix, batch, 1), reshaped(emit, shared, batch)
         prev_out, prev_lse = emit(first, queries, k_share, v_share, *places)
-        second, [lengths] = RaggedAttention(self.scale, False, None, padded_keys=True), emit(Narrow(0, 2, 2), tables)
+        second, [lengths] = RaggedAttention(Scoring(self.scale), padded_keys=True), emit(Narrow(0, 2, 2), tables)
         [out] = emit(second, queries, k, v, lengths, *Modes(prev_out=prev_out, prev_lse=prev_lse))
         return [out if q.spec.rank == 3 else reshaped(emit, out, batch, self.heads * out.shape[2])]
 

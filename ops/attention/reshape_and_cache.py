@@ -8,7 +8,7 @@ from torch import Tensor
 from atb_py.kernels.lowering import Lowering
 from atb_py.ops.attention.scaled_heads import gains_scales, with_scales
 from atb_py.ops.base import checks as check
-from atb_py.ops.base.call import Call, Written, unit_call
+from atb_py.ops.base.call import Call, Operator, Written, unit_call
 from atb_py.ops.base.op import Op
 from atb_py.tiling.attention.attention import SCALE_BYTES
 from atb_py.tiling.attention.reshape_and_cache import ReshapeAndCacheTiling
@@ -82,12 +82,20 @@ class ReshapeAndCache(Op):
         )
 
 
-@unit_call()
+@unit_call(
+    Operator("cache_keys", returns="()", fixed={"value": None, "value_cache": None}),
+    Operator(
+        "reshape_and_cache",
+        "Tensor key, Tensor value, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor slots",
+        "()",
+    ),
+)
 def reshape_and_cache(
-    key: Tensor, value: Tensor, key_cache: Written, value_cache: Written, slots: Tensor
-) -> Call[tuple[Tensor, Tensor]]:
+    key: Tensor, value: Tensor | None, key_cache: Written, value_cache: Written | None, slots: Tensor
+) -> Call[tuple[Tensor, ...]]:
     """Writes key and value [T, G, D] into caches [blocks, block size, G, D], and gives those. Slot -1 is skipped.
 
     Floats go into an int8 cache of D + 4 columns: each head is rounded to bytes, and followed by its fp32 scale.
+    With None for value and value_cache, as for a latent, it gives `(key_cache,)`.
     """
     return Call(ReshapeAndCache, key, value, key_cache, value_cache, slots, may_scale=True)

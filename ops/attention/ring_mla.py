@@ -11,6 +11,7 @@ from atb_py.ops.base.enums import InputLayout
 from atb_py.ops.base.op import Composed, Emitter, Value
 from atb_py.ops.base.param import Binding, Choice, Param, unsupported
 from atb_py.ops.movement.transpose import Transpose
+from atb_py.tiling.attention.scoring import Scoring
 from atb_py.tiling.base.spec import DType
 
 
@@ -74,7 +75,7 @@ class RingMLA(Composed):
         if prev_lse:
             check.shape("prev_lse", prev_lse.spec, self.heads, q_nope.shape[0])
             [prev_lse] = emit(turn, prev_lse)
-        attention = RaggedAttention(self.scale, self.causal, None, top_left=True, lse=DType.FLOAT32)
+        attention = RaggedAttention(Scoring(self.scale, self.causal, top_left=True), lse=DType.FLOAT32)
         modes = Modes(q_rope=q_rope, k_rope=k_rope, prev_out=prev_out, prev_lse=prev_lse)
         out, lse = emit(attention, q_nope, k_nope, v, seq_len, *modes)
         return [out, *emit(turn, lse)]

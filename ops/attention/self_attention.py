@@ -1,10 +1,12 @@
 """SelfAttention: ATB's Param for attention over a ragged batch, a contiguous cache or a cached prefix."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from pydantic import Field
 
 from atb_py.errors import expect
+from atb_py.ops.attention.attending import scoring_of
 from atb_py.ops.attention.layouts import head_counts
 from atb_py.ops.attention.self_attention_modes import ContiguousMode, PrefixMode, RaggedMode, Settings
 from atb_py.ops.base.enums import AclDataType, AttentionQuantType, AttentionScaleType, InputLayout, float_dtype_of
@@ -150,13 +152,14 @@ class SelfAttentionParam(Param):
             self._only_default("window_size", within=self.mask_type.name)
         ordered = self.clamp_min <= self.clamp_max or not self.clamp_type
         expect(ordered, "clamp_max", f"at least clamp_min, which is {self.clamp_min}", self.clamp_max)
+        causal = self.causal or "COMPRESS" in mask or mask == "CAUSAL_MASK"
+        scoring = scoring_of(scale, causal, self.window_size or self.window)
+        if self.clamp_type:
+            scoring = replace(scoring, clamps=True, clamp_min=self.clamp_min, clamp_max=self.clamp_max)
         return Settings(
             *head_counts(self.head_num, self.kv_head_num),
-            scale=scale,
+            scoring=scoring,
             mask=mask,
-            causal=self.causal or "COMPRESS" in mask or mask == "CAUSAL_MASK",
-            window=self.window_size or self.window,
             triangular=bool(self.is_triu_mask),
-            clamp=(self.clamp_min, self.clamp_max) if self.clamp_type else None,
             heads_first=self.input_layout == InputLayout.TYPE_BNSD,
         )

@@ -13,7 +13,8 @@ from atb_py.ops.base import checks as check
 from atb_py.ops.base.op import Composed, Emitter, Value
 from atb_py.ops.movement.transpose import Transpose
 from atb_py.ops.movement.views import reshaped
-from atb_py.tiling.attention.attention import CHUNK, MaskKind, MaskRows, Rounding
+from atb_py.tiling.attention.attention import CHUNK, Rounding
+from atb_py.tiling.attention.scoring import MaskKind, MaskRows, Scoring
 from atb_py.tiling.base.spec import DType
 
 _TILES = {"NORM_COMPRESS": 128, "SLIDING_WINDOW_COMPRESS": 512}  # the others that stand for a whole mask have 256 rows
@@ -23,12 +24,9 @@ _TILES = {"NORM_COMPRESS": 128, "SLIDING_WINDOW_COMPRESS": 512}  # the others th
 class Settings:
     heads: int
     kv_heads: int
-    scale: float
+    scoring: Scoring
     mask: str  # the mask type, without its prefix
-    causal: bool
-    window: int | None
     triangular: bool  # the mask is promised to be causal
-    clamp: tuple[float, float] | None
     heads_first: bool
 
     @property
@@ -39,21 +37,13 @@ class Settings:
     def has_slopes(self) -> bool:
         return self.mask.startswith("ALIBI_COMPRESS")
 
-    def scoring(self, emit: Emitter, mask: Value | None, slopes: Value | None = None) -> tuple[dict[str, Any], Modes]:
-        """The attributes of the attention, and its mask or its slopes."""
+    def with_mask(self, emit: Emitter, mask: Value | None, slopes: Value | None = None) -> tuple[Scoring, Modes]:
+        """The scoring of the attention, and its mask or its slopes."""
         read, rows = self._mask_to_read(emit, mask) if mask else (None, MaskRows.BY_QUERY)
         flags = read and read.dtype == DType.BFLOAT16 and not self.mask.startswith("ALIBI")
-        attributes = {
-            "scale": self.scale,
-            "causal": self.causal,
-            "window": self.window,
-            "clamp": self.clamp,
-            "mask_kind": MaskKind.ONE_HIDES if flags else MaskKind.ADDED,
-            "mask_rows": rows,
-            "sqrt_distance": self.mask.endswith("SQRT") and not read,
-            "padded_queries": self.heads_first,
-        }
-        return attributes, Modes(mask=read, slopes=None if read else slopes)
+        kind, root = MaskKind.ONE_HIDES if flags else MaskKind.ADDED, self.mask.endswith("SQRT") and not read
+        scoring = replace(self.scoring, mask_kind=kind, mask_rows=rows, sqrt_distance=root)
+        return scoring, Modes(mask=read, slopes=None if read else slopes)
 
     def _mask_to_read(self, emit: Emitter, mask: Value) -> tuple[Any, MaskRows]:
         """As [sequences, heads, queries, keys]. None where the tensor is a fixed tile, which its type spells out."""
@@ -115,13 +105,15 @@ class RaggedMode(_Mode):
     def compose(self, emit: Emitter, *inputs: Any) -> list[Value]:
         q, k, v, mask, seq_len, slopes, qk_descale, _, pv_descale, _, p_scale, logn = inputs
         k, v = self._tokens(emit, "k", k), self._tokens(emit, "v", v)
-        attributes, modes = self.settings.scoring(emit, mask, slopes)
-        padded = self.settings.heads_first
-        attention = RaggedAttention(**attributes, padded_keys=padded, rounding=self.rounding, dtype=self.dtype)
+        scoring, modes = self.settings.with_mask(emit, mask, slopes)
         # With lengths apart for queries and keys, the mask's diagonal need not be ours.
         if seq_len.spec.rank == 1:
-            rows = MaskRows.BY_QUERY if attention.mask_rows == MaskRows.BY_POSITION else attention.mask_rows
-            attention = replace(attention, causal=attention.causal or self.settings.triangular, mask_rows=rows)
+            rows = MaskRows.BY_QUERY if scoring.mask_rows == MaskRows.BY_POSITION else scoring.mask_rows
+            scoring = replace(scoring, causal=scoring.causal or self.settings.triangular, mask_rows=rows)
+        padded = self.settings.heads_first
+        attention = RaggedAttention(
+            scoring, padded_queries=padded, padded_keys=padded, rounding=self.rounding, dtype=self.dtype
+        )
         if logn:
             check.shape("logn", logn.spec, "positions")
             modes = modes._replace(logn=reshaped(emit, logn, 1, *logn.shape))
@@ -139,11 +131,10 @@ class PrefixMode(_Mode):
         q, k, v, block_tables, mask, q_len, kv_len, slopes = inputs
         heads = self.settings.kv_heads
         k, v = (by_heads(emit, name, x, "blocks", "block size", heads=heads) for name, x in (("k", k), ("v", v)))
-        attributes, modes = self.settings.scoring(emit, mask, slopes)
+        scoring, modes = self.settings.with_mask(emit, mask, slopes)
+        attention = PagedAttention(scoring, padded_queries=self.settings.heads_first)
         places = (block_tables, kv_len, q_len, None)
-        return self._like(
-            emit, q, *emit(PagedAttention(**attributes), self._tokens(emit, "q", q), k, v, *places, *modes)
-        )
+        return self._like(emit, q, *emit(attention, self._tokens(emit, "q", q), k, v, *places, *modes))
 
 
 @dataclass(frozen=True)
@@ -170,12 +161,12 @@ class ContiguousMode(_Mode):
         if mask and self.by_window:
             check.floats(mask=mask.spec)
             check.shape("mask", mask.spec, "S", "S")
-        attributes, modes = self.settings.scoring(emit, None if self.by_window else mask)
-        attention = PagedAttention(**attributes)
+        scoring, modes = self.settings.with_mask(emit, None if self.by_window else mask)
+        attention = PagedAttention(scoring, padded_queries=self.settings.heads_first)
         queries, k, v = self._tokens(emit, "q", q), self._tokens(emit, "k", k), self._tokens(emit, "v", v)
 
-        ring = (self.settings.window or 0) if self.ring else 0
-        locate = (AppendToLayer if k else FindLayer)(ring, attention.mask_rows == MaskRows.BY_POSITION)
+        ring = scoring.window if self.ring else 0
+        locate = (AppendToLayer if k else FindLayer)(ring, scoring.mask_rows == MaskRows.BY_POSITION)
         table, *rest = emit(
             locate, queries, k, v, cache_k, cache_v, modes.mask, token_offset, seq_len, layer_id, running
         )

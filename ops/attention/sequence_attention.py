@@ -10,12 +10,13 @@ from torch import Tensor
 
 from atb_py.errors import expect
 from atb_py.kernels.lowering import Lowering
-from atb_py.ops.attention.attending import Attending, distances, for_each_head, weigh
+from atb_py.ops.attention.attending import Attending, distances, for_each_head, left_by_sinks, weigh
 from atb_py.ops.attention.scaled_heads import stood_for
 from atb_py.ops.base import checks as check
 from atb_py.ops.base.op import wide
 from atb_py.ops.linear.int8_linear import SCALES, unpacked
-from atb_py.tiling.attention.attention import CHUNK, SCALE_BYTES, MaskRows, Rounding
+from atb_py.tiling.attention.attention import CHUNK, SCALE_BYTES, Rounding
+from atb_py.tiling.attention.scoring import MaskRows
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.view import View
 
@@ -23,6 +24,7 @@ from atb_py.tiling.base.view import View
 class Modes(NamedTuple):
     """The optional inputs: values, specs, tensors or views. `AttentionTiling` says what each does."""
 
+    sinks: Any = None  # [heads]
     mask: Any = None  # [sequences, heads, queries, keys], of which the first two may be 1
     slopes: Any = None  # [heads]
     q_rope: Any = None  # like q
@@ -53,10 +55,6 @@ class Keys(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class SequenceAttention(Attending):
-    mask_rows: MaskRows = MaskRows.BY_QUERY
-    top_left: bool = False  # causality counts from the first query and the first key
-    sqrt_distance: bool = False  # ALiBi's slopes multiply the root of a key's distance
-    clamp: tuple[float, float] | None = None  # of the scaled scores
     rounding: Rounding = Rounding.NONE  # of the weights, where q is int8
     padded_queries: bool = False  # q is [sequences, queries, heads, width], and not [tokens, heads, width]
     in_pieces: bool = False  # a cache's heads are [pieces, 16 or 32 values]
@@ -85,7 +83,7 @@ class SequenceAttention(Attending):
     def results(self, q: TensorSpec, k: TensorSpec, v: TensorSpec, modes: Modes, sequences: int) -> list[TensorSpec]:
         """Checks the modes against q, k and v, whose shapes agree, and gives the outputs' specs."""
         k, v = self.whole_heads(k), self.whole_heads(v)
-        self.check_heads(q.shape[-2], k.shape[-2], modes.mask)
+        self.check_heads(q.shape[-2], k.shape[-2], modes.mask, modes.sinks)
         self._check_scoring(q, k, modes, sequences)
         self._check_int8(q.shape[-2], k, v, modes)
         shape = (*q.shape[:-1], v.shape[-1])
@@ -102,11 +100,11 @@ class SequenceAttention(Attending):
         if mask:
             check.shape("mask", mask, "sequences", "heads", "queries", "keys")
             check.broadcasts("mask", mask, (sequences, heads, *mask.shape[2:]))
-            enough = self.mask_rows != MaskRows.BY_TOKEN or mask.shape[2] >= q.shape[0]
+            enough = self.scoring.mask_rows != MaskRows.BY_TOKEN or mask.shape[2] >= q.shape[0]
             expect(enough, "mask", f"a row for each of {q.shape[0]} tokens", mask)
         check.dtypes([DType.FLOAT32], slopes=slopes, logn=modes.logn, razor_offset=modes.razor_offset)
         check.shape("slopes", slopes, heads)
-        expect(not slopes or (self.causal and not mask), "slopes", "causal attention without a mask", slopes)
+        expect(not slopes or (self.scoring.causal and not mask), "slopes", "causal attention without a mask", slopes)
         check.shape("razor_offset", modes.razor_offset, *k.shape[:2])
         if modes.logn:
             check.broadcasts("logn", modes.logn, (sequences, modes.logn.shape[1]))
@@ -161,29 +159,30 @@ class SequenceAttention(Attending):
     ) -> tuple[Tensor, Tensor | None]:
         """Those of sequence s, which begins at `token`, as [heads, queries, keys]; and what causality hides."""
         products = q @ for_each_head(k, q).mT
-        count, behind = products.shape[1], distances(products)
+        count, behind, scoring = products.shape[1], distances(products), self.scoring
         scores = products if modes.razor_offset is None else products + modes.razor_offset[keys.place]
-        scores = scores * self._scale(q.shape[-1])
+        scores = scores * self.scale(q.shape[-1])
         if modes.logn is not None:
             scores = scores * modes.logn[s % len(modes.logn), :count, None]
-        scores = scores.clamp(*self.clamp) if self.clamp else scores
+        scores = self.capped(scores)
+        scores = scores.clamp(scoring.clamp_min, scoring.clamp_max) if scoring.clamps else scores
         if modes.slopes is not None:
-            distance = behind.to(scores.dtype)
-            scores = scores - modes.slopes.abs()[:, None, None] * (distance.sqrt() if self.sqrt_distance else distance)
+            distance = behind.to(scores.dtype) ** (0.5 if scoring.sqrt_distance else 1)
+            scores = scores - modes.slopes.abs()[:, None, None] * distance
         if modes.use_mask is not None and not modes.use_mask[s]:
             return scores, None
         if modes.mask is not None:
             scores = self.with_mask(scores, self._mask_of(modes.mask[s % len(modes.mask)], token, count, keys))
-        if not (self.causal or self.window):
+        if not scoring.causal:
             return scores, None
-        hidden = self.hidden(behind - (keys.end - count) * self.top_left)
+        hidden = self.hidden(behind - (keys.end - count) * scoring.top_left)
         return scores.masked_fill(hidden, -math.inf), hidden
 
     def _mask_of(self, mask: Tensor, token: int, count: int, keys: Keys) -> Tensor:
-        first_row = {MaskRows.BY_QUERY: 0, MaskRows.BY_TOKEN: token}.get(self.mask_rows, keys.end - count)
+        first_row = {MaskRows.BY_QUERY: 0, MaskRows.BY_TOKEN: token}.get(self.scoring.mask_rows, keys.end - count)
         rows = torch.arange(first_row, first_row + count, device=mask.device)[:, None]
         columns = torch.arange(keys.first, keys.end, device=mask.device)
-        if self.mask_rows == MaskRows.FOLDED:
+        if self.scoring.mask_rows == MaskRows.FOLDED:
             rows, columns = rows - columns // CHUNK * CHUNK, columns % CHUNK
         return mask[:, rows.clamp(min=0), columns]  # causality hides what has no row
 
@@ -197,7 +196,10 @@ class SequenceAttention(Attending):
             unit = modes.pv_descale[:, None, None] / (1 if self.rounding == Rounding.TIMES_SCALE else levels)
             weights = (weights * levels).round() * unit
         out = weigh(weights / total.masked_fill(total == 0, 1), for_each_head(v, scores), hidden)
-        return out, (peak + total.log()).squeeze(-1)
+        lse = peak + total.log()
+        if modes.sinks is not None:
+            out = out * left_by_sinks(lse, modes.sinks).masked_fill(total == 0, 0)
+        return out, lse.squeeze(-1)
 
     def launch_modes(
         self, emit: Lowering, q: View, k: View, v: View, rest: Sequence[Any], sequences: int, **layout: Any
@@ -209,7 +211,6 @@ class SequenceAttention(Attending):
             return x if not x or self.padded_queries else emit.reshape(x, 1, *x.shape)
 
         mask = modes.mask and emit.rows(modes.mask).expand((sequences, q.shape[-2], *modes.mask.shape[2:]))
-        clamp_min, clamp_max = self.clamp or (0.0, 0.0)
         self.launch(
             emit,
             batched(q),
@@ -220,8 +221,7 @@ class SequenceAttention(Attending):
             **layout,
             **_int8_fields(emit, modes),
             scaled_heads=self._is_scaled(k.dtype),
-            mask_rows=self.mask_rows,
-            top_left=self.top_left,
+            sinks=modes.sinks,
             padded_queries=self.padded_queries,
             running=modes.batch_run_status,
             masked=modes.use_mask,
@@ -230,11 +230,7 @@ class SequenceAttention(Attending):
             and emit.rows(modes.k_rope, *k.shape[: k.rank - modes.k_rope.rank], *modes.k_rope.shape),
             key_bias=modes.razor_offset and emit.reshape(emit.rows(modes.razor_offset), *k.shape[:2], 1),
             query_scales=modes.logn and modes.logn.expand((sequences, modes.logn.shape[1])),
-            clamps=bool(self.clamp),
-            clamp_min=clamp_min,
-            clamp_max=clamp_max,
             slopes=modes.slopes,
-            sqrt_distance=self.sqrt_distance,
             rounding=self.rounding,
             prior=emit.rows(batched(modes.prev_out)),
             prior_lse=batched(modes.prev_lse),

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from atb_py.tiling.accelerator import ASCEND_910B, H100, programs
-from atb_py.tiling.attention.attention import MaskKind
+from atb_py.tiling.attention.scoring import Scoring
 from atb_py.tiling.base.headers import tilings
 from atb_py.tiling.base.heads import HeadNorm
 from atb_py.tiling.base.platform import ceil_div
@@ -76,7 +76,7 @@ def test_a_block_for_each_tile_and_one_variant_for_any_tokens(platform, tokens, 
 def test_attention_has_a_block_for_each_tile_of_any_lengths(platform, lengths, unowned, group):
     tokens, counts = sum(lengths) + unowned, TensorSpec([len(lengths)], "int32")
     q, kv = spec(1, tokens, 2 * group, 128), spec(1, 4096, 2, 128)
-    given_fields = {"q": q, "k": kv, "v": kv, "q_lens": counts, "kv_lens": counts, "mask_kind": MaskKind.ADDED}
+    given_fields = {"q": q, "k": kv, "v": kv, "q_lens": counts, "kv_lens": counts, "scoring": Scoring()}
     tiling = tiled("attention", platform, given_fields)
     steps = dict(tiling.variant)
     query_tiles, rest = divmod(tiling.blocks, tiling.splits * 2 * ceil_div(group, steps["HEADS"]))

@@ -9,6 +9,7 @@ from enum import IntEnum
 from typing import Self
 
 from atb_py.tiling.accelerator import alignment
+from atb_py.tiling.attention.scoring import MaskRows, Scoring
 from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, power_of_two, round_up
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.struct import OptionalIndices, Scratch, Tiling, changed
@@ -29,21 +30,6 @@ _MIN_SPLIT_KEYS = 128
 _MAX_SPLITS = 32
 
 
-class MaskKind(IntEnum):
-    ADDED = 0
-    ZERO_HIDES = 1
-    ONE_HIDES = 2
-
-
-class MaskRows(IntEnum):
-    """Which row of the mask a query reads."""
-
-    BY_QUERY = 0  # its number in its sequence
-    BY_TOKEN = 1  # its number in the batch
-    BY_POSITION = 2  # that of its own key
-    FOLDED = 3  # the mask is CHUNK wide, and serves each chunk of keys: the query's position, from the chunk's start
-
-
 class Rounding(IntEnum):
     """How the weights of int8 attention become integers. They start as exp(score - the largest score)."""
 
@@ -51,20 +37,6 @@ class Rounding(IntEnum):
     BY_PEAK = 1  # times 127, which the result is divided by
     TIMES_SCALE = 2  # times p_scale, which pv_descale already undoes
     OVER_SCALE = 3  # over p_scale, which the result is multiplied by
-
-
-@dataclass(frozen=True)
-class Band:
-    """The first `queries` and `keys` come in tiles, and those in steps. Among them, a query in step a of its tile sees
-    the keys in the steps above a - before and below a + after, of every tile.
-    """
-
-    tile: int = 0  # 0 for no band
-    step: int = 0
-    before: int = 0
-    after: int = 0
-    queries: int = 0
-    keys: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,12 +61,8 @@ class AttentionTiling(Tiling):
     kv_lens: OptionalIndices = None
     block_table: OptionalIndices = None
     out: TensorSpec  # [batch, queries, heads, value width]
-    scale: float
-    causal: bool
-    window: int  # 0 for none
-    mask_kind: MaskKind
-    mask_rows: MaskRows = MaskRows.BY_QUERY
-    top_left: bool = False  # causality counts from the first query and key, and not from the last
+    scoring: Scoring
+    sinks: TensorSpec | None = None  # [heads]: one more score for each query, which has no value and is not in the lse
     padded_queries: bool = False  # each sequence has an entry of q's first axis
     padded_keys: bool = False  # and of k's and v's
     tables_by_head: bool = False  # block_table and kv_lens have a row for each KV head of each sequence
@@ -104,12 +72,7 @@ class AttentionTiling(Tiling):
     k_rope: TensorSpec | None = None
     key_bias: TensorSpec | None = None  # fp32 [blocks, block size, 1], added before the scale
     query_scales: TensorSpec | None = None  # fp32 [sequences, queries], times the scale
-    clamps: bool = False
-    clamp_min: float = 0.0
-    clamp_max: float = 0.0
     slopes: TensorSpec | None = None  # fp32 [heads], for ALiBi: a score loses |slope| * its key's distance
-    sqrt_distance: bool = False
-    band: Band = Band()
     k_descale: TensorSpec | None = None  # fp32 [KV heads * width], for int8 caches: (cache + offset) * descale
     v_descale: TensorSpec | None = None
     v_offset: TensorSpec | None = None  # int32; K's would cancel in the softmax
@@ -204,7 +167,7 @@ class AttentionTiling(Tiling):
     def _divided(self, platform: Platform) -> Self:
         batch, tokens, heads, _ = self.q.shape
         _, keys, kv_heads = self.v.shape[:3]
-        chunk = _WIDE_CHUNK if self.out.shape[3] > _WIDE and self.mask_rows != MaskRows.FOLDED else CHUNK
+        chunk = _WIDE_CHUNK if self.out.shape[3] > _WIDE and self.scoring.mask_rows != MaskRows.FOLDED else CHUNK
         chunks = ceil_div(keys * (self.block_table.shape[1] if self.block_table else 1), chunk)
         block_heads = even_pieces(heads // kv_heads, _MAX_ROWS)
         streams = batch * kv_heads * ceil_div(heads // kv_heads, block_heads)
@@ -264,7 +227,8 @@ class AttentionTiling(Tiling):
             SPLITS=_MAX_SPLITS,
             ALIGN=alignment(platform, self.q, self.k, self.v),
             NARROW=narrow,
-            MASK_KIND=self.mask_kind.name,
+            MASK_KIND=self.scoring.mask_kind.name,
+            CAPPED=bool(self.scoring.soft_cap),
             num_stages=2,
         )
 

@@ -105,9 +105,7 @@ class Tiling:
                     yield Operand(field.name, value, field.indices)
 
     def sets_only(self, names: Container[str]) -> bool:
-        """Whether every other field is absent, zero or at its default, so that a kernel may pass it over."""
-        others = [(getattr(self, field.name), field.default) for field in fields(self) if field.name not in names]
-        return all(not value if default is MISSING else value == default for value, default in others)
+        return sets_only(self, names)
 
     def to_bytes(self) -> bytes:
         return _serialize_struct(type(self), vars(self) | self._scratch_offsets())
@@ -120,6 +118,12 @@ class Tiling:
                 offsets[field.name] = end
                 end += round_up(getattr(self, field.name) * field.element.size, _CACHE_LINE)
         return offsets | {"scratch": end}
+
+
+def sets_only(struct: Any, names: Container[str]) -> bool:
+    """Whether every other field is absent, zero or at its default, so that a kernel may pass it over."""
+    others = [(getattr(struct, field.name), field.default) for field in fields(struct) if field.name not in names]
+    return all(not value if default is MISSING else value == default for value, default in others)
 
 
 def changed(tiling: _T, **values: Any) -> _T:

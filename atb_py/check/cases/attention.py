@@ -1,6 +1,6 @@
 """Rope, ReshapeAndCache and the three layouts of attention."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import inf, nan
 from typing import Any
 
@@ -34,7 +34,12 @@ def reshape_and_cache(t: Tensors) -> Iterator[Case]:
         slots = t.ints([23, -1, 0, 7, -1])
         yield Case(f"into int8, {width}", atb.reshape_and_cache, key, t(5, 3, 20), *caches, slots, exact=True)
     slots = t.ints(torch.randperm(320, generator=t.random)[:300], torch.int64)
+    yield Case("latents", atb.reshape_and_cache, t(5, 1, 40), None, t(4, 6, 1, 40), None, t.ints(range(5)), exact=True)
     yield Case("keys alone", atb.ReshapeAndCacheParam(0, 1), t(300, 2, 72), t(20, 16, 2, 72), slots, exact=True)
+
+
+def _with_sinks(call: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    return lambda sinks, *tensors, **scoring: call(*tensors, sinks=sinks, **scoring)
 
 
 @group()
@@ -52,12 +57,16 @@ def attention(t: Tensors) -> Iterator[Case]:
             causal=True,
             window=window,
         )
+    for queries, keys, window, after in ((150, 150, 17, 16), (9, 300, None, 3), (9, 4, 2, 6), (40, 40, 1, 2**61)):
+        label = f"{queries} x {keys}, window {window} and {after}"
+        yield Case(label, atb.attention, *qkv(queries, keys), window=window, window_after=after)
     flags = t.below(2, 2, 1, 9, 140, dtype=torch.bool)
     flags[0, 0, 3], flags[1, 0, 2, :130] = False, False
     yield Case("boolean mask", atb.attention, *qkv(9, 140), flags)
     added = t(4, 9, 140)
     added[1, 2] = -inf
     yield Case("added mask", atb.attention, *qkv(9, 140), added, scale=0.5, causal=True)
+    yield Case("soft cap, sinks and a mask", _with_sinks(atb.attention), t(4), *qkv(9, 140), flags, soft_cap=1.5)
     yield Case("mask of queries", atb.attention, *qkv(3, 5), t.ints([[1], [0], [1]], torch.bool))
     yield Case("narrow values", atb.attention, *qkv(5, 6)[:2], t(2, 2, 6, 5))
     yield Case("no keys", atb.attention, *qkv(3, 0))
@@ -71,6 +80,8 @@ def self_attention(t: Tensors) -> Iterator[Case]:
 
     qkv, lengths = (t(160, 4, 24), t(160, 2, 24), t(160, 2, 24)), t.ints([5, 0, 140, 1, 11])
     yield Case("causal", atb.self_attention, *qkv, lengths, causal=True)
+    scoring: dict[str, Any] = {"window": 5, "window_after": 7, "soft_cap": 2.0}
+    yield Case("whole scoring", _with_sinks(atb.self_attention), t(4), *qkv, lengths, **scoring)
     yield Case("window", param(window=9), *qkv, lengths)
     yield Case("flat heads", param(), t(12, 96), t(20, 48), t(20, 48), t.ints([[4, 3, 5], [9, 0, 11]]))
     hidden = torch.ones(140, 140).triu(1)
@@ -108,7 +119,22 @@ def paged_attention(t: Tensors) -> Iterator[Case]:
         yield Case(f"int8, decode, heads of {width}", atb.paged_attention, t(5, 6, width), *cache, window=window)
     long = paged_cache(t, [1100], 32, 1, 64)
     yield Case("one long decode", atb.paged_attention, t(1, 4, 64, dtype=torch.float32), *long)
+    sunk, sinks = _with_sinks(atb.paged_attention), t(4, dtype=torch.float32) + 5
+    yield Case("sinks and soft cap, long decode", sunk, sinks, t(1, 4, 64), *long, soft_cap=3.0)
     cache = paged_cache(t, [20, 9], 8, 2, 16)
     yield Case("Param, mask", atb.PagedAttentionParam(4, 0.25, 2, "mask_type_norm"), t(2, 4, 16), *cache, t(2, 1, 24))
     several = atb.PagedAttentionParam(4, 0.25, 2, calc_type="calc_type_spec", causal=True)
     yield Case("Param, several queries", several, t(7, 4, 16), *cache, t.ints([3, 4]))
+
+
+@group()
+def latent_attention(t: Tensors) -> Iterator[Case]:
+    def mixed(*tensors: torch.Tensor, **others: Any) -> torch.Tensor:
+        return atb.latent_attention(*tensors[:-1], query_start_loc=tensors[-1], **others)
+
+    for width, value_width, window in ((576, 512, None), (40, 32, 20)):
+        cache, _, *pages = paged_cache(t, [530, 0, 17], 16, 1, width)
+        shape: dict[str, Any] = {"value_width": value_width, "scale": 0.1, "window": window}
+        q, starts = t(12, 5, width), t.ints([0, 1, 1, 12])
+        yield Case(f"mixed, {width} wide", mixed, q, cache, *pages, starts, **shape)
+        yield Case(f"decode, {width} wide", atb.latent_attention, q[:3], cache, *pages, **shape)

@@ -14,6 +14,7 @@ from atb_py.ops.base import checks as check
 from atb_py.ops.linear.linear import Linear, Matmul
 from atb_py.ops.norms.layer_norm import LayerNorm
 from atb_py.ops.norms.rms_norm import RmsNorm
+from atb_py.tiling.attention.scoring import Scoring
 from atb_py.tiling.base.spec import DType, TensorSpec
 
 _MAX_TAPS = 7  # of a depthwise convolution, so that its inputs fit one element-wise launch
@@ -156,6 +157,6 @@ def _attention(
     decline_if(q.ndim > 2 and not enable_gqa and k.shape[-3] not in (q.shape[-3], 1))
     missing = 4 - q.ndim
     result = apply(
-        Attention(scale, is_causal, None), *(x[(None,) * missing] if missing else x for x in (q, k, v)), mask
+        Attention(Scoring(scale, is_causal)), *(x[(None,) * missing] if missing else x for x in (q, k, v)), mask
     )
     return result[(0,) * missing] if missing else result

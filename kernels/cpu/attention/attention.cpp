@@ -113,8 +113,15 @@ struct Attention : ChunkWeights {
     }
     if (result.total == 0) return write_zeros(row_of(out, query), value_width);
     if (v_descale) dequantize(result, kv_head);
+    if (sinks) result.total += std::exp(sink_of(query.head) - result.peak);
     const float factor = (pv_descale ? unit_of_sums(query.head) : 1) / result.total;
     write(row_of(out, query), value_width, [&](auto at) ATB_FORMULA { return at(result.values) * factor; });
+  }
+
+  float sink_of(int64_t head) const {
+    float sink;
+    widen_into(&sink, sinks.row(head), 1);
+    return sink;
   }
 
   // What a weight of 1 is rounded to.
@@ -140,7 +147,8 @@ struct Attention : ChunkWeights {
 
   // Without the keys at either end that a boolean mask hides from every row, as it hides padding.
   Span unmasked(const Work& work, Span keys) const {
-    if (keys.empty() || !work.sequence.masked || mask.dtype() != DType::BOOL || mask_kind != MaskKind::ZERO_HIDES)
+    if (keys.empty() || !work.sequence.masked || mask.dtype() != DType::BOOL ||
+        scoring.mask_kind != MaskKind::ZERO_HIDES)
       return keys;
     uint8_t* const shown = reinterpret_cast<uint8_t*>(mask_buffer);
     int64_t first = 0, end = keys.size();

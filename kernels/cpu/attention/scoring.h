@@ -1,9 +1,10 @@
-// How a query's products with some keys become its scores: clamp((q . k + key_bias) * scale) + mask.
+// How a query's products with some keys become its scores: clamp(cap((q . k + key_bias) * scale)) + mask.
 #pragma once
 
 #include <utility>
 
 #include "attention/sequences.h"
+#include "common/functions.h"
 
 namespace atb {
 
@@ -15,7 +16,9 @@ struct Query {
 };
 
 // `scores` is indexed by a key's position, and `seen` lies within one chunk.
-struct Scoring : Sequences {
+struct Scores : Sequences {
+  const Band& band = scoring.band;
+
   // Whole vectors at fixed positions keep the order of a sum the same for every tiling.
   static Span whole_vectors(Span seen) {
     return {seen.begin & -(2 * kLanes), (seen.end + 2 * kLanes - 1) & -(2 * kLanes)};
@@ -26,9 +29,11 @@ struct Scoring : Sequences {
 
   // The rest of the whole vectors becomes minus infinity. Gives the largest score.
   ATB_INLINE float to_scores(float* scores, const Query& query, Span seen) const {
-    Vec factor(query_scales ? scale * *query_scales.row(query.sequence.index, query.index).as<float>() : scale);
+    Vec factor(query_scales ? scoring.scale * *query_scales.row(query.sequence.index, query.index).as<float>()
+                            : scoring.scale);
     if (key_bias) add_key_bias(scores, query.sequence, seen);
-    if (clamps || slopes || band.tile) apply_rare_modes(scores, query, seen, std::exchange(factor, Vec(1.f)));
+    if (scoring.soft_cap) squash(scores, seen, std::exchange(factor, Vec(scoring.soft_cap)));
+    if (scoring.clamps || slopes || band.tile) apply_rare_modes(scores, query, seen, std::exchange(factor, Vec(1.f)));
     if (mask && query.sequence.masked) return scale_and_mask(scores, seen, factor, mask_row(query, seen.begin));
 
     const Span whole = whole_vectors(seen);
@@ -52,11 +57,19 @@ struct Scoring : Sequences {
     });
   }
 
+  // All of the soft cap but its last product.
+  void squash(float* scores, Span seen, Vec factor) const {
+    const Span whole = whole_vectors(seen);
+    float* const values = scores + whole.begin;
+    write(values, whole.size(),
+          [=, inward = factor / scoring.soft_cap](auto at) ATB_FORMULA { return quick_tanh(at(values) * inward); });
+  }
+
   void apply_rare_modes(float* scores, const Query& query, Span seen, Vec factor) const {
     const Span whole = whole_vectors(seen);
     float* const values = scores + whole.begin;
     write(values, whole.size(), [=](auto at) ATB_FORMULA { return at(values) * factor; });
-    if (clamps) clamp(values, whole.size());
+    if (scoring.clamps) clamp(values, whole.size());
     if (slopes) add_alibi(scores + seen.begin, query, seen);
     if (band.tile)
       for_hidden(query.index, seen, [=](Span run) { std::fill_n(scores + run.begin, run.size(), -kInfinity); });
@@ -94,7 +107,7 @@ struct Scoring : Sequences {
 
   // Unlike min and max, the comparisons keep a NaN.
   void clamp(float* values, int64_t n) const {
-    write(values, n, [=, low = Vec(clamp_min), high = Vec(clamp_max)](auto at) ATB_FORMULA {
+    write(values, n, [=, low = Vec(scoring.clamp_min), high = Vec(scoring.clamp_max)](auto at) ATB_FORMULA {
       const Vec raised = select(at(values) < low, low, at(values));
       return select(raised > high, high, raised);
     });
@@ -103,7 +116,7 @@ struct Scoring : Sequences {
   void add_alibi(float* values, const Query& query, Span seen) const {
     const float slope = -std::abs(*slopes.row(query.head).as<float>());
     const int64_t farthest = query.sequence.position(query.index) - seen.begin;
-    write(values, seen.size(), [=, root = sqrt_distance](auto at) ATB_FORMULA {
+    write(values, seen.size(), [=, root = scoring.sqrt_distance](auto at) ATB_FORMULA {
       const Vec distance = float(farthest - at.index) - lane_numbers();
       return fma(root ? sqrt(distance) : distance, Vec(slope), at(values));
     });
@@ -111,7 +124,7 @@ struct Scoring : Sequences {
 
   Row mask_row(const Query& query, int64_t key) const {
     const int64_t s = query.sequence.index, position = query.sequence.position(query.index);
-    switch (mask_rows) {
+    switch (scoring.mask_rows) {
       case MaskRows::BY_TOKEN:
         return mask.row(s, query.head, query.token(), key);
       case MaskRows::BY_POSITION:
@@ -131,14 +144,15 @@ struct Scoring : Sequences {
     const auto with = [&](auto bias) ATB_FORMULA {
       return write_scores(values, seen.size(), [=](auto at) ATB_FORMULA { return at(values) * factor + bias(at); });
     };
-    const Vec if_zero(mask_kind == MaskKind::ZERO_HIDES ? -kInfinity : 0.f);
-    const Vec otherwise(mask_kind == MaskKind::ZERO_HIDES ? 0.f : -kInfinity);
+    const Vec if_zero(scoring.mask_kind == MaskKind::ZERO_HIDES ? -kInfinity : 0.f);
+    const Vec otherwise(scoring.mask_kind == MaskKind::ZERO_HIDES ? 0.f : -kInfinity);
     const auto with_flags = [&](const auto* flags) ATB_FORMULA {
       return with([=](auto at) ATB_FORMULA { return select(at(flags) == 0.f, if_zero, otherwise); });
     };
     if (row.dtype == DType::BOOL) return with_flags(row.as<int8_t>());
     const float* const wide = widen(row, seen.size(), mask_buffer);
-    return mask_kind == MaskKind::ADDED ? with([=](auto at) ATB_FORMULA { return at(wide); }) : with_flags(wide);
+    return scoring.mask_kind == MaskKind::ADDED ? with([=](auto at) ATB_FORMULA { return at(wide); })
+                                                : with_flags(wide);
   }
 };
 

@@ -62,9 +62,10 @@ struct Sequences : AttentionArguments {
   }
 
   Span visible(const Sequence& sequence, int64_t query) const {
-    const int64_t own = top_left ? query : sequence.position(query);
-    const int64_t end = causal && sequence.masked ? std::min(own + 1, sequence.keys) : sequence.keys;
-    return {window ? std::max<int64_t>(end - window, 0) : 0, std::max<int64_t>(end, 0)};
+    const int64_t own = scoring.top_left ? query : sequence.position(query);
+    if (!scoring.causal || !sequence.masked) return {0, sequence.keys};
+    const int64_t begin = scoring.window ? own + 1 - scoring.window : 0, end = own + 1 + scoring.window_after;
+    return {std::max<int64_t>(begin, 0), std::clamp<int64_t>(end, 0, sequence.keys)};
   }
 
   Span visible(const Sequence& sequence, Span queries) const {
@@ -120,12 +121,12 @@ struct Sequences : AttentionArguments {
 
   Fault check_mask(const Sequence& sequence) const {
     const int64_t s = sequence.index, rows = mask.size(2), columns = mask.size(3);
-    if (mask_rows == MaskRows::BY_POSITION || mask_rows == MaskRows::FOLDED) {
+    if (scoring.mask_rows == MaskRows::BY_POSITION || scoring.mask_rows == MaskRows::FOLDED) {
       if (sequence.keys > rows) return {"key lengths", s, sequence.keys, "at most the mask's {} rows", rows};
     } else if (mask.stride(2) && sequence.queries > rows) {
       return {"query lengths", s, sequence.queries, "at most the mask's {} rows", rows};
     }
-    if (mask_rows == MaskRows::FOLDED || sequence.keys <= columns) return {};
+    if (scoring.mask_rows == MaskRows::FOLDED || sequence.keys <= columns) return {};
     return {"key lengths", s, sequence.keys, "at most the mask's {} columns", columns};
   }
 
@@ -136,7 +137,7 @@ struct Sequences : AttentionArguments {
       return {"seq_lens", s, sequence.keys, "a length from 0 to the block table's {} slots", room};
     }
     if (!sequence.keys || !sequence.queries) return {};
-    const bool among_keys = sequence.masked && (causal || mask_rows == MaskRows::BY_POSITION);
+    const bool among_keys = sequence.masked && (scoring.causal || scoring.mask_rows == MaskRows::BY_POSITION);
     if (among_keys && sequence.keys < sequence.queries) {
       return {"seq_lens", s, sequence.keys, "a length that includes the {} new tokens", sequence.queries};
     }

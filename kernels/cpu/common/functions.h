@@ -16,10 +16,12 @@ ATB_INLINE Vec polynomial(Vec x, float constant, Rest... rest) {
   }
 }
 
-// 2^rest, for what `split_power` leaves.
-ATB_INLINE Vec small_power(Vec rest) {
-  return polynomial(rest, 1.f, 0.693147004f, 0.240222424f, 0.0555073395f, 0.00967152230f, 0.00132647436f);
+// (2^rest - 1) / rest, for what `split_power` leaves.
+ATB_INLINE Vec small_power_slope(Vec rest) {
+  return polynomial(rest, 0.693147004f, 0.240222424f, 0.0555073395f, 0.00967152230f, 0.00132647436f);
 }
+
+ATB_INLINE Vec small_power(Vec rest) { return fma(small_power_slope(rest), rest, Vec(1.f)); }
 
 // Results near and below the end of the normal range become zero.
 ATB_INLINE Vec power_of_two(Vec x) {
@@ -55,6 +57,13 @@ ATB_INLINE Vec logistic_divisor(Vec x) {
 ATB_INLINE Vec sigmoid(Vec x) { return 1.f / logistic_divisor(x); }
 
 ATB_INLINE Vec silu(Vec x) { return x / logistic_divisor(x); }
+
+// From exp(-2|x|) - 1, which is found without cancelling. The relative error is about 1e-6.
+ATB_INLINE Vec quick_tanh(Vec x) {
+  const auto [whole, rest] = split_power(abs(x) * (-2 * kLog2E));
+  const Vec less_one = fma(small_power_slope(rest) * rest, whole, whole - 1.f);
+  return copysign(less_one / (less_one + 2.f), x);
+}
 
 // The polynomial is a minimax fit to the logarithm of the normal distribution's tail. The result is within 7e-7.
 ATB_INLINE Vec gelu(Vec x) {

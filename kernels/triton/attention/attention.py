@@ -2,7 +2,8 @@
 
 import triton
 import triton.language as tl
-from atb_py.kernels.triton.attention.sequences import T, find_keys, find_queries, step_of
+from atb_py.kernels.triton.attention.sequences import S, T, find_keys, find_queries, step_of
+from atb_py.kernels.triton.common.functions import tanh
 from atb_py.kernels.triton.common.kernel import Kernel, floats, whole_heads
 from atb_py.kernels.triton.common.tiles import (
     at,
@@ -17,7 +18,9 @@ from atb_py.kernels.triton.common.tiles import (
     stride,
     write,
 )
-from atb_py.tiling.attention.attention import AttentionTiling, MaskKind
+from atb_py.tiling.attention.attention import AttentionTiling
+from atb_py.tiling.attention.scoring import MaskKind
+from atb_py.tiling.base.struct import sets_only
 
 _MAX_WIDTH = 256
 _HIDDEN = tl.constexpr(float("-inf"))
@@ -52,14 +55,14 @@ def _parts(workspace, t, VALUE_COLUMNS: tl.constexpr):
 
 @triton.jit
 def attention(
-    q, k, v, mask, q_lens, query_start_loc, kv_lens, block_table, out, workspace, t,
+    q, k, v, mask, q_lens, query_start_loc, kv_lens, block_table, out, sinks, workspace, t,
     TOKENS: tl.constexpr, HEADS: tl.constexpr, KEYS: tl.constexpr, COLUMNS: tl.constexpr, VALUE_COLUMNS: tl.constexpr,
-    ALIGN: tl.constexpr, NARROW: tl.constexpr, MASK_KIND: tl.constexpr,
+    ALIGN: tl.constexpr, NARROW: tl.constexpr, MASK_KIND: tl.constexpr, CAPPED: tl.constexpr,
 ):  # fmt: skip
     ROWS: tl.constexpr = TOKENS * HEADS
     splits, kv_heads = tl.load(t + T.splits), size(t, T.k, 2)
     group = size(t, T.q, 2) // kv_heads
-    across = tl.cdiv(group, HEADS)
+    across, scoring = tl.cdiv(group, HEADS), t + T.scoring
     for block in range(tl.program_id(0), blocks(t), tl.num_programs(0)):
         # Late tokens see the most keys, so they start first.
         run, split = (blocks(t) - 1 - block) // splits, block % splits
@@ -77,9 +80,10 @@ def attention(
         own = tl.reshape(_operand(queried, in_rows & in_columns[None, None, :], NARROW), (ROWS, COLUMNS))
 
         # The last query stands at the last key. Query i of the tile sees up to `diagonal + i`, and `reach` keys.
-        causal, window = tl.load(t + T.causal), tl.load(t + T.window)
-        diagonal = tl.where(causal == 0, keys - 1, keys - queries + query)
-        reach = tl.where(window == 0, keys + TOKENS, tl.minimum(window, keys + TOKENS))
+        causal, window = tl.load(scoring + S.causal), tl.load(scoring + S.window)
+        after = tl.minimum(tl.load(scoring + S.window_after), queries)
+        diagonal = tl.where(causal == 0, keys - 1, keys - queries + query + after)
+        reach = tl.where(window == 0, keys + TOKENS, tl.minimum(window, keys + TOKENS)) + after
         begin = tl.maximum(diagonal + 1 - reach, 0)
         end = tl.where(query < queries, tl.minimum(diagonal + TOKENS, keys), 0)
         first_step = step_of(begin, t, block_table, KEYS)
@@ -97,7 +101,9 @@ def attention(
             rows = (line + lines)[:, None]
             places = at(k, t, T.k, ALIGN, page, rows, kv_head) + columns[None, :]
             theirs = _operand(places, present[:, None] & in_columns[None, :], NARROW)
-            scores = tl.dot(own, tl.trans(theirs), input_precision="ieee") * real(t, T.scale)
+            scores = tl.dot(own, tl.trans(theirs), input_precision="ieee") * real(scoring, S.scale)
+            if CAPPED:
+                scores = real(scoring, S.soft_cap) * tanh(scores / real(scoring, S.soft_cap))
             if mask is not None:
                 scores = _apply_mask(scores, mask, t, sequence, query, heads, in_heads, position, TOKENS, MASK_KIND)
             latest = (diagonal - position).to(tl.int32)
@@ -116,7 +122,11 @@ def attention(
 
         value_columns, in_values = value_columns[None, None, :], in_values[None, None, :]
         if splits == 1:
-            result = tl.where(total[:, None] == 0, 0.0, weighted / total[:, None])
+            divisor = total
+            if sinks is not None:
+                own_sinks = tl.broadcast_to(read(at(sinks, t, T.sinks, 1, heads), in_heads), (TOKENS, HEADS, 1))
+                divisor += tl.exp(tl.reshape(own_sinks, (ROWS,)) - peak)
+            result = tl.where(total[:, None] == 0, 0.0, weighted / divisor[:, None])
             places_out = at(out, t, T.out, ALIGN, batch, tokens, heads) + value_columns
             write(places_out, tl.reshape(result, (TOKENS, HEADS, VALUE_COLUMNS)), in_rows & in_values)
         else:
@@ -129,7 +139,7 @@ def attention(
 
 
 @triton.jit
-def merge_splits(out, workspace, t, SPLITS: tl.constexpr, VALUE_COLUMNS: tl.constexpr, ALIGN: tl.constexpr):
+def merge_splits(out, sinks, workspace, t, SPLITS: tl.constexpr, VALUE_COLUMNS: tl.constexpr, ALIGN: tl.constexpr):
     splits, tokens, heads = tl.load(t + T.splits), size(t, T.q, 1), size(t, T.q, 2)
     all_weighted, peaks, totals = _parts(workspace, t, VALUE_COLUMNS)
     for row in range(tl.program_id(0), finish_blocks(t), tl.num_programs(0)):
@@ -142,16 +152,20 @@ def merge_splits(out, workspace, t, SPLITS: tl.constexpr, VALUE_COLUMNS: tl.cons
         places = all_weighted + parts[:, None] * VALUE_COLUMNS + columns[None, :]
         weighted = tl.sum(read(places, in_parts[:, None] & in_columns[None, :]) * fading[:, None], 0)
         place = at(out, t, T.out, ALIGN, row // heads // tokens, row // heads % tokens, row % heads)
-        write(place + columns, tl.where(total == 0, 0.0, weighted / total), in_columns)
+        divisor = total
+        if sinks is not None:
+            divisor += tl.exp(tl.load(at(sinks, t, T.sinks, 1, row % heads)).to(tl.float32) - peak)
+        write(place + columns, tl.where(total == 0, 0.0, weighted / divisor), in_columns)
 
 
 def _accepts(tiling: AttentionTiling) -> bool:
-    known_mask = tiling.mask_kind in (MaskKind.ADDED, MaskKind.ZERO_HIDES, MaskKind.ONE_HIDES)
+    known_mask = tiling.scoring.mask_kind in (MaskKind.ADDED, MaskKind.ZERO_HIDES, MaskKind.ONE_HIDES)
+    known = known_mask and sets_only(tiling.scoring, vars(S))
     # Ascend pads each value of a strided vector, and that spreads to every tile of the same length.
-    lengths = filter(None, (tiling.q_lens, tiling.query_start_loc, tiling.kv_lens))
-    if not all(spec.strides[0] == 1 or spec.numel < 2 for spec in lengths):
+    vectors = filter(None, (tiling.q_lens, tiling.query_start_loc, tiling.kv_lens, tiling.sinks))
+    if not all(spec.strides[0] == 1 or spec.numel < 2 for spec in vectors):
         return False
-    return known_mask and floats(tiling.out) and whole_heads(tiling.q, tiling.k, tiling.v, limit=_MAX_WIDTH)
+    return known and floats(tiling.out) and whole_heads(tiling.q, tiling.k, tiling.v, limit=_MAX_WIDTH)
 
 
 KERNEL = Kernel(T, attention, _accepts, finish=merge_splits, cube=True)

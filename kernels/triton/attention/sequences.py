@@ -5,10 +5,10 @@ import triton.language as tl
 from atb_py.kernels.triton.common.kernel import offsets
 from atb_py.kernels.triton.common.tiles import at, clamp, fetch, index, size, span
 from atb_py.tiling.attention.attention import AttentionTiling
+from atb_py.tiling.attention.scoring import Scoring
 
-T = offsets(
-    AttentionTiling, "q k v mask q_lens query_start_loc kv_lens block_table out scale causal window mask_kind splits"
-)
+T = offsets(AttentionTiling, "q k v mask q_lens query_start_loc kv_lens block_table out scoring sinks splits")
+S = offsets(Scoring, "scale causal window window_after soft_cap mask_kind")
 _SEQUENCES = tl.constexpr(128)  # searched at a time
 
 
