@@ -16,6 +16,7 @@ from atb_py.tiling.base.spec import TensorSpec
 
 # Gives source number i back, exactly, from a constant derived from it.
 Undo = Callable[[torch.Tensor, int], torch.Tensor]
+Reordering = Callable[[torch.Tensor], torch.Tensor]
 
 _serials = itertools.count()
 
@@ -93,6 +94,14 @@ def stack_codes(sources: Sequence[CodedConstant], spec: TensorSpec) -> Constant:
     """Of one coding. Like `derive`, it gives every plan the same constant."""
     stacked = CodedConstant(spec, sources[0].coding, lambda: Coded.cat([source.stored() for source in sources]))
     return sources[0]._derived.setdefault(("stack", *(source.serial for source in sources)), stacked)
+
+
+def reorder_rows(key: Hashable, source: Constant, change: Reordering, undo: Reordering) -> Constant:
+    """Codes stay codes, and so `change` must leave their last axis alone."""
+    if not isinstance(source, CodedConstant):
+        return derive(key, [source], source.spec, change, lambda changed, _: undo(changed))
+    coded = CodedConstant(source.spec, source.coding, lambda: source.stored().map_rows(change))
+    return source._derived.setdefault(key, coded)
 
 
 def hold_all(constants: Iterable[Constant], backend: Backend) -> None:

@@ -1,4 +1,4 @@
-"""Finds an activation, however it is spelled: the element-wise nodes that compute a function of one value alone."""
+"""Finds an activation, however it is spelled: element-wise nodes that read only one value, or the two of a gate."""
 
 from typing import NamedTuple
 
@@ -17,10 +17,10 @@ class Activation(NamedTuple):
     result: Value
 
 
-def activation_of(x: Value) -> Activation | None:
-    """The longest whose result is all that anyone needs of x."""
+def activation_of(x: Value, *others: Value) -> Activation | None:
+    """The longest whose result is all that anyone needs of these values, which have one shape and one dtype."""
     nodes: list[Node] = []
-    known, length = [x], 0
+    known, length = [x, *others], 0
     for value in known:
         for user in value.users:
             if user not in nodes and on_floats(user) and all(given in known for given in user.given):
@@ -32,7 +32,7 @@ def activation_of(x: Value) -> Activation | None:
         *inner, result = known
         private = all(not v.is_output and not v.is_written and set(nodes).issuperset(v.users) for v in inner)
         if private and result.dtype == x.dtype:
-            return Activation(nodes, joined_program(nodes, [x]), result)
+            return Activation(nodes, joined_program(nodes, [x, *others]), result)
         nodes.pop()
         known.pop()
     return None

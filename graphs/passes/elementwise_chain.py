@@ -1,12 +1,11 @@
 """Any chain or tree of element-wise nodes becomes one program, and so one launch."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.matching import op_of
 from atb_py.graphs.passes.rewriting import Rewrite, rule
-from atb_py.ops.elementwise.elementwise import TESTS, Elementwise
+from atb_py.ops.elementwise.elementwise import TESTS, Elementwise, ProgramWriter
 from atb_py.tiling.base.spec import FLOATS, DType
 from atb_py.tiling.base.view import is_unit
 from atb_py.tiling.elementwise.elementwise import MAX_INPUTS, MAX_INSTRUCTIONS, Instruction, Opcode
@@ -28,15 +27,10 @@ def elementwise_chain(root: Node, rewrite: Rewrite) -> None:
 def joined_program(nodes: Sequence[Node], inputs: Sequence[Value]) -> tuple[Instruction, ...]:
     """One program for element-wise nodes, each of which comes after its producers."""
     registers = {value: i for i, value in enumerate(inputs)}
-    program: list[Instruction] = []
+    writer = ProgramWriter(len(inputs))
     for node in nodes:
-        local = [registers[value] for value in node.given]
-        for step in op_of(node, Elementwise).program:
-            a, b, c, *_ = *(local[i] for i in step.operands), 0, 0, 0
-            program.append(replace(step, a=a, b=b, c=c))
-            local.append(len(inputs) + len(program) - 1)
-        registers[node.outputs[0]] = local[-1]
-    return tuple(program)
+        registers[node.outputs[0]] = writer.apply(op_of(node, Elementwise), *(registers[x] for x in node.given))
+    return writer.program
 
 
 def on_floats(node: Node) -> bool:

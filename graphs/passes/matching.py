@@ -5,7 +5,8 @@ from typing import TypeVar
 
 from atb_py.graphs.ir.graph import Node, Value
 from atb_py.ops.base.op import Op
-from atb_py.ops.elementwise.elementwise import Elementwise, plain, with_scalar
+from atb_py.ops.elementwise.elementwise import Elementwise, cast, plain, with_scalar
+from atb_py.tiling.base.spec import FLOATS, DType
 from atb_py.tiling.elementwise.elementwise import Opcode
 
 _O = TypeVar("_O", bound=Op)
@@ -26,6 +27,12 @@ def either_way(node: Node) -> list[tuple[Value, Value]]:
     """The two inputs of a commutative node, in both orders."""
     a, b = node.given
     return [(a, b), (b, a)]
+
+
+def without_widening(value: Value) -> Value:
+    """For a kernel that reads any floats."""
+    node = made_by(value, cast(DType.FLOAT32))
+    return node.given[0] if node and node.given[0].dtype in FLOATS else value
 
 
 def scalar_of(node: Node, opcode: Opcode) -> float | None:

@@ -12,6 +12,7 @@ from atb_py.ops.elementwise.elementwise import cast
 from atb_py.ops.experts.grouped_linear import GroupedLinear
 from atb_py.ops.linear.linear import Linear
 from atb_py.ops.linear.packed_linear import Embedding, PackedLinear
+from atb_py.ops.linear.projection import Projection
 from atb_py.ops.movement.gather import Gather
 from atb_py.tiling.base.spec import FLOATS, DType
 
@@ -53,7 +54,7 @@ def _value(source: Constant, packing: Packing, derived: Derived) -> Value:
 
 def _pack(backend: Backend, wishes: Wishes, node: Node, rewrite: Rewrite) -> None:
     op, [out] = node.op, node.outputs
-    assert isinstance(op, Linear | GroupedLinear)
+    assert isinstance(op, Projection)
     given = dict(zip(op.input_names, node.inputs, strict=True))
     x, weight = node.given[:2]
     constant = _packable(weight, 3 if given.get("experts") else 2)

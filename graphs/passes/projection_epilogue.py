@@ -6,16 +6,18 @@ from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.activations import activation_of
 from atb_py.graphs.passes.matching import either_way, made_by, op_of
 from atb_py.graphs.passes.rewriting import Rewrite, replay, rule
-from atb_py.graphs.passes.stacking import is_plain_linear, stack_projections, swap_halves
+from atb_py.graphs.passes.stacking import is_plain_linear, separate_halves, stack_projections
 from atb_py.ops.elementwise.elementwise import Elementwise, plain
 from atb_py.ops.elementwise.swiglu import Swiglu
+from atb_py.ops.experts.grouped_linear import GroupedLinear
 from atb_py.ops.linear.linear import Linear
+from atb_py.ops.linear.projection import Projection
 from atb_py.ops.movement.reshape import Reshape
 from atb_py.ops.movement.slice import Narrow
 from atb_py.ops.movement.transpose import Transpose
 from atb_py.tiling.base.spec import FLOATS
 from atb_py.tiling.base.view import is_unit
-from atb_py.tiling.elementwise.elementwise import SILU, Opcode
+from atb_py.tiling.elementwise.elementwise import SWIGLU, Instruction, Opcode
 
 
 @rule("rows regrouped before the projection", Reshape)
@@ -61,59 +63,70 @@ def residual(node: Node, rewrite: Rewrite) -> None:
         rewrite.replace(node.outputs, rewrite.emit(linear.op, *linear.inputs[:3], addend))
 
 
+def _is_plain(node: Node | None) -> bool:
+    """Dense or grouped, with nothing fused after its bias."""
+    return is_plain_linear(node) or bool(node and node.op == GroupedLinear())
+
+
+def _with_activation(node: Node, program: tuple[Instruction, ...], *, gated: bool = False) -> Projection:
+    return replace(op_of(node, Projection), activation=program, gated=gated)
+
+
 @rule("SwiGLU into the projection", Swiglu)
 def swiglu(node: Node, rewrite: Rewrite) -> None:
     linear = node.given[0].producer
-    if linear and is_plain_linear(linear):
+    if linear and _is_plain(linear):
         rewrite.take(linear)
-        rewrite.replace(node.outputs, rewrite.emit(Linear(SILU, gated=True), *linear.inputs))
+        rewrite.replace(node.outputs, rewrite.emit(_with_activation(linear, SWIGLU, gated=True), *linear.inputs))
 
 
-@rule("activation into the projection", Linear)
+@rule("activation into the projection", Projection)
 def activation(node: Node, rewrite: Rewrite) -> None:
     """A convolution's result is transposed on its way to the activation, which may as well come first."""
-    if not is_plain_linear(node):
+    if not _is_plain(node):
         return
     [y], views = node.outputs, list[Node]()
     while (view := y.only_user) and isinstance(view.op, Transpose | Reshape):
         [y], views = view.outputs, [*views, view]
     if found := activation_of(y):
         rewrite.take(*views, *found.nodes)
-        [y] = rewrite.emit(Linear(found.program), *node.inputs)
+        [y] = rewrite.emit(_with_activation(node, found.program), *node.inputs)
         rewrite.replace([found.result], [replay(rewrite, views, y)])
 
 
-def _factor(value: Value) -> tuple[Node, Value] | None:
-    """The product that alone reads the value, and its other factor."""
-    node = value.only_user
-    return (node, dict(either_way(node))[value]) if node and node.op == plain(Opcode.MUL) else None
+def _other_factor(value: Value) -> Node | None:
+    """If a product alone reads the value: the node that the other factor is an element-wise function of."""
+    product = value.only_user
+    node = dict(either_way(product))[value].producer if product and product.op == plain(Opcode.MUL) else None
+    while node and isinstance(node.op, Elementwise):
+        node = node.given[0].producer
+    return node
 
 
 @rule("gate, up and activation into one projection", Linear)
 def gate_and_up(gate: Node, rewrite: Rewrite) -> None:
-    found = is_plain_linear(gate) and activation_of(gate.outputs[0])
-    if not found or not (gating := _factor(found.result)):
+    activated = activation_of(gate.outputs[0]) if is_plain_linear(gate) else None
+    up = activated and _other_factor(activated.result)
+    if not up or not is_plain_linear(up) or gate.given[0] is not up.given[0]:
         return
-    product, up = gating[0], gating[1].producer
-    if up and is_plain_linear(up) and gate.given[0] is up.given[0] and gate.outputs[0].spec == up.outputs[0].spec:
-        rewrite.take(*found.nodes, product, up)
+    if gate.outputs[0].spec == up.outputs[0].spec and (found := activation_of(*gate.outputs, *up.outputs)):
+        rewrite.take(*found.nodes, up)
         weights = stack_projections([gate, up])
-        rewrite.replace(product.outputs, rewrite.emit(Linear(found.program, gated=True), gate.given[0], *weights))
+        rewrite.replace([found.result], rewrite.emit(Linear(found.program, gated=True), gate.given[0], *weights))
 
 
-@rule("gated halves into the projection", Linear)
+@rule("gated halves into the projection", Projection)
 def halves(linear: Node, rewrite: Rewrite) -> None:
+    """The halves lie one after the other, or alternate."""
     [y] = linear.outputs
-    if not is_plain_linear(linear) or len(y.users) != 2 or not all(isinstance(user.op, Narrow) for user in y.users):
+    if not _is_plain(linear) or len(y.users) != 2 or not all(isinstance(user.op, Narrow) for user in y.users):
         return
     first, second = sorted(y.users, key=lambda user: op_of(user, Narrow).start)
-    half = Narrow(y.spec.rank - 1, 0, first.outputs[0].shape[-1])
-    if (first.op, second.op, y.shape[-1]) != (half, replace(half, start=half.size), 2 * half.size):
+    axis, size = y.spec.rank - 1, first.outputs[0].shape[-1]
+    alternate = (first.op, second.op) == (Narrow(axis, 0, size, 2), Narrow(axis, 1, size, 2))
+    if not alternate and (first.op, second.op) != (Narrow(axis, 0, size), Narrow(axis, size, size)):
         return
-    for gate, up in ((first, second), (second, first)):
-        found = activation_of(gate.outputs[0])
-        if found and (gating := _factor(found.result)) and gating[1] is up.outputs[0]:
-            rewrite.take(gate, up, *found.nodes, gating[0])
-            weights = linear.inputs[1:3] if gate is first else swap_halves(linear)
-            rewrite.replace(gating[0].outputs, rewrite.emit(Linear(found.program, True), linear.given[0], *weights))
-            return
+    if y.shape[-1] == 2 * size and (found := activation_of(*first.outputs, *second.outputs)):
+        rewrite.take(first, second, *found.nodes)
+        inputs = separate_halves(linear) if alternate else linear.inputs
+        rewrite.replace([found.result], rewrite.emit(_with_activation(linear, found.program, gated=True), *inputs))

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from atb_py.graphs.ir.constants import CodedConstant, Constant, derive, stack_codes
+from atb_py.graphs.ir.constants import CodedConstant, Constant, derive, reorder_rows, stack_codes
 from atb_py.graphs.ir.graph import Node, Value
 from atb_py.graphs.passes.rewriting import Decline
 from atb_py.ops.linear.linear import Linear
@@ -37,19 +37,20 @@ def stack_projections(linears: Sequence[Node]) -> tuple[Value, Value | None]:
     return Value.of(weight), Value.of(bias)
 
 
-def swap_halves(linear: Node) -> list[Value | None]:
-    """The weight and the bias of a plain Linear node, for one whose two halves have changed places."""
-    weight, bias = linear.given[1], linear.input("bias")
-    if not all(value.constant for value in linear.given[1:]) or weight.spec.rank != 2:
-        raise Decline("weights that are given at the call would have to be copied on every call")
-    if weight.constant and weight.constant.coding:
-        raise Decline("the quantized weight would have to be widened")
+def separate_halves(projection: Node) -> list[Value | None]:
+    """The inputs of a projection whose output columns alternate, for one that gives the even ones first."""
+    given = dict(zip(projection.op.input_names, projection.inputs, strict=True))
+    for name, axis in (("weight", -2), ("bias", -1)):
+        if value := given[name]:
+            if not value.constant:
+                raise Decline("weights that are given at the call would have to be copied on every call")
+            change, undo = partial(_regrouped, axis, (-1, 2)), partial(_regrouped, axis, (2, -1))
+            given[name] = Value.of(reorder_rows(("even first", axis), value.constant, change, undo))
+    return list(given.values())
 
-    def swapped(value: Value, axis: int) -> Value:
-        swap = partial(torch.roll, shifts=value.shape[axis] // 2, dims=axis)
-        return Value.of(derive(("swap", axis), _constants([value]), value.spec, swap, lambda whole, _: swap(whole)))
 
-    return [swapped(weight, 0), bias and swapped(bias, -1)]
+def _regrouped(axis: int, sizes: tuple[int, int], tensor: torch.Tensor) -> torch.Tensor:
+    return torch.unflatten(tensor, axis, sizes).transpose(axis - 1, axis).flatten(axis - 1, axis)
 
 
 def _constants(values: Sequence[Value | None]) -> list[Constant]:

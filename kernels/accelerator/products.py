@@ -1,5 +1,6 @@
 """Lowers a matrix product for an accelerator: a call of the vendor's library, and our kernels around it."""
 
+import math
 from functools import partial
 
 from atb_py.kernels.accelerator.quantizing import row_scales, to_int8
@@ -9,7 +10,7 @@ from atb_py.kernels.packing import Derived, Packing
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.view import View
-from atb_py.tiling.elementwise.elementwise import SILU, ElementwiseTiling, Instruction, Opcode
+from atb_py.tiling.elementwise.elementwise import SWIGLU, ElementwiseTiling, Instruction, Opcode
 from atb_py.tiling.elementwise.swiglu import SwigluTiling
 from atb_py.tiling.formats import Format
 from atb_py.tiling.linear.linear import LinearTiling
@@ -29,8 +30,7 @@ def is_plain(tiling: LinearTiling) -> bool:
     """Whether `lower_product` knows this mode."""
     weights = (DType.INT8,) if tiling.scales else FLOATS
     floats = all(spec.dtype in FLOATS for spec in (tiling.x, tiling.bias, tiling.out) if spec)
-    swiglu_or_none = tiling.activation == (SILU if tiling.gated else ())
-    return tiling.sets_only(_FIELDS) and swiglu_or_none and floats and tiling.weight.dtype in weights
+    return tiling.sets_only(_FIELDS) and floats and tiling.weight.dtype in weights
 
 
 def lower_product(emit: Lowering, tiling: LinearTiling, vendor: Vendor) -> None:
@@ -43,7 +43,7 @@ def lower_product(emit: Lowering, tiling: LinearTiling, vendor: Vendor) -> None:
     # What is added afterwards may cancel the product, which therefore must not be rounded first.
     dtype = DType.FLOAT32 if (late_bias or residual) and not in_library else x.dtype
     shape = (*x.shape[:2], weight.shape[1])
-    y = emit.temporary(TensorSpec(shape, dtype)) if late_bias or residual or tiling.gated else out
+    y = emit.temporary(TensorSpec(shape, dtype)) if late_bias or residual or tiling.activation else out
     if in_library:
         emit.call("torch: int8 matmul", vendor.int8_matmul, x, weight, emit.reshape(scales, scales.numel), y)
     else:
@@ -51,13 +51,21 @@ def lower_product(emit: Lowering, tiling: LinearTiling, vendor: Vendor) -> None:
 
     if late_bias:
         bias = bias.strided((shape[0], 1, shape[2]), (bias.strides[0], 0, 1))
-        y = _combine(emit, Opcode.ADD, y, bias, _like(emit, y, dtype) if residual or tiling.gated else out)
-    if tiling.gated:
-        rows, activated = shape[0] * shape[1], _like(emit, out, dtype) if residual else out
-        emit.launch(SwigluTiling(x=emit.rows(y, rows, shape[2]), out=emit.rows(activated, rows, out.shape[2])))
-        y = activated
+        y = _combine(emit, Opcode.ADD, y, bias, _like(emit, y, dtype) if residual or tiling.activation else out)
+    if tiling.activation:
+        y = _activate(emit, tiling, y, _like(emit, out, dtype) if residual else out)
     if residual:
         _combine(emit, Opcode.ADD, y, residual, out)
+
+
+def _activate(emit: Lowering, tiling: LinearTiling, y: View, out: View) -> View:
+    rows, columns = math.prod(out.shape[:2]), out.shape[2]
+    if tiling.gated and tiling.activation == SWIGLU:
+        emit.launch(SwigluTiling(x=emit.rows(y, rows, 2 * columns), out=emit.rows(out, rows, columns)))
+    else:
+        parts = tuple(y.narrow(2, part * columns, columns) for part in range(1 + tiling.gated))
+        emit.launch(ElementwiseTiling(out=out, inputs=parts, program=tiling.activation, integers=False))
+    return out
 
 
 def _like(emit: Lowering, view: View, dtype: DType) -> View:

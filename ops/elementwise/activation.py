@@ -67,8 +67,8 @@ def _swish(scale: float) -> Elementwise:
 @unit_call()
 def activation(x: Tensor, activation_type: str | ActivationType | int, *, out: Tensor | None = None) -> Call[Tensor]:
     """One of ATB's ActivationType, with or without its prefix: "relu", "gelu" (exact), "swish", "sigmoid"..."""
-    return Call(_of_type, x, out=out, kind=activation_type)
+    return Call(activation_of_type, x, out=out, kind=activation_type)
 
 
-def _of_type(kind: int | str) -> Op:
+def activation_of_type(kind: int | str) -> Op:
     return ActivationParam(prefixed("ACTIVATION_", kind), gelu_mode="NONE_MODE")._bind().op

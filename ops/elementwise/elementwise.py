@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -112,6 +112,23 @@ class Elementwise(Op):
                 integers=self.on_integers(any(x.dtype in FLOATS for x in inputs)),
             )
         )
+
+
+class ProgramWriter:
+    """Joins element-wise ops into one program. Its inputs are the first registers."""
+
+    def __init__(self, arity: int) -> None:
+        self._arity = arity
+        self.program: tuple[Instruction, ...] = ()
+
+    def apply(self, op: Elementwise, *registers: int) -> int:
+        """Gives the register of the result."""
+        local = list(registers)
+        for step in op.program:
+            a, b, c, *_ = *(local[i] for i in step.operands), 0, 0, 0
+            local.append(self._arity + len(self.program))
+            self.program += (replace(step, a=a, b=b, c=c),)
+        return local[-1]
 
 
 def plain(opcode: Opcode, dtype: DType | None = None) -> Elementwise:

@@ -4,7 +4,7 @@ from atb_py.errors import expect
 from atb_py.ops.base.param import Binding, Param
 from atb_py.ops.elementwise.activation import ActivationType
 from atb_py.ops.experts.route import Route
-from atb_py.tiling.experts.route import ExpertGroups
+from atb_py.tiling.experts.route import ExpertGroups, Normalizing, Scores
 
 
 class FusedAddTopkDivParam(Param):
@@ -29,5 +29,5 @@ class FusedAddTopkDivParam(Param):
         expect(1 <= self.group_topk <= self.group_num, "group_topk", f"from 1 to {self.group_num}", self.group_topk)
         expect(self.n >= 1, "n", "at least 1", self.n)
         groups = ExpertGroups(self.group_num, self.group_topk, self.n, outside=0.0)
-        op = Route(self.k, self.is_norm, by_sigmoid=True, groups=groups, scale=self.scale if self.is_norm else 1.0)
+        op = Route(self.k, Scores.SIGMOID, Normalizing(self.is_norm), groups, self.scale if self.is_norm else 1.0)
         return Binding(op, op.inputs if self.enable_expert_mapping else op.inputs[:2])

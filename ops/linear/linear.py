@@ -12,12 +12,11 @@ from atb_py.ops.base.call import Call, unit_call
 from atb_py.ops.base.enums import AclDataType, dtype_of
 from atb_py.ops.base.op import Composed, Emitter, Op, Value, wide
 from atb_py.ops.base.param import Binding, Choice, Param, present, unsupported
-from atb_py.ops.elementwise.elementwise import Elementwise
 from atb_py.ops.linear.int8_linear import Int8Linear
+from atb_py.ops.linear.projection import Projection
 from atb_py.ops.movement.transpose import Transpose
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.view import View, is_unit
-from atb_py.tiling.elementwise.elementwise import Instruction
 from atb_py.tiling.linear.linear import LinearTiling
 
 
@@ -101,15 +100,11 @@ class Matmul(Composed):
 
 
 @dataclass(frozen=True)
-class Linear(Op):
+class Linear(Projection):
     """activation(x @ weight^T + bias) + residual. A weight with batch axes shares them with x."""
 
     inputs = ("x", "weight", "bias", "residual")
     optional = inputs[2:]
-    kernel = LinearTiling
-
-    activation: tuple[Instruction, ...] = ()
-    gated: bool = False  # the first half of the columns is activated, and the second multiplies it
 
     def infer(
         self, x: TensorSpec, weight: TensorSpec, bias: TensorSpec | None, residual: TensorSpec | None
@@ -129,10 +124,7 @@ class Linear(Op):
         y = wide(x) @ wide(weight).mT
         if bias is not None:
             y = y + (bias.flatten() if bias.numel() == y.shape[-1] else bias.unsqueeze(-2))
-        y, *up = y.tensor_split(1 + self.gated, -1)
-        if self.activation:
-            [y] = Elementwise(1, self.activation).reference(y)
-        y = math.prod(up, start=y)
+        y = self._activated(y)
         return [y if residual is None else y + residual]
 
     def can_write(self, out: View) -> bool:

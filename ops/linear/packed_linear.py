@@ -54,7 +54,7 @@ class PackedLinear(Op):
                 x=for_each_choice(emit, x, experts) if experts else emit.rows(x, *rows, depth),
                 weight=weight if self.format else emit.rows(weight, matrices, outputs, depth),
                 scales=emit.rows(scales, matrices, outputs),
-                bias=emit.rows(bias, 1, outputs),
+                bias=emit.rows(bias, matrices, outputs),
                 residual=emit.rows(residual, *rows, out.shape[-1]),
                 live=live and emit.reshape(live, *rows),
                 experts=experts,

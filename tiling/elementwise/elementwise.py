@@ -82,7 +82,7 @@ class Instruction:
         return (self.a, self.b, self.c)[: self.opcode.arity]
 
 
-SILU = (Instruction(Opcode.SILU),)
+SWIGLU = (Instruction(Opcode.SILU), Instruction(Opcode.MUL, 2, 1))  # of a gate and an up
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,11 +1,29 @@
 """Route: a block takes a run of tokens."""
 
 from dataclasses import dataclass
+from enum import IntEnum, auto
 from typing import Self
 
 from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import OptionalIndices, RangeTiling, Scratch
+
+
+class Scores(IntEnum):
+    """What a token's logits become."""
+
+    GIVEN = 0
+    SOFTMAX = auto()
+    SIGMOID = auto()
+
+
+@dataclass(frozen=True)
+class Normalizing:
+    """If it is on, the chosen scores are divided by max(their sum + added, least)."""
+
+    on: bool = False
+    added: float = 0.0
+    least: float = float("-inf")
 
 
 @dataclass(frozen=True)
@@ -26,18 +44,20 @@ class RouteTiling(RangeTiling):
     replicas: TensorSpec | None  # [experts, any]: the ids that stand for each
     weights: TensorSpec  # [tokens, choices]
     experts: TensorSpec  # [tokens, choices]
-    normalize: bool
-    by_sigmoid: bool
+    scores: Scores
+    by_logits: bool  # they are ranked in place of the scores
+    normalizing: Normalizing
     groups: ExpertGroups
     scale: float
     buffer: Scratch.Float = 0
     bias_buffer: Scratch.Float = 0
     score_buffer: Scratch.Float = 0
+    choice: Scratch.Float = 0
     merits: Scratch.Float = 0
     best: Scratch.Float = 0
     rank_keys: Scratch.Int64 = 0
 
     def tile(self, platform: Platform) -> Self:
         tokens, count = self.logits.shape
-        buffers = ["buffer", "bias_buffer", "score_buffer", "merits", "best", "rank_keys"]
+        buffers = ["buffer", "bias_buffer", "score_buffer", "choice", "merits", "best", "rank_keys"]
         return self.split(platform, tokens, 32 * count, **dict.fromkeys(buffers, count))

@@ -17,7 +17,7 @@ from atb_py.tiling.formats import GROUP, PANEL, Format
 from atb_py.tiling.processors import Multiplier
 
 MAX_INT8_DEPTH = 2**17 - 1  # one more product of -128 and -128 would overflow int32
-MAX_ACTIVATION = 16  # instructions
+MAX_ACTIVATION = 20  # instructions
 
 _SLAB = 1024
 _STREAMS = 3  # one row reads the panels of up to this many groups at once
@@ -47,7 +47,7 @@ class LinearTiling(Tiling):
     format: Format = Format.NONE
     decoding: Decoding = Decoding()  # noqa: RUF009 (it is frozen)
     activation: Annotated[tuple[Instruction, ...], MAX_ACTIVATION] = ()  # a program, with the sum in register 0
-    gated: bool = False  # the weight's second half gives factors for what its first half gives
+    gated: bool = False  # the weight's second half gives register 1, and so the result has half of the columns
     fast: bool = False  # x may be rounded to bf16, or to int8 for codes
 
     multiplier: Multiplier = Multiplier()  # noqa: RUF009 (it is frozen)

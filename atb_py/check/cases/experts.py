@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from math import inf, nan
+from typing import Any
 
 import torch
 
@@ -15,9 +16,19 @@ def route(t: Tensors) -> Iterator[Case]:
         for normalize in (True, False):
             yield Case(f"{k} of {experts}, {normalize=}", atb.route, t(tokens, experts), k=k, normalize=normalize)
     yield Case("special values", atb.route, t.floats([[1, 1, 1], [-inf, 0, -inf], [0, nan, 2], [0, inf, 1]]), k=2)
+    yield Case("a biased softmax", atb.route, t(9, 21), k=4, bias=t(21, scale=0.1), scale=1.5)
+    yield Case("given scores", atb.route, t(9, 21), k=4, scores="given", normalize=False)
+    groups: dict[str, Any] = {"groups": 5, "kept_groups": 3, "group_top": 2}
+    yield Case("sigmoids in groups", atb.route, t(9, 35), k=6, scores="sigmoid", bias=t(35, scale=0.1), **groups)
+    yield Case("as torch spells it", atb.graph(_spelled_out), t(9, 21, dtype=torch.float32))
     yield Case("by groups", atb.FusedAddTopkDivParam(4, 2, 2, 5, scale=2.5), t(9, 36), t(36))
     mapped = atb.FusedAddTopkDivParam(2, 1, 1, 3, is_norm=False, enable_expert_mapping=True)
     yield Case("mapped", mapped, t(9, 8), t(8), t.below(6, 8), t.below(99, 8, 5))
+
+
+def _spelled_out(logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    weights, experts = logits.sigmoid().topk(3)
+    return weights / (weights.sum(1, keepdim=True) + 0.5).clamp(min=2.9), experts
 
 
 @group()
@@ -30,10 +41,14 @@ def grouped_linear(t: Tensors) -> Iterator[Case]:
         yield Case(f"{name}, SwiGLU", atb.grouped_linear, x, weight, experts, swiglu=True)
         yield Case(f"{name}, constant, SwiGLU", _constant(weight, swiglu=True), x, experts)
         yield Case(f"{name}, constant, mixed", _constant(weight), t(tokens, k, depth), experts, t(tokens, k))
+    x, weight, bias, experts = t(21, 37), t(3, 90, 37, scale=0.2), t(3, 90), t.below(3, 21, 2)
+    clamped = {"swiglu": True, "activation": "fast_gelu", "limit": 1.5, "up_offset": 1.0}
+    yield Case("a bias and GELU", atb.grouped_linear, x, weight, experts, bias=bias, activation="gelu")
+    yield Case("a bias and a clamped gate, constant", _constant(weight, bias=bias, **clamped), x, experts)
 
 
-def _constant(weight: torch.Tensor, *, swiglu: bool = False) -> atb.Operation:
-    return atb.graph(lambda x, experts, weights=None: atb.grouped_linear(x, weight, experts, weights, swiglu=swiglu))
+def _constant(weight: torch.Tensor, **epilogue: Any) -> atb.Operation:
+    return atb.graph(lambda x, experts, weights=None: atb.grouped_linear(x, weight, experts, weights, **epilogue))
 
 
 @group(torch.bfloat16)

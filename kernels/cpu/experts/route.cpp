@@ -1,4 +1,4 @@
-// Each token's best experts, and their weights: shares of a softmax, or sigmoids.
+// Each token's best experts, and their scores as weights.
 #include "tiling/route.h"
 
 #include "common/checks.h"
@@ -21,39 +21,43 @@ struct Route : RouteArguments {
     const float* const shifts = widen(bias.row(), n, bias_buffer);
     for (const int64_t t : block.items(tiling)) {
       const float* const given = widen(logits.row(t), n, buffer);
-      int32_t* const chosen = experts.row(t).as<int32_t>();
-      find_largest(scores_of(given, shifts), n, replicas ? n : k, ranked);
-      for (int64_t i = 0; i < k; ++i) {
-        best[i] = given[ranked[i].index()];
-        chosen[i] = replicas ? replica_of(ranked[i].index()) : ranked[i].index();
-      }
-      by_sigmoid ? write_sigmoids(weights.row(t)) : write_shares(weights.row(t), given);
+      const float* const all = scores_of(given);
+      find_largest(choice_of(by_logits ? given : all, shifts), n, replicas ? n : k, ranked);
+      for (int64_t i = 0; i < k; ++i) best[i] = all[ranked[i].index()];
+      write_weights(weights.row(t));
+      visit_integers(experts.row(t), [&]<class T>(T* chosen) {
+        for (int64_t i = 0; i < k; ++i) chosen[i] = T(replicas ? replica_of(ranked[i].index()) : ranked[i].index());
+      });
     }
   }
 
-  // What the experts are ranked by. A softmax keeps the order of its logits.
-  const float* scores_of(const float* given, const float* shifts) const {
-    float* const scores = score_buffer;
-    write(scores, n, [=, squashed = by_sigmoid](auto at) ATB_FORMULA {
-      const Vec score = squashed ? sigmoid(at(given)) : at(given);
-      return shifts ? score + at(shifts) : score;
-    });
+  const float* scores_of(const float* given) const {
+    if (scores == Scores::GIVEN) return given;
+    float* const out = score_buffer;
+    if (scores == Scores::SIGMOID) {
+      write(out, n, [=](auto at) ATB_FORMULA { return sigmoid(at(given)); });
+    } else {
+      const float peak = maximum(n, [=](auto at) ATB_FORMULA { return at(given); });
+      write(out, n, [=](auto at) ATB_FORMULA { return exp_negative(at(given) - peak); });
+      const float total = sum(n, [=](auto at) ATB_FORMULA { return at(out); });
+      write(out, n, [=](auto at) ATB_FORMULA { return at(out) / total; });
+    }
+    return out;
+  }
+
+  // What the experts are ranked by.
+  const float* choice_of(const float* all, const float* shifts) const {
+    write(choice, n, [=](auto at) ATB_FORMULA { return shifts ? at(all) + at(shifts) : at(all); });
     GroupRanking{groups.count, width, groups.counted, merits, ranked}.for_losers(
-        groups.kept, [&](int64_t g) { return scores + g * width; },
-        [&](int64_t g) { std::fill_n(scores + g * width, width, groups.outside); });
-    return scores;
+        groups.kept, [&](int64_t g) { return choice + g * width; },
+        [&](int64_t g) { std::fill_n(choice + g * width, width, groups.outside); });
+    return choice;
   }
 
-  void write_sigmoids(Row out) const {
-    const auto weight = [best = best](auto at) ATB_FORMULA { return sigmoid(at(best)); };
-    const Vec total(normalize ? sum(k, weight) : 1.f), factor(scale);
-    write(out, k, [=](auto at) ATB_FORMULA { return weight(at) / total * factor; });
-  }
-
-  void write_shares(Row out, const float* given) const {
-    const float peak = best[0], factor = scale, *const rivals = normalize ? best : given;
-    const float total = sum(normalize ? k : n, [=](auto at) ATB_FORMULA { return exp_negative(at(rivals) - peak); });
-    write(out, k, [=, best = best](auto at) ATB_FORMULA { return exp_negative(at(best) - peak) / total * factor; });
+  void write_weights(Row out) const {
+    const auto score = [best = best](auto at) ATB_FORMULA { return at(best); };
+    const Vec total(normalizing.on ? std::max(sum(k, score) + normalizing.added, normalizing.least) : 1.f);
+    write(out, k, [=, factor = scale](auto at) ATB_FORMULA { return score(at) / total * factor; });
   }
 
   // The draw follows from the expert that ranks last among as many as the kept groups hold.

@@ -11,7 +11,7 @@ struct Rows {
   int64_t batch, matrix, count;
 };
 
-// The sums of one group: kPanel for each row, and `to_up` further on those of a gate's second panel.
+// The sums of one group: kPanel for each row, and `to_up` further on those of a gate's second half.
 struct GroupSums {
   float* data;
   int64_t to_up;
@@ -33,8 +33,8 @@ struct Epilogue : LinearArguments {
       for (int64_t part = 0; part < parts && (scales || bias); ++part) {
         scale_and_shift(strip, known[part], sums.data + part * sums.to_up);
       }
-      if (activation.size) activate(sums.data, strip.count * kPanel);
-      store_strip(strip, column, n, sums);
+      if (activation.size) activate(sums, strip.count * kPanel);
+      store_strip(strip, column, n, sums.data);
     }
   }
 
@@ -79,32 +79,28 @@ struct Epilogue : LinearArguments {
     }
   }
 
-  void activate(float* sums, int64_t count) const {
+  void activate(GroupSums sums, int64_t count) const {
     constexpr int64_t kSteps = std::extent_v<decltype(activation.items)>;
     alignas(64) float results[kSteps][kStrip * kPanel];
-    const float* registers[1 + kSteps];
-    registers[0] = sums;
+    const float* registers[2 + kSteps];
+    for (int64_t part = 0; part < parts; ++part) registers[part] = sums.data + part * sums.to_up;
     for (int64_t i = 0; i < activation.size; ++i) {
-      float* const place = i + 1 < activation.size ? results[i] : sums;
+      float* const place = i + 1 < activation.size ? results[i] : sums.data;
       execute(activation[i], place, registers, count);
-      registers[1 + i] = place;
+      registers[parts + i] = place;
     }
   }
 
   // A core follows few rows by itself, so each asks for its part of the next group.
-  void store_strip(const Strip& strip, int64_t column, int64_t n, GroupSums sums) const {
-    if (gated) {
-      write(sums.data, strip.count * kPanel,
-            [=](auto at) ATB_FORMULA { return at(sums.data) * at(sums.data + sums.to_up); });
-    }
+  void store_strip(const Strip& strip, int64_t column, int64_t n, float* sums) const {
     if (residual) {
       for_rows(residual, strip, column, n, [=](int64_t r, const auto* skip, auto width) ATB_FORMULA {
-        float* const y = sums.data + r * kPanel;
+        float* const y = sums + r * kPanel;
         write(y, width, [=](auto at) ATB_FORMULA { return at.fetch(skip + kPanel), at(y) + at(skip); });
       });
     }
     for_rows(out, strip, column, n, [=](int64_t r, auto* result, auto width) ATB_FORMULA {
-      write(result, width, [=](auto at) ATB_FORMULA { return at.fetch(result + kPanel), at(sums.data + r * kPanel); });
+      write(result, width, [=](auto at) ATB_FORMULA { return at.fetch(result + kPanel), at(sums + r * kPanel); });
     });
   }
 

@@ -69,6 +69,23 @@ def test_bits_depend_on_neither_batch_nor_threads(options):
         torch.set_num_threads(threads)
 
 
+def test_a_clamped_gate_with_a_bias_follows_its_formula():
+    torch.manual_seed(0)
+    x, weight, bias, experts = torch.randn(9, 20), torch.randn(4, 70, 20), torch.randn(4, 70), torch.randint(4, (9, 2))
+    gate, up = (torch.einsum("td,tcnd->tcn", x.double(), weight.double()[experts]) + bias[experts]).chunk(2, 2)
+    gate, up = gate.clamp(max=3), up.clamp(-3, 3)
+    y = atb.grouped_linear(x, weight, experts, swiglu=True, bias=bias, activation="fast_gelu", limit=3, up_offset=1)
+    torch.testing.assert_close(y.double(), (up + 1) * gate * (1.702 * gate).sigmoid(), atol=2**-14, rtol=2**-14)
+
+
+def test_a_bias_and_groups_steer_only_the_choice():
+    scores, bias = torch.tensor([[0.9, 0.1, 0.6, 0.5, 0.3, 0.2]]), torch.tensor([0, 0, 0, 0.2, 0, 0])
+    options = {"scores": "sigmoid", "bias": bias, "groups": 3, "group_top": 2, "scale": 2.2}
+    weights, experts = atb.route(scores.logit(), 2, **options)
+    assert experts.tolist() == [[3, 2]]
+    torch.testing.assert_close(weights, torch.tensor([[1.0, 1.2]]))
+
+
 def test_experts_that_nobody_chose_never_reach_the_result():
     weight = torch.full((4, 3, 2), torch.nan)
     weight[2] = 1
@@ -89,6 +106,12 @@ def test_ties_go_to_the_lower_id():
         (lambda x, w, e: atb.grouped_linear(x, w, e, swiglu=True), "as many rows for up as for the gate"),
         (lambda x, w, e: atb.grouped_linear(x, w, e, x), r"weights: expected shape \[5, 1\]"),
         (lambda x, w, e: atb.route(x, 3), "k: expected from 1 to the 2 experts, got 3"),
+        (lambda x, w, e: atb.route(x, 1, scores="tanh"), "scores: expected one of"),
+        (lambda x, w, e: atb.route(x, 1, kept_groups=2), "kept_groups: expected at most the 1 groups"),
+        (lambda x, w, e: atb.route(x, 1, groups=0), "groups: expected a count of at least 1"),
+        (lambda x, w, e: atb.grouped_linear(x, w, e, bias=x), r"bias: expected shape \[4, 3\]"),
+        (lambda x, w, e: atb.grouped_linear(x, w, e, limit=7.0), "swiglu: expected True with a limit"),
+        (lambda x, w, e: atb.grouped_linear(x, w, e, activation="swiglu_forward"), "a function of one value"),
     ],
 )
 def test_bad_calls_are_refused(call, message):
