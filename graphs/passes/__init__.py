@@ -22,14 +22,17 @@ from atb_py.graphs.passes import (
     plain_routing,
     plain_swiglu,
     projection_epilogue,
+    repeated_table,
     residual_norm,
     rope_and_cache,
     rope_matrix,
+    rope_pairs,
     sibling_projections,
     trig,
 )
 from atb_py.graphs.passes.cleanup import fold_constants, remove_dead, remove_idle, remove_repeated
 from atb_py.graphs.passes.narrow_activations import narrow_activations
+from atb_py.graphs.passes.narrow_weights import narrow_weights
 from atb_py.graphs.passes.rewriting import Report, Rule, Target, apply_rule
 from atb_py.graphs.passes.skip_padding import skip_padding
 from atb_py.graphs.tracing.tracer import MAX_NODES
@@ -46,8 +49,8 @@ class Options:
     every_row: bool = False  # computes even the padding that reaches no result
 
 
-# Large patterns go before the small ones that would take their parts.
-_FUSIONS = (
+# Large patterns go before the small ones that would take their parts. These find ops that are spelled out.
+_SPELLINGS = (
     idle_mask.idle_mask,
     projection_epilogue.regroup,
     plain_attention.plain_attention,
@@ -55,6 +58,11 @@ _FUSIONS = (
     plain_rms_norm.formula,
     plain_rms_norm.weight,
     plain_rope.plain_rope,
+    plain_rope.halves,
+    repeated_table.repeated_table,
+)
+_FUSIONS = (
+    rope_pairs.rope_pairs,
     rope_matrix.rope_matrix,
     norm_rope_concat.norm_rope_concat,
     trig.trig,
@@ -87,26 +95,32 @@ def _extension_rules() -> list[Rule]:
 
 def optimize(graph: Graph, target: Target, symbols: Symbols, options: Options) -> Report:
     report = Report(len(graph.dag))
-    rules: list[Rule] = []
+
+    def apply(*rules: Rule) -> None:
+        for rule in rules:
+            apply_rule(graph, rule, target, symbols, report)
+        fold_constants(graph)
+        remove_dead(graph)
+
     remove_idle(graph)
-    fold_constants(graph)
+    apply(*[narrow_weights] * target.backend.own_products)
+    if target.backend.own_products:
+        apply_rule(graph, pack_weights.embedding(target.backend, options.weights), target, symbols, report)
     if options.fuse:
         remove_repeated(graph)
-        rules += [*_extension_rules(), *_FUSIONS]
+        found = len(report.fused)
+        apply(*_extension_rules(), *_SPELLINGS)
+        if len(report.fused) > found:
+            remove_repeated(graph)
+    rules = list(_FUSIONS if options.fuse else ())
     if target.backend.own_products:
-        rules.insert(0, pack_weights.embedding(target.backend, options.weights))
         rules += [fast_attention.fast_attention] * options.weights.fast
     else:
         # After a library's product, the residual would cost a launch of its own, which the next norm spares.
         # An activation would too, which an element-wise chain may share.
         apart = (projection_epilogue.residual, projection_epilogue.activation)
         rules = [rule for rule in rules if rule not in apart] + [narrow_bias.narrow_bias]
-    rules += pack_weights.projections(target.backend, options.weights)
-    remove_dead(graph)
-    for rule in rules:
-        apply_rule(graph, rule, target, symbols, report)
-    fold_constants(graph)
-    remove_dead(graph)
+    apply(*rules, *pack_weights.projections(target.backend, options.weights))
     if options.fuse and target.backend.own_products and not options.every_row:
         skip_padding(graph, report)
         narrow_activations(graph, report)

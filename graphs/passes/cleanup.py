@@ -8,7 +8,7 @@ import torch
 from atb_py.graphs.ir.constants import Undo, derive
 from atb_py.graphs.ir.graph import Graph, Node, Value
 from atb_py.graphs.ir.sizes import Size, are_same, is_static
-from atb_py.graphs.passes.matching import op_of
+from atb_py.graphs.passes.matching import op_of, scalar_of
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.ops.base.op import Op, ViewOp
 from atb_py.ops.elementwise.elementwise import Elementwise
@@ -18,6 +18,7 @@ from atb_py.ops.movement.reshape import Expand, Reshape
 from atb_py.ops.movement.slice import Narrow
 from atb_py.ops.movement.transpose import Transpose
 from atb_py.tiling.base.spec import FLOATS, DType
+from atb_py.tiling.elementwise.elementwise import Opcode
 
 
 def remove_dead(graph: Graph) -> None:
@@ -31,16 +32,16 @@ def _is_function_of_inputs(node: Node) -> bool:
 
 
 def remove_idle(graph: Graph) -> None:
-    """Copies that no write makes necessary, and views that end where they began."""
+    """Copies that no write makes necessary, products with 1, and views that end where they began."""
     for node in graph.nodes():
-        if isinstance(node.op, Copy | ViewOp) and (source := _same_values(node)):
+        if isinstance(node.op, Copy | ViewOp | Elementwise) and node.given and (source := _same_values(node)):
             graph.redirect(node.outputs[0], source)
             graph.remove(node)
 
 
 def _same_values(node: Node) -> Value | None:
-    [x], [result], op = node.given, node.outputs, node.op
-    if isinstance(op, Copy):
+    x, [result], op = node.given[0], node.outputs, node.op
+    if isinstance(op, Copy) or (scalar_of(node, Opcode.MUL) == 1 and result.dtype == x.dtype):
         return None if x.root.is_written or result.is_written else x
     earlier = x.producer if x.producer and type(x.producer.op) is type(op) else None
     if isinstance(op, Transpose):

@@ -6,7 +6,11 @@ from typing import TypeVar
 from atb_py.graphs.ir.graph import Node, Value
 from atb_py.ops.base.op import Op
 from atb_py.ops.elementwise.elementwise import Elementwise, cast, plain, with_scalar
+from atb_py.ops.movement.concat import Concat
+from atb_py.ops.movement.reshape import Reshape
+from atb_py.ops.movement.transpose import Transpose
 from atb_py.tiling.base.spec import FLOATS, DType
+from atb_py.tiling.base.view import is_unit
 from atb_py.tiling.elementwise.elementwise import Opcode
 
 _O = TypeVar("_O", bound=Op)
@@ -21,6 +25,27 @@ def made_by(value: Value | None, op: Op | type[Op]) -> Node | None:
 def op_of(node: Node, kind: type[_O]) -> _O:
     assert isinstance(node.op, kind)
     return node.op
+
+
+def joins_last_axis(node: Node) -> bool:
+    return isinstance(node.op, Concat) and node.op.axis in (-1, node.outputs[0].spec.rank - 1)
+
+
+def only_regroups(node: Node) -> bool:
+    """Whether it is a view that keeps the order of the values: a reshape, or a transpose that moves only unit axes."""
+    if not isinstance(node.op, Transpose):
+        return isinstance(node.op, Reshape)
+    moved = [axis for axis in node.op.perm if not is_unit(node.given[0].shape[axis])]
+    return moved == sorted(moved)
+
+
+def before_regrouping(value: Value) -> tuple[Value, list[Node]]:
+    """What such views show, and those views, the last first."""
+    views = []
+    while (view := value.producer) and only_regroups(view):
+        views.append(view)
+        [value] = view.given
+    return value, views
 
 
 def either_way(node: Node) -> list[tuple[Value, Value]]:

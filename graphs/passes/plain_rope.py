@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from atb_py.graphs.ir.graph import Node, Value
-from atb_py.graphs.passes.matching import either_way, made_by, op_of
+from atb_py.graphs.passes.matching import either_way, joins_last_axis, made_by, op_of
 from atb_py.graphs.passes.rewriting import Decline, Rewrite, rule
 from atb_py.ops.attention.rope import Rope
 from atb_py.ops.elementwise.elementwise import Elementwise, cast, plain
@@ -23,6 +23,7 @@ from atb_py.tiling.elementwise.elementwise import Opcode
 
 SWAP_HEADS = Transpose((0, 2, 1, 3))
 _WIDEN = cast(DType.FLOAT32)
+_NEEDS_HEADS = "only tensors of heads fuse, with two tables as wide as what they turn"
 
 
 class _Rotation(NamedTuple):
@@ -50,22 +51,58 @@ class _Tables(NamedTuple):
     chunk: int
 
 
-def _replace(add: Node, rewrite: Rewrite, x: Value, tables: _Tables) -> None:
-    """Casts to fp32 and back around the formula are what the kernel does anyway."""
-    [result], widening = add.outputs, made_by(x, _WIDEN)
+@rule("rope from its two halves", Concat)
+def halves(node: Node, rewrite: Rewrite) -> None:
+    """cat(a * cos - b * sin, b * cos + a * sin), where the tables are as wide as a half."""
+    if not joins_last_axis(node) or len(node.given) != 2:
+        return
+    sums = [made_by(half, plain(opcode)) for half, opcode in zip(node.given, (Opcode.SUB, Opcode.ADD), strict=True)]
+    terms = [term for total in sums if total for term in total.given]
+    products = [product for term in terms if (product := made_by(term, plain(Opcode.MUL)))]
+    if len(products) != 4:
+        return
+    second = {frozenset(product.given) for product in products[2:]}
+    for (a, cos), (b, sin) in itertools.product(either_way(products[0]), either_way(products[1])):
+        if second == {frozenset((b, cos)), frozenset((a, sin))} and a.spec == b.spec == node.given[0].spec:
+            rewrite.take(*sums, *products)
+            [cos], [sin] = (rewrite.emit(Concat(-1, 2), table, table) for table in (cos, sin))
+            x = _whole(a, b) or rewrite.emit(node.op, a, b)[0]
+            _replace(node, rewrite, x, _Tables(cos, sin, a.shape[-1]))
+            return
+
+
+def _whole(first: Value, rest: Value) -> Value | None:
+    """What the two were cut from along its last axis, if they are all of it."""
+    a, b = made_by(first, Narrow), made_by(rest, Narrow)
+    if not a or not b or a.given != b.given:
+        return None
+    [x], axis, width = a.given, first.spec.rank - 1, first.shape[-1]
+    return x if (a.op, b.op) == (Narrow(axis, 0, width), Narrow(axis, width, x.shape[-1] - width)) else None
+
+
+def _replace(last: Node, rewrite: Rewrite, x: Value, tables: _Tables) -> None:
+    """The kernel anyway casts to fp32 and back, and hands on the values of a head that lie beyond the tables."""
+    [result], widening = last.outputs, made_by(x, _WIDEN)
+    if tables.cos.shape[-1:] != x.shape[-1:]:
+        raise Decline(_NEEDS_HEADS)
     user = result.only_user
     if widening and user and widening.given[0].dtype in FLOATS and user.op == cast(widening.given[0].dtype):
         rewrite.take(user, widening if all(reader in rewrite.old for reader in x.users) else None)
         [result], [x] = user.outputs, widening.given
+    user = result.only_user
+    joins = user and joins_last_axis(user) and len(user.given) == 2 and user.given[0] is result
+    if user and joins and (head := _whole(x, user.given[1])):
+        rewrite.take(user)
+        [result], x = user.outputs, head
     rewrite.replace([result], _emit(rewrite, x, tables))
 
 
 def _emit(rewrite: Rewrite, x: Value, tables: _Tables) -> list[Value]:
     cos, sin, chunk = tables
-    rank, width = x.spec.rank, x.shape[-1]
+    rank, width = x.spec.rank, cos.shape[-1]
     shape = (1,) * (rank - cos.spec.rank) + cos.shape
-    if rank not in (3, 4) or len(shape) != rank or shape[-1] != width or sin.shape != cos.shape:
-        raise Decline("only tensors of heads fuse, with two tables as wide as a head")
+    if rank not in (3, 4) or len(shape) != rank or sin.shape != cos.shape:
+        raise Decline(_NEEDS_HEADS)
     heads_first = rank == 4 and is_unit(shape[1]) and not (is_unit(shape[2]) and is_unit(x.shape[1]))
     if heads_first:
         [x], shape = rewrite.emit(SWAP_HEADS, x), (shape[0], shape[2], 1, width)

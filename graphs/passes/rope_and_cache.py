@@ -1,7 +1,7 @@
 """A rope whose keys go only to the cache takes over the write, and the QK-norm before it."""
 
 from atb_py.graphs.ir.graph import Node, Value
-from atb_py.graphs.passes.matching import made_by, op_of
+from atb_py.graphs.passes.matching import before_regrouping, made_by, op_of
 from atb_py.graphs.passes.rewriting import Decline, Rewrite, rule
 from atb_py.ops.attention.reshape_and_cache import ReshapeAndCache
 from atb_py.ops.attention.rope import Rope, by_heads
@@ -15,7 +15,7 @@ from atb_py.tiling.base.spec import FLOATS
 def rope_and_cache(node: Node, rewrite: Rewrite) -> None:
     key, value, key_cache, value_cache, slots = node.inputs
     assert key
-    rotated, views = _before_reshapes(key)
+    rotated, views = before_regrouping(key)
     rope = made_by(rotated, Rope)
     if not rope or rope.outputs[1:] != [rotated] or (value and value.dtype not in FLOATS):
         return
@@ -38,17 +38,9 @@ def rope_and_cache(node: Node, rewrite: Rewrite) -> None:
     rewrite.replace(rope.outputs[:1], rewrite.emit(Reshape(rope.outputs[0].shape), q))
 
 
-def _before_reshapes(value: Value) -> tuple[Value, list[Node]]:
-    views = []
-    while view := made_by(value, Reshape):
-        views.append(view)
-        [value] = view.given
-    return value, views
-
-
 def _head_norm(value: Value, width: int) -> list[Node] | None:
     """A plain RmsNorm of each head that only the rope reads, and then the reshapes after it."""
-    normed, views = _before_reshapes(value)
+    normed, views = before_regrouping(value)
     norm = made_by(normed, RmsNorm)
     if not norm or norm.op != RmsNorm(op_of(norm, RmsNorm).eps) or len(norm.given) != 2:
         return None
