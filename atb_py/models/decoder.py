@@ -19,11 +19,10 @@ from atb_py.models.checkpoints.config import read_config
 from atb_py.models.checkpoints.constants import Dtypes, as_constants, default_dtype, stored_bytes
 from atb_py.models.checkpoints.schemes.methods import stored_tensors
 from atb_py.models.checkpoints.sources import Source, find_source
-from atb_py.models.families.definition import Progress
 from atb_py.models.families.lora import LoraBatch
 from atb_py.models.families.step import Batch, KVMemory, LayerSpec, Step
 from atb_py.models.peers import join
-from atb_py.models.stored import Tensors
+from atb_py.models.stored import Progress, Tensors, counted
 from atb_py.ops.pad import pad
 from atb_py.tiling.attention.attention import SCALE_BYTES
 
@@ -109,7 +108,8 @@ class Decoder:
         activations = _dtype("activation_dtype", activation_dtype) or backend_for(self.device).activation_dtype(dtype)
         self._dtype = dtype
         self.layer_specs = specs = _layer_specs(model.layer_specs(ranks), dtype, kv_cache_dtype, self.device)
-        tensors = model.weights(tensors, ranks, _progress)
+        tensors = model.weights(tensors, ranks)
+        tensors = counted(tensors, _progress) if _progress else tensors
         for reason in (stored.widened for stored in tensors.values()):
             expect(not (quantize and reason), "quantize", f"None, or it would round twice: {reason}", repr(quantize))
         mixed = activations == torch.float32 and any(stored.is_quantized for stored in tensors.values())

@@ -1,8 +1,10 @@
 """A checkpoint's tensor before it is read: floats, or the codes of a quantized matrix."""
 
 import math
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -11,6 +13,11 @@ from atb_py.kernels.coded import Coded, Coding
 from atb_py.tiling.base.spec import Shape
 
 Values = torch.Tensor | Coded
+# Told how many tensors have been read, and how many there are.
+Progress = Callable[[int, int], None]
+
+# Tables that older tools saved, and that follow from the config.
+_BUFFER = re.compile(r"rotary_emb\.|\.(position_ids|masked_bias|causal_mask)$")
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +77,33 @@ class Stored:
 
 class Tensors(dict[str, Stored]):
     """A model's tensors, under transformers' names."""
+
+
+def are_tied(head: Stored | None, embedding: Stored | None) -> bool:
+    """A config may say "tied" over a head that was trained apart. As in transformers, the tensors decide."""
+    if not head or not embedding:
+        return True
+    return not (head.is_quantized or embedding.is_quantized) and torch.equal(head.tensor(), embedding.tensor())
+
+
+def is_idle(name: str, tensors: Mapping[str, Stored]) -> bool:
+    """Whether a model loses nothing without it. AutoGPTQ gives every matrix a bias, of zeros where it had none."""
+    matrix = tensors.get(name.removesuffix(".bias") + ".weight")
+    is_zeros = name.endswith(".bias") and matrix and matrix.is_quantized and not tensors[name].tensor().any()
+    return bool(is_zeros or _BUFFER.search(name))
+
+
+def counted(tensors: Tensors, progress: Progress) -> Tensors:
+    """The same tensors, which report when they are read."""
+    done = set[Stored]()
+
+    def read(stored: Stored) -> Values:
+        done.add(stored)
+        progress(len(done), len(distinct))
+        return stored.read()
+
+    distinct = {stored: replace(stored, read=partial(read, stored)) for stored in tensors.values()}
+    return Tensors({name: distinct[stored] for name, stored in tensors.items()})
 
 
 def order_name(weight: str) -> str:

@@ -1,10 +1,12 @@
 """Which definition runs a config."""
 
+import copy
 import reprlib
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
-from atb_py.errors import expect, naming
+from atb_py.errors import AtbError, expect, naming, printable
 from atb_py.models.families.definition import Definition
 from atb_py.models.families.llama import Llama
 from atb_py.models.families.mistral import Mistral
@@ -30,10 +32,38 @@ def define(raw: Mapping[str, Any], origin: str) -> Definition:
     """Refuses a model that cannot be run right, from its config alone."""
     family = raw.get("model_type")
     with naming(origin):
-        known = isinstance(family, str) and family in WRITTEN
-        expect(known, "model_type", f"one of {', '.join(WRITTEN)}", reprlib.repr(family))
+        expect(isinstance(family, str), "model_type", "the name of a family", reprlib.repr(family))
         _check_architectures(raw)
-    return Written(WRITTEN[str(family)].parse(raw, origin))
+    if (written := WRITTEN.get(str(family))) and written.covers(raw):
+        return Written(written.parse(raw, origin))
+    with naming(origin):
+        return traced(raw)
+
+
+def traced(raw: Mapping[str, Any]) -> Definition:
+    """By transformers' definition, whether or not we have one of our own."""
+    return _traced(_Frozen(raw))
+
+
+class _Frozen(dict[str, Any]):
+    """A config is judged before its weights are fetched, and again when they are read."""
+
+    def __init__(self, raw: Mapping[str, Any]) -> None:
+        super().__init__(copy.deepcopy(dict(raw)))
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(self["model_type"])
+
+
+@lru_cache(2)
+def _traced(raw: _Frozen) -> Definition:
+    from atb_py.models.families.traced.definition import FromTransformers  # transformers' models take seconds to import
+
+    try:
+        return FromTransformers(raw)
+    except Exception as error:  # transformers' code fails in any way, on a bad config or on our stand-ins
+        reason = printable(" ".join(str(error).split()))[:400] or type(error).__name__
+        raise AtbError(f"model_type {raw['model_type'][:100]!r} cannot be run: {reason}") from error
 
 
 def _check_architectures(raw: Mapping[str, Any]) -> None:

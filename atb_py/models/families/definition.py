@@ -1,7 +1,7 @@
 """What a config says of a model, whether its layers are written here or traced."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,9 +12,6 @@ from atb_py.models.families.step import LayerSpec, Step
 from atb_py.models.stored import Tensors
 from atb_py.ops.collectives.collective import Ranks
 from atb_py.tiling.base.spec import Shape
-
-# Told how many tensors have been read, and how many there are.
-Progress = Callable[[int, int], None]
 
 
 class RopeLimit(NamedTuple):
@@ -54,7 +51,7 @@ class Definition(ABC):
         """What transformers' model calls a tensor of a checkpoint."""
 
     @abstractmethod
-    def weights(self, tensors: Tensors, ranks: Ranks, progress: Progress | None) -> Tensors:
+    def weights(self, tensors: Tensors, ranks: Ranks) -> Tensors:
         """This rank's slice of each weight that it needs, checked but not read. Tied weights are one object."""
 
     @abstractmethod

@@ -4,8 +4,9 @@ from typing import Annotated
 
 from pydantic import Field, PositiveInt
 
+from atb_py.models.families.limits import MAX_COUNT
 from atb_py.models.families.qwen3 import Qwen3
-from atb_py.models.families.written.config import MAX_COUNT, Count, Mixture, Width
+from atb_py.models.families.written.config import Count, Mixture, Width
 
 
 class Qwen3Moe(Qwen3):

@@ -8,32 +8,14 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat
 
-from atb_py.errors import AtbError, expect, naming
+from atb_py.errors import expect, naming
+from atb_py.models.families.limits import IDLE_VALUES, MAX_COUNT, MAX_LENGTH, MAX_WIDTH, refuse_unimplemented
 from atb_py.models.families.written.rope import RopeConfig
 from atb_py.ops.base.param import validating
 
-# Options that change what a model computes, and the values of them that we compute.
-_IMPLEMENTED: dict[str, tuple[object, ...]] = {
-    "hidden_act": ("silu", "swish"),
-    "quantization": (),
-    "partial_rotary_factor": (1,),
-    "rope_interleaved": (False,),
-    "is_causal": (True,),
-    "attn_logit_softcapping": (),
-    "final_logit_softcapping": (),
-    "dual_chunk_attention_config": (),
-    "per_layer_config": ({},),
-    "use_mrope": (False,),
-    "mrope_section": (),
-    "llama_4_scaling_beta": (),
-    "full_attention": (),  # a rope of its own for each kind of layer
-    "sliding_attention": (),
-}
 _IDLE_ROPE_KEYS = {"type", "finetuned"}
 _NULL_IS_A_VALUE = ("sliding_window", "num_key_value_heads")  # of other keys, it means the default
 
-# Far above any real model, and low enough that nothing is slow to refuse.
-MAX_COUNT, MAX_WIDTH, MAX_LENGTH = 4096, 1 << 24, 1 << 31
 Count = Annotated[int, Field(gt=0, le=MAX_COUNT)]
 Width = Annotated[int, Field(gt=0, le=MAX_WIDTH)]
 Length = Annotated[int, Field(gt=0, le=MAX_LENGTH)]
@@ -78,10 +60,17 @@ class ModelConfig(BaseModel):
     def mixture(self, layer: int) -> Mixture | None:
         return None
 
+    @staticmethod
+    def covers(raw: Mapping[str, Any]) -> bool:
+        """Rarer activations and ropes are left to transformers' definition."""
+        rope = raw.get("rope_scaling") or raw.get("rope_parameters")
+        kind = rope.get("rope_type") or rope.get("type") if isinstance(rope, Mapping) else None
+        return raw.get("hidden_act") in (None, "silu", "swish") and kind not in ("dynamic", "longrope", "proportional")
+
     @classmethod
     def parse(cls, raw: Mapping[str, Any], origin: str) -> Self:
         with naming(origin):
-            _refuse_unimplemented(raw)
+            refuse_unimplemented(raw)
             fields = {name: value for name, value in raw.items() if value is not None or name in _NULL_IS_A_VALUE}
             fields.setdefault("max_position_embeddings", cls.model_fields["max_position_embeddings"].default)
             fields["rope"] = _rope_fields(fields, cls.default_theta)
@@ -115,21 +104,14 @@ class ModelConfig(BaseModel):
         return max(self.max_position_embeddings, int(self.rope.original_max_position_embeddings * (stretch or 0)))
 
 
-def _refuse_unimplemented(raw: Mapping[str, Any]) -> None:
-    for name, values in _IMPLEMENTED.items():
-        if raw.get(name) is not None and raw[name] not in values:
-            shown = "a checkpoint quantized by MLX" if name == "quantization" else reprlib.repr(raw[name])
-            raise AtbError(f"{name}: {shown} is not supported")
-
-
 def _rope_fields(raw: Mapping[str, Any], default_theta: float) -> dict[str, Any]:
     """Older configs have rope_theta and rope_scaling, and call rope_type `type`; newer ones have rope_parameters."""
     older, newer = raw.get("rope_scaling") or {}, raw.get("rope_parameters") or {}
     for name, given in (("rope_scaling", older), ("rope_parameters", newer)):
         expect(isinstance(given, Mapping), name, "an object", reprlib.repr(given))
     fields = {name: value for name, value in (older or newer).items() if value is not None}
-    _refuse_unimplemented(fields)
-    for name in fields.keys() - RopeConfig.model_fields.keys() - _IMPLEMENTED.keys() - _IDLE_ROPE_KEYS:
+    refuse_unimplemented(fields)
+    for name in fields.keys() - RopeConfig.model_fields.keys() - IDLE_VALUES.keys() - _IDLE_ROPE_KEYS:
         warnings.warn(f"config.json: the rope's key {name!r} is unknown, and changes nothing", stacklevel=2)
     fields.setdefault("rope_type", fields.get("type", "default"))
     for theta in (raw.get("rope_theta"), newer.get("rope_theta"), default_theta):

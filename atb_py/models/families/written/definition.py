@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from atb_py.graphs.ir.constants import Constant
-from atb_py.models.families.definition import Definition, Network, Progress
+from atb_py.models.families.definition import Definition, Network
 from atb_py.models.families.step import LayerSpec
 from atb_py.models.families.written.config import ModelConfig
 from atb_py.models.families.written.network import Layers
@@ -34,8 +34,8 @@ class Written(Definition):
     def standard_name(self, name: str) -> str:
         return standard_name(name)
 
-    def weights(self, tensors: Tensors, ranks: Ranks, progress: Progress | None) -> Tensors:
-        return shard_weights(Shard(self.config, ranks), tensors, progress)
+    def weights(self, tensors: Tensors, ranks: Ranks) -> Tensors:
+        return shard_weights(Shard(self.config, ranks), tensors)
 
     def is_delicate(self, weight: str) -> bool:
         return weight.endswith((EMBEDDING, HEAD, "mlp.gate.weight"))

@@ -3,24 +3,17 @@
 import re
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
-from functools import partial
-
-import torch
 
 from atb_py.errors import AtbError
-from atb_py.models.families.definition import Progress
 from atb_py.models.families.written.config import ModelConfig
 from atb_py.models.families.written.sharding import Shard
-from atb_py.models.stored import Stored, Tensors, Values, join
+from atb_py.models.stored import Stored, Tensors, are_tied, is_idle, join
 from atb_py.tiling.base.spec import Shape
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
 
 _LAYER = re.compile(r"model\.layers\.(\d{1,9})\.")
-# Tables that older tools saved, and that follow from the config.
-_BUFFER = re.compile(r"rotary_emb\.|\.(position_ids|masked_bias|causal_mask)$")
 
 
 def standard_name(name: str) -> str:
@@ -60,28 +53,21 @@ def _layer_shapes(config: ModelConfig, index: int) -> dict[str, Shape]:
     return layer
 
 
-def shard_weights(shard: Shard, tensors: Tensors, progress: Progress | None) -> Tensors:
+def shard_weights(shard: Shard, tensors: Tensors) -> Tensors:
     """This rank's slice of each weight that the config asks for."""
     config, shapes = shard.config, weight_shapes(shard.config)
     found = {name: tensors[spelling] for name, spelling in _spellings(tensors).items()}
-    tied = config.tie_word_embeddings and _head_is_embedding(found)
+    tied = config.tie_word_embeddings and are_tied(found.get(HEAD), found.get(EMBEDDING))
     if tied:
         del shapes[HEAD]
     # Of two names for one tensor, safetensors saves either.
     renamed = {EMBEDDING: HEAD} if tied and HEAD in found and EMBEDDING not in found else {}
     pieces = {name: _pieces(config, renamed.get(name, name), shape, found) for name, shape in shapes.items()}
     used = {name for group in pieces.values() for name in group}
-    _check_unused(config, (name for name in found.keys() - used - {HEAD} if not _is_idle_bias(name, found)))
-    done = set[str]()
-
-    def read(name: str) -> Values:
-        if progress:
-            done.add(name)
-            progress(len(done), len(used))
-        return found[name].read()
+    _check_unused(config, (name for name in found.keys() - used - {HEAD} if not is_idle(name, found)))
 
     def whole(name: str) -> Stored:
-        parts = [shard.cut_stored(name, replace(found[piece], read=partial(read, piece))) for piece in pieces[name]]
+        parts = [shard.cut_stored(name, found[piece]) for piece in pieces[name]]
         if len(parts) == 1 and len(parts[0].shape) == len(shapes[name]):
             return parts[0]
         shape = shard.shape(name, shapes[name])
@@ -102,14 +88,6 @@ def _spellings(names: Iterable[str]) -> dict[str, str]:
     return spelled
 
 
-def _head_is_embedding(found: Mapping[str, Stored]) -> bool:
-    """A config may say "tied" over a head that was trained apart. As in transformers, the tensors decide."""
-    if HEAD not in found or EMBEDDING not in found:
-        return True
-    head, embedding = found[HEAD], found[EMBEDDING]
-    return not (head.is_quantized or embedding.is_quantized) and torch.equal(head.tensor(), embedding.tensor())
-
-
 def _pieces(config: ModelConfig, weight: str, shape: Shape, found: Mapping[str, Stored]) -> list[str]:
     """The checkpoint's tensors that make up a weight when they are laid end to end. Mostly that is just itself."""
     pieces, block = {weight: shape}, "mlp"
@@ -126,18 +104,12 @@ def _pieces(config: ModelConfig, weight: str, shape: Shape, found: Mapping[str, 
     return list(pieces)
 
 
-def _is_idle_bias(name: str, found: Mapping[str, Stored]) -> bool:
-    """AutoGPTQ gives every matrix a bias, of zeros where the model has none."""
-    matrix = found.get(name.removesuffix(".bias") + ".weight")
-    return bool(name.endswith(".bias") and matrix and matrix.is_quantized and not found[name].tensor().any())
-
-
 def _check_unused(config: ModelConfig, names: Iterable[str]) -> None:
     """One within the model's own modules means that the config describes another model. A further head does not."""
     others = []
     for name in sorted(names):
         layer = _LAYER.match(name)
-        if _BUFFER.search(name) or (layer and int(layer[1]) >= config.num_hidden_layers):
+        if layer and int(layer[1]) >= config.num_hidden_layers:
             continue
         if layer or name.startswith(("model.embed_tokens.", "model.norm.", "lm_head.")):
             raise AtbError(f"the checkpoint has a tensor {name}, for which its config.json has no use")

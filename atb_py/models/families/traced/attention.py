@@ -1,0 +1,75 @@
+"""Our side of transformers' interfaces for attention and for its masks."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from atb_py.errors import AtbError
+from atb_py.graphs.tracing.dispatch import paused
+from atb_py.models.families.step import LayerSpec
+from atb_py.models.families.traced import latent
+from atb_py.models.families.traced.run import current_run
+from atb_py.ops.attention.reshape_and_cache import reshape_and_cache
+
+# Models hand all of their keywords on. The mask, and not `sliding_window`, is what eager attention goes by.
+_IDLE = {"sliding_window", "position_ids", "cache_position", "use_cache", "return_dict", "is_causal", "logits_to_keep"}
+_FAR = 1 << 17  # a position at which any pattern of a mask has shown itself
+
+
+class Mask(NamedTuple):
+    """A causal one. It is no tensor, so a model that would compute with it fails, and is refused."""
+
+    window: int | None
+
+
+def mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Mask:
+    """Tries the model's rule, which may be any function of the two positions."""
+    with paused():
+        for position in (1, (local_size or 0) + 1, _FAR):
+            zero, query = torch.tensor(0), torch.tensor(position)
+            keys = torch.arange(max(position - _FAR, 0), position + 2)
+            wanted = (keys <= query) & (query - keys < (local_size or position + 1))
+            if not (mask_function(zero, zero, query, keys) == wanted).all():
+                raise AtbError("its mask is neither causal nor a sliding window")
+    return Mask(local_size)
+
+
+def attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Any,
+    *,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    **others: Any,
+) -> tuple[Tensor, None]:
+    """From [T, heads, 1, width] to [T, 1, heads, width]."""
+    for name, given in others.items():
+        if name not in _IDLE and (isinstance(given, Tensor) or given):
+            raise AtbError(f"its attention takes {name}")
+    if not isinstance(attention_mask, Mask):
+        raise AtbError("its attention has a mask of its own, or is not causal")
+    if query.shape[2] != 1:
+        raise AtbError("its attention has several queries for a token")
+    run, window = current_run.get(), attention_mask.window
+    entry = run.cache.entry_of(key, value)
+    q, k, v = (x.flatten(1, 2) for x in (query, key, value))
+    scoring: dict[str, Any] = {"scale": q.shape[2] ** -0.5 if scaling is None else float(scaling)}
+    scoring |= {name: given for name, given in (("soft_cap", softcap), ("sinks", s_aux)) if given is not None}
+    if latent.is_absorbed(module):
+        entry.stored = [latent.store(k, v, window)]
+        return latent.attend(module, q, entry.stored[0], window, **scoring).unsqueeze(1), None
+    if not entry.stored:
+        keys, values = run.keep(LayerSpec(((k.shape[1], k.shape[2]), (v.shape[1], v.shape[2])), window=window))
+        entry.stored, entry.window = reshape_and_cache(k, v, keys, values, run.step.places(window)[1]), window
+    elif entry.window == window:
+        run.keep(LayerSpec())
+    else:
+        raise AtbError("layers with different windows share their keys and values")
+    keys, values = entry.stored
+    return run.step.attend(q, keys, values, window, **scoring).unsqueeze(1), None
