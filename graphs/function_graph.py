@@ -15,6 +15,7 @@ from atb_py.graphs.ir.constants import Snapshots
 from atb_py.graphs.operation import Operation
 from atb_py.graphs.passes import Options
 from atb_py.graphs.planning.function import Function
+from atb_py.graphs.running.plan import Plan
 from atb_py.graphs.tracing import nesting
 from atb_py.graphs.tracing.changes import Arguments, Changes
 from atb_py.graphs.tracing.leaks import refusing_leaks
@@ -64,6 +65,11 @@ class FunctionGraph(Operation):
         tensors: list[Any] = []
         static = _static(inputs, kwargs, tensors)
         return Explanation(self._plan_for(static, tensors), tensors)
+
+    def _setup(self, *args: Any, **kwargs: Any) -> Plan:
+        """As `setup`, for a call that also has arguments by name."""
+        tensors: list[Any] = []
+        return self._plan_for(_static(args, kwargs, tensors), tensors)
 
     def debug(self, *inputs: Any, **kwargs: Any) -> Any:
         tensors: list[Any] = []

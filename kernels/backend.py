@@ -19,6 +19,7 @@ class Backend(ABC):
     own_products: bool  # they are kernels of ours, with an epilogue; if not, they are a library's
     knows_every_mode: bool  # a kernel that exists takes any launch, so that `supports` need not be asked ahead
     replays: bool  # `capture` makes device graphs, which repay keeping the shapes fixed
+    counts_free_memory: bool  # `memory_size` falls by what is allocated; if not, it is the process's limit
     collectives: str  # torch.distributed's name for the library that exchanges its tensors
     reduces_in_order: bool  # sums over ranks go in rank order, which keeps a row's bits apart from its batch
 

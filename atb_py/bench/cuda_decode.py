@@ -7,6 +7,7 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+import numpy as np
 import torch
 
 from atb_py.bench.cuda_timing import BEYOND_CACHES, graphed
@@ -15,9 +16,11 @@ from atb_py.bench.timing import Trial, best, interleave
 from atb_py.errors import AtbError, expect
 from atb_py.models.decoder import Decoder
 from atb_py.models.families.written.weights import EMBEDDING
-from atb_py.models.generation.batching import Run, batch_of
-from atb_py.models.generation.kv_pool import BLOCK_SIZE, Chain, KVPool, blocks_for
-from atb_py.models.generation.stepping import Stepper
+from atb_py.models.generation.batching import Run
+from atb_py.models.generation.chain import Chain
+from atb_py.models.generation.kv_pool import KVPool, layout_of
+from atb_py.models.generation.stepping import stepper_for
+from atb_py.ops.sampling.choose import Draw
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -72,29 +75,32 @@ def decode_rows(device: torch.device, config: Mapping[str, Any], only: str, roun
 class _Ours:
     def __init__(self, decoder: Decoder, prompts: torch.Tensor) -> None:
         length = _CONTEXT + _NEW_TOKENS
-        size = len(prompts) * blocks_for(length) * BLOCK_SIZE * decoder.kv_spec.bytes_per_token
-        pool = KVPool(decoder, size)
-        self._step, self._requests = Stepper(decoder, pool.memory), []
+        pool = KVPool(decoder, len(prompts) * layout_of(decoder).bytes_for(length), reuse=False)
+        self._step, self._requests = stepper_for(decoder, pool), []
         for prompt in prompts.tolist():
             self._requests.append(request := Chain(prompt))
-            pool.lend(request, length, [])
+            pool.lend(request, pool.loan_for(request, length))
 
     def prefill(self) -> None:
         for request in self._requests:
             del request.tokens[_CONTEXT:]
             request.cached = 0
-        self._advance(_CONTEXT)
+        self._advance([], Draw())
 
     def decode(self, tokens: torch.Tensor) -> torch.Tensor:
-        for request, token in zip(self._requests, tokens.tolist(), strict=True):
-            request.tokens.append(token)
-        return self._advance(1)
+        return torch.from_numpy(np.stack(self._advance(tokens.tolist(), None)))
 
-    def _advance(self, count: int) -> torch.Tensor:
-        logits = self._step(batch_of([Run.next_of(request, count) for request in self._requests]))
+    def choose(self, tokens: torch.Tensor) -> torch.Tensor:
+        outcomes = self._advance(tokens.tolist(), Draw())
+        return torch.tensor([outcome if isinstance(outcome, int) else outcome.argmax() for outcome in outcomes])
+
+    def _advance(self, tokens: list[int], draw: Draw | None) -> list[Any]:
+        for request, token in zip(self._requests, tokens, strict=False):
+            request.tokens.append(token)
+        outcomes = self._step([Run.next_of(request, _CONTEXT)._replace(draw=draw) for request in self._requests])
         for request in self._requests:
-            request.cached += count
-        return logits
+            request.cached = len(request.tokens)
+        return list(outcomes)
 
 
 class _Transformers:
@@ -117,6 +123,9 @@ class _Transformers:
         logits: torch.Tensor = self._forward(tokens, position_ids=self._position, cache=self._cache).logits
         self._position = self._position + 1
         return logits[:, -1]
+
+    def choose(self, tokens: torch.Tensor) -> torch.Tensor:
+        return self.decode(tokens).argmax(-1).cpu()
 
 
 def _peers(model: Any, prompts: torch.Tensor) -> dict[str, Any]:
@@ -141,8 +150,8 @@ def _check_logits(contenders: Mapping[str, Any], tokens: torch.Tensor) -> None:
 
 def _time_decode(contender: Any, tokens: torch.Tensor) -> float:
     contender.prefill()
-    tokens = contender.decode(tokens).argmax(-1).cpu()  # which also waits for the prefill
+    tokens = contender.choose(tokens)  # which also waits for the prefill
     start = time.perf_counter()
     for _ in range(_NEW_TOKENS - 1):
-        tokens = contender.decode(tokens).argmax(-1).cpu()
+        tokens = contender.choose(tokens)
     return (time.perf_counter() - start) / ((_NEW_TOKENS - 1) * len(tokens))

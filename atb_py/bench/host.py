@@ -9,7 +9,6 @@ import time
 from collections.abc import Iterator
 from functools import partial
 
-import numpy as np
 import torch
 
 import atb_py as atb
@@ -80,7 +79,7 @@ def _new_plan(folder: str, rounds: int) -> Iterator[Row]:
 def _sampling(folder: str, rounds: int) -> Iterator[Row]:
     llm = atb.LLM(folder)
     logits, sampling = llm.logits(_PROMPT)[-1].numpy(), Sampling(temperature=0.8, top_k=50, top_p=0.9)
-    ours = repeating(partial(sampling.choose, logits, np.random.default_rng(0)))
+    ours = repeating(partial(sampling.choose, logits, 0.5))
     yield _against("sampling: top-k and top-p", ours, "one decode step", _decode_step(llm), 3 * rounds)
 
 

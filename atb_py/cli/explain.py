@@ -7,7 +7,6 @@ import typer
 
 from atb_py.cli.loading import Device, Dtype, KvCacheDtype, Model, Precision, Quantize
 from atb_py.errors import expect
-from atb_py.models.generation.kv_pool import blocks_for
 from atb_py.models.llm import LLM
 
 
@@ -32,14 +31,14 @@ def explain(
     ids = None if debug is None else llm._prompts.token_ids(debug)
     length = len(ids) if ids else cached + tokens
     llm._check_room(length, 0)
-    # Both modes copy the KV memory, so they get only the blocks in use.
-    kv = [[cache[: blocks_for(length)].zero_() for cache in layer] for layer in llm._pool.memory]
-    batch, lora = llm._example_batch(length - cached, cached), llm._own_adapter(length - cached)
+    # Both modes copy the memory, so they get only what the example uses of it.
+    kv, (batch, extras) = llm._pool.layout.zeros(length, llm.decoder.device), llm._example(ids or [0] * tokens, cached)
+    lora = llm._own_adapter(length - cached)
     if ids:
-        llm.decoder.step.debug(batch._replace(token_ids=batch.token_ids.new_tensor(ids)), kv, *lora)
+        llm.decoder.step.debug(batch, kv, *lora, **extras)
         print("Every node agrees with its reference, and none gives a NaN.")
         return
-    explanation = llm.decoder.step.explain(batch, kv, *lora)
+    explanation = llm.decoder.step.explain(batch, kv, *lora, **extras)
     print(explanation)
     if html:
         explanation.save(html)

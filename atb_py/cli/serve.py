@@ -10,6 +10,7 @@ from atb_py.cli.loading import Model, Precision, Quantize
 from atb_py.errors import expect
 from atb_py.integrations import vllm
 from atb_py.integrations.vllm.gguf_folder import folder_for
+from atb_py.kernels.packing import bits_of
 from atb_py.models.checkpoints.gguf.model import GgufModel
 from atb_py.models.checkpoints.sources import find_gguf
 
@@ -28,7 +29,7 @@ _FLAGS = ("--host", "127.0.0.1", "--config-format", "hf")
 def serve(context: typer.Context, model: Model, quantize: Quantize = None, precision: Precision = "fast") -> None:
     """Serve a model over the OpenAI API, on 127.0.0.1. Flags after the model go to `vllm serve`."""
     expect(not model.startswith("-"), "model", "its name before vLLM's flags", model)
-    expect(quantize in (None, "int8", "int4"), "--quantize", "int8 or int4", repr(quantize))
+    bits_of(quantize)
     expect(precision in ("fast", "exact"), "--precision", "fast or exact", repr(precision))
     vllm.check_environment()
     model, *given = _for_vllm(model, context.args)

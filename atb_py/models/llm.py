@@ -20,14 +20,15 @@ from atb_py.models.decoder import Batch, Decoder
 from atb_py.models.families.lora import LoraBatch, LoraStack
 from atb_py.models.generation import prompts as reading
 from atb_py.models.generation.adapter_cache import AdapterCache
-from atb_py.models.generation.batching import Run, batch_of
+from atb_py.models.generation.batching import Run, split
 from atb_py.models.generation.drafting import Drafter, Lookup, SmallModel
 from atb_py.models.generation.grammar import Grammars
-from atb_py.models.generation.kv_pool import BLOCK_SIZE, KVPool, blocks_for
+from atb_py.models.generation.kv_pool import KVPool
 from atb_py.models.generation.options import Options, check_options
 from atb_py.models.generation.prompts import Messages, Prompt, Prompts
 from atb_py.models.generation.request import Request, Result
 from atb_py.models.generation.scheduler import Scheduler
+from atb_py.models.generation.stepping import load_before_sizing, stepper_for
 from atb_py.models.generation.turns import Turns
 from atb_py.models.peers import poll
 from atb_py.models.progress import progress_bar
@@ -80,13 +81,16 @@ class LLM:
             source = (model, own) if has_tokenizer(own.path) else (base, weights)
             self._text = text_of(*source, self._config.context_length)
             self._prompts, self._adapters = Prompts(self._config, self._text), AdapterCache(self.decoder, own.path)
-            self._pool = KVPool(self.decoder, kv_cache_bytes, reuse=enable_prefix_caching)
             with self._text.loading() if _expects_text else nullcontext():
+                load_before_sizing(self.decoder)
                 with naming("speculate"):
-                    drafter = self._drafter(speculate, options)
-                # Planning is what reads the weights, and a damaged checkpoint should fail here.
-                self.decoder.step.setup([self._example_batch(1), self._pool.memory, *self._own_adapter(1)])
-        self._turns = Turns(Scheduler(self.decoder, self._pool, drafter))
+                    draft = self._draft_model(speculate, options)
+                self._pool = KVPool(self.decoder, kv_cache_bytes, reuse=enable_prefix_caching)
+                self._stepper = stepper_for(self.decoder, self._pool)
+                with naming("speculate"):
+                    drafter = self._drafter(speculate, draft)
+                self._stepper.plan(1, *self._own_adapter(1))  # a damaged checkpoint should fail here
+        self._turns = Turns(Scheduler(self._stepper, drafter))
 
     @property
     def tokenizer(self) -> Any:
@@ -221,7 +225,7 @@ class LLM:
 
     def _limit(self, prompt: int, new: int | None) -> int:
         if new is None:
-            room = min(self._config.context_length, self._pool.blocks * BLOCK_SIZE) - prompt
+            room = self._pool.longest - prompt
             new = max(min(_DEFAULT_NEW_TOKENS, room), 1)
         self._check_room(prompt, new)
         return prompt + new
@@ -230,8 +234,8 @@ class LLM:
         asked, context = f"{prompt} prompt tokens and {new} new ones", self._config.context_length
         if prompt + new > context:
             raise AtbError(f"{asked} exceed the model's context of {context} (max_position_embeddings in config.json)")
-        if (blocks := blocks_for(prompt + new)) > self._pool.blocks:
-            held, needed = self._pool.blocks * BLOCK_SIZE, blocks * self._pool.block_bytes
+        if prompt + new > (held := self._pool.longest):
+            needed = self._pool.layout.bytes_for(prompt + new)
             raise AtbError(f"{asked} exceed the KV memory of {held} tokens; raise kv_cache_bytes to {needed}")
 
     @cached_property
@@ -243,18 +247,29 @@ class LLM:
     def _grammars(self) -> Grammars:
         return Grammars(self.tokenizer, self._config.vocab_size, self._end_tokens)
 
-    def _drafter(self, speculate: Any, options: Mapping[str, Any]) -> Drafter | None:
-        if speculate is None:
+    def _draft_model(self, speculate: Any, options: Mapping[str, Any]) -> Decoder | None:
+        if speculate is None or (isinstance(speculate, str) and speculate == "lookup"):
             return None
-        if isinstance(speculate, str) and speculate == "lookup":
-            return Lookup()
         small = speculate.decoder if isinstance(speculate, LLM) else Decoder.load(speculate, **options)
         ours, theirs = self._config.vocab_size, small._config.vocab_size
         expect(abs(ours - theirs) <= _PADDING * ours, "vocab_size", f"about {ours}, as of the same tokenizer", theirs)
-        return SmallModel(small, ours, self._pool)
+        load_before_sizing(small)
+        return small
+
+    def _drafter(self, speculate: Any, small: Decoder | None) -> Drafter | None:
+        """None where either model has states, as a wrong guess could not be taken back."""
+        specs = (*self.decoder.layer_specs, *(small.layer_specs if small else ()))
+        if speculate is None or any(spec.states for spec in specs):
+            return None
+        return SmallModel(small, self._config.vocab_size, self._pool) if small else Lookup()
+
+    def _example(self, tokens: list[int], cached: int = 0) -> tuple[Batch, dict[str, torch.Tensor]]:
+        """A step's first argument, and those that go by name, over the start of the memory."""
+        columns = self._stepper.columns([Run.example(self._pool.layout, tokens, cached)])
+        return split({name: column.to(self.decoder.device) for name, column in columns.items()})
 
     def _example_batch(self, tokens: int, cached: int = 0) -> Batch:
-        return batch_of([Run(list(range(blocks_for(cached + tokens))), cached, [0] * tokens)], self.decoder.device)
+        return self._example([0] * tokens, cached)[0]
 
     def _own_adapter(self, tokens: int) -> list[LoraBatch]:
         """A step's last argument, if the model's folder has an adapter."""

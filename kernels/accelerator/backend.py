@@ -31,6 +31,7 @@ class AcceleratorBackend(Backend):
     own_products = False
     knows_every_mode = False
     replays = True
+    counts_free_memory = True
     reduces_in_order = False
 
     def __init__(self, device: torch.device, vendor: Vendor) -> None:
@@ -82,6 +83,8 @@ class AcceleratorBackend(Backend):
         return lambda: torch.cat(views).cpu().numpy().tobytes()
 
     def memory_size(self) -> int:
+        with self.vendor.runtime.device(self.device):
+            self.vendor.runtime.empty_cache()  # what packing the weights has left with torch's allocator
         return int(self.vendor.runtime.mem_get_info(self.device)[0])
 
     def claim(self, local_rank: int) -> None:

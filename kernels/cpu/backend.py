@@ -33,6 +33,7 @@ class CpuBackend(Backend):
     own_products = True
     knows_every_mode = True
     replays = False
+    counts_free_memory = False
     collectives = "gloo"
     reduces_in_order = True
 

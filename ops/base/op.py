@@ -21,6 +21,7 @@ class Op:
     writes: ClassVar[tuple[str, ...]] = ()  # the inputs written in place; callers get them after the outputs
     kernel: ClassVar[type[Tiling] | None] = None  # on a device that lacks it, the reference runs
     pure: ClassVar[bool] = True  # if not, its nodes keep their order and are never merged, folded or dropped
+    only_enqueues: ClassVar[bool] = False  # its reference reads no value on the host, so a device graph may hold it
 
     @property
     def name(self) -> str:

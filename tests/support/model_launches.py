@@ -6,8 +6,10 @@ import torch
 from torch.nn.functional import gelu
 
 import atb_py as atb
+from atb_py.graphs.tracing.traced import record
 from atb_py.kernels.accelerator.backend import kernel_named
 from atb_py.kernels.accelerator.binding import bind
+from atb_py.ops.sampling.choose import Choose
 from atb_py.tiling.base.struct import Tiling
 from atb_py.tiling.elementwise.elementwise import MAX_INPUTS
 
@@ -127,6 +129,7 @@ WORKLOADS = {
     "chain": (chain, [meta(BF16, 300, 4096), meta(BF16, 4096), meta(FP32, 300, 1)]),
     "choices": (lambda x, y: torch.where(x > y, x.erf(), x.clamp(-1, 1)), [meta(BF16, 300, 4096)] * 2),
     "widest chain": (chain, [meta(FP32, 300, 4096)] * MAX_INPUTS),
+    "choice of tokens": (lambda *tensors: record(Choose(), *tensors), [meta(BF16, 16, 151936), meta(FP32, 16, 5)]),
     "transposes": (lambda x: (x.transpose(1, 2), x.transpose(2, 3)), [meta(BF16, 2, 300, 24, 128)]),
 }
 

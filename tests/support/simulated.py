@@ -47,6 +47,7 @@ class SimulatedVendor(Vendor):
             current_stream=lambda: stream,
             device=contextlib.nullcontext,
             get_device_name=lambda _: "a simulation",
+            empty_cache=lambda: None,
             mem_get_info=lambda _: (1 << 30, 1 << 30),
             graph=self._capture,
             is_current_stream_capturing=lambda: self.capturing is not None,

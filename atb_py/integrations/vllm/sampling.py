@@ -20,7 +20,7 @@ def gumbel_sample(
     for i in np.flatnonzero(temperatures[requests]):
         if np.isfinite(logits[i, tokens[i]]):
             random = np.random.default_rng([int(seeds[requests[i]]) % 2**64, int(positions[i])])
-            tokens[i] = Sampling(temperature=1).choose(logits[i], random)
+            tokens[i] = Sampling(temperature=1).choose(logits[i], random.random())
     return tokens
 
 

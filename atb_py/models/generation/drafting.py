@@ -11,15 +11,16 @@ from itertools import takewhile
 from operator import eq
 
 from atb_py.models.decoder import Decoder
-from atb_py.models.generation.batching import STEP_TOKENS, Run, batch_of
-from atb_py.models.generation.kv_pool import Chain, KVPool, block_bytes
+from atb_py.models.generation.batching import Run
+from atb_py.models.generation.chain import DRAFT_TOKENS, STEP_TOKENS, Chain
+from atb_py.models.generation.kv_pool import KVPool, default_size, layout_of
 from atb_py.models.generation.lookup import Trail
 from atb_py.models.generation.request import Request
-from atb_py.models.generation.stepping import Stepper
+from atb_py.models.generation.stepping import stepper_for
+from atb_py.ops.sampling.choose import Draw
 
 Drafts = dict[Request, list[int]]
 
-_STEP_ROWS = 16  # up to about here a step is bound by memory, and a further row costs little
 _MAX_PAUSE = 32
 
 
@@ -32,7 +33,7 @@ class _Pace:
     misses: int = 0
 
     def note(self, drafted: int, accepted: int) -> None:
-        self.length = min(2 * self.length, _STEP_ROWS) if accepted == drafted else max(accepted, self.length // 2, 2)
+        self.length = min(2 * self.length, DRAFT_TOKENS) if accepted == drafted else max(accepted, self.length // 2, 2)
         self.misses = 0 if accepted else self.misses + 1
         self.pause = min((1 << self.misses) // 2 - 1, _MAX_PAUSE) if self.misses else 0
 
@@ -42,7 +43,7 @@ class Drafter(ABC):
         self._paces: dict[Request, _Pace] = {}
 
     def propose(self, decoding: Sequence[Request]) -> Drafts:
-        share, wanted = _STEP_ROWS // len(decoding) - 1, {}
+        share, wanted = DRAFT_TOKENS // len(decoding) - 1, {}
         for request in decoding if share > 0 else ():
             pace = self._paces.setdefault(request, _Pace())
             if pace.pause:
@@ -86,11 +87,13 @@ class SmallModel(Drafter):
 
     def __init__(self, decoder: Decoder, vocabulary: int, pool: KVPool) -> None:
         super().__init__()
-        self._pool = KVPool(decoder, pool.blocks * block_bytes(decoder), reuse=pool.reuse)
-        self._step = Stepper(decoder, self._pool.memory)
+        ours, theirs = layout_of(decoder), pool.layout
+        size = min(pool.size * sum(ours.unit_bytes) // sum(theirs.unit_bytes), default_size(decoder))
+        self._pool = KVPool(decoder, max(size, ours.bytes_for(1)), reuse=pool.reuse)
+        self._step = stepper_for(decoder, self._pool)
         self._vocabulary = min(vocabulary, decoder._config.vocab_size)  # one of them may be padded further
         self._chains: dict[Request, Chain] = {}
-        decoder.step.setup([batch_of([Run([0], 0, [0])], decoder.device), self._pool.memory])
+        self._step.plan()
 
     def forget(self, request: Request) -> None:
         super().forget(request)
@@ -101,27 +104,34 @@ class SmallModel(Drafter):
         chains = {request: chain for request in wanted if (chain := self._follow(request))}
         drafts: Drafts = {request: [] for request in chains}
         while active := {request: chain for request, chain in chains.items() if len(drafts[request]) < wanted[request]}:
-            runs = [Run.next_of(chain, STEP_TOKENS // len(active)) for chain in active.values()]
-            best = self._step(batch_of(runs)).numpy()[:, : self._vocabulary].argmax(1).tolist()
-            for (request, chain), run, token in zip(active.items(), runs, best, strict=True):
+            runs = [self._next_run(chain, STEP_TOKENS // len(active)) for chain in active.values()]
+            for (request, chain), run, outcome in zip(active.items(), runs, self._step(runs), strict=True):
                 chain.cached = run.end
+                if not drafts[request]:
+                    self._pool.settle(chain)  # up to here the tokens are no guesses
                 if chain.cached == len(chain.tokens):
-                    if not drafts[request]:
-                        self._pool.share(chain)  # up to here the tokens are no guesses
-                    chain.tokens.append(token)
-                    drafts[request].append(token)
+                    token = outcome if isinstance(outcome, int) else int(outcome[: self._vocabulary].argmax())
+                    chain.tokens += self._readable([token])
+                    drafts[request].append(chain.tokens[-1])
         return drafts
+
+    def _next_run(self, chain: Chain, most: int) -> Run:
+        count = self._pool.extend(chain, min(most, len(chain.tokens) - chain.cached))
+        return Run.next_of(chain, count)._replace(draw=Draw())
 
     def _follow(self, request: Request) -> Chain | None:
         """Its chain in our memory, with the wrong guesses taken back and the true tokens added."""
         chain = self._chains.get(request)
         if chain is None:
             chain = Chain(self._readable(request.tokens))
-            if not self._pool.lend(chain, request.limit, self._pool.known(chain)):
+            chain.scale_rope(self._step.decoder._config.rope_limit, request.prompt_length)
+            if not self._chains:
+                self._pool.suit([request.limit])
+            if not self._pool.lend(chain, self._pool.loan_for(chain, request.limit)):
                 return None
             self._chains[request] = chain
         # A draft is shorter than a step's rows, so all before those agrees.
-        start = max(min(len(chain.tokens), len(request.tokens)) - 2 * _STEP_ROWS, 0)
+        start = max(min(len(chain.tokens), len(request.tokens)) - 2 * DRAFT_TOKENS, 0)
         true = self._readable(request.tokens[start:])
         same = sum(takewhile(bool, map(eq, true, chain.tokens[start:])))
         chain.cached = min(chain.cached, start + same, len(request.tokens) - 1)

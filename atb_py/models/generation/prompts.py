@@ -2,8 +2,9 @@
 
 import dataclasses
 import operator
+import re
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import Any
@@ -19,6 +20,8 @@ Messages = Sequence[Mapping[str, Any]]
 
 # Arguments of transformers' that would not reach the template, but change what comes back.
 _NOT_FOR_TEMPLATES = {"tokenize", "return_dict", "return_tensors", "padding", "truncation", "max_length", "tools"}
+_TEXT_PARTS = {"text", "input_text", "output_text", "thinking", "reasoning", "refusal", "tool_use", "tool_result"}
+_MEDIA = re.compile("(input_)?(image|video|audio)")
 
 
 def listed(prompts: object) -> list[Any]:
@@ -86,4 +89,19 @@ def _message(message: Any) -> dict[str, Any]:
     valid = isinstance(message, Mapping) and "role" in message and len(message) > 1
     valid = valid and ("content" in message or message["role"] == "assistant")  # which may only call a tool
     expect(valid, "messages", "dicts with a role and a content", reprlib.repr(message))
+    for kind in _media_in(message):
+        raise AtbError(f"messages: expected text, got {kind}; of a multimodal model, only the text model runs")
     return dict(message)
+
+
+def _media_in(message: Mapping[str, Any]) -> Iterator[str]:
+    """A template would drop such a part, or put a placeholder for it that nothing fills."""
+    yield from (f"the field {key!r}" for key, value in message.items() if _MEDIA.match(str(key)) and value is not None)
+    content, is_result = message.get("content"), message["role"] == "tool"  # which may be any JSON
+    for part in content if isinstance(content, list | tuple) else [content]:
+        if isinstance(part, Mapping):
+            kind = str(part.get("type") or ("" if is_result else next(iter(part), "")))
+            if _MEDIA.match(kind) or not (is_result or kind in _TEXT_PARTS or part is content):
+                yield f"a part of the type {reprlib.repr(kind)}"
+        elif not isinstance(part, str | int | float | list | None):
+            yield type(part).__name__

@@ -9,16 +9,18 @@ import torch
 
 from atb_py.errors import AtbError
 from atb_py.models.families.lora import Adapter
+from atb_py.models.generation.chain import Chain
 from atb_py.models.generation.grammar import Grammar
-from atb_py.models.generation.kv_pool import Chain
 from atb_py.models.generation.options import Settings
 from atb_py.models.generation.penalties import Penalizer, Penalties
 from atb_py.models.generation.sampling import Logits, check_finite, logprobs
 from atb_py.models.text.continuation import Continuation
+from atb_py.ops.sampling.choose import Draw
 
 FinishReason = Literal["stop", "length"]
 
 _NO_PENALTIES = Penalties()
+_NUMBERS_AHEAD = 64
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Request(Chain):
     def __post_init__(self) -> None:
         self.prompt_length, self.salt = len(self.tokens), self.adapter.identity if self.adapter else b""
         self._logprobs: list[dict[int, float]] = []
+        self._uniforms: list[float] = []
         penalties = self.settings.penalties
         self._penalizer = None if penalties == _NO_PENALTIES else Penalizer(penalties, self.tokens)
         self._decoded = self.prompt_length  # the tokens that the text has been given
@@ -64,14 +67,32 @@ class Request(Chain):
     def ended(self) -> bool:
         return bool(self.finish_reason or self.error or self.abandoned)
 
+    @property
+    def is_decoding(self) -> bool:
+        return self.prompt_length <= self.cached == len(self.tokens) - 1
+
     def has_generated(self, count: int) -> bool:
         return len(self.tokens) >= self.prompt_length + count
 
-    def advance(self, logits: Logits) -> None:
-        """Adds a token. Each takes one random number, so it is the same however the logits were come by."""
-        token = self._choose(logits)
+    def draw(self, position: int) -> Draw | None:
+        """How a device can choose the token at this position. None if that needs the logits here."""
+        if position < len(self.tokens):
+            return Draw()
+        plain = not (self._penalizer or self.grammar) and self.settings.logprobs is None
+        return self.settings.sampling.as_draw(self._uniform(position)) if plain else None
+
+    def _uniform(self, position: int) -> float:
+        """Each position has its own random number, so a token is the same however its logits were come by."""
+        while self.prompt_length + len(self._uniforms) <= position:
+            self._uniforms += self.random.random(_NUMBERS_AHEAD).tolist()
+        return self._uniforms[position - self.prompt_length]
+
+    def advance(self, outcome: int | Logits) -> None:
+        """Adds a token, or chooses one to add."""
+        token = outcome if isinstance(outcome, int) else self._choose(outcome)
         if self.settings.logprobs is not None:
-            self._logprobs.append(logprobs(logits, token, self.settings.logprobs))
+            assert not isinstance(outcome, int)
+            self._logprobs.append(logprobs(outcome, token, self.settings.logprobs))
         self.began = self.began or time.perf_counter()
         self.tokens.append(token)
         if token in self.end_tokens:
@@ -98,7 +119,7 @@ class Request(Chain):
                     rule.apply(logits)
             if logits.max() == -np.inf:
                 raise AtbError("no token is left to choose: logit_bias, json_schema or regex rule out every one")
-        return self.settings.sampling.choose(logits, self.random)
+        return self.settings.sampling.choose(logits, self._uniform(len(self.tokens)))
 
     def _decode(self, end: int) -> None:
         if self.text and end > self._decoded:

@@ -9,8 +9,11 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from atb_py.errors import AtbError
+from atb_py.ops.sampling.choose import Draw
 
 Logits = NDArray[np.float32]
+
+_HOTTEST = 1e30  # within fp32
 
 
 @dataclass(frozen=True)
@@ -25,14 +28,20 @@ class Sampling:
     def greedy(self) -> bool:
         return self.temperature == 0 or self == _UNSET
 
-    def choose(self, logits: Logits, random: np.random.Generator) -> int:
+    def as_draw(self, uniform: float) -> Draw:
+        if self.greedy:
+            return Draw()
+        temperature, top_k = min(self.temperature or 1, _HOTTEST), min(max(self.top_k or 0, 0), 1 << 31)
+        return Draw(temperature, self.min_p or 0, top_k, self.top_p or 1, uniform)
+
+    def choose(self, logits: Logits, uniform: float) -> int:
         best = int(logits.argmax())  # the first NaN, if there is one
         check_finite(logits[best])
         if self.greedy:
             return best
         ids, weights = self.candidates(logits, float(logits[best]))
         totals = weights.cumsum(dtype=np.float64)
-        return int(ids[totals.searchsorted(random.random() * totals[-1], side="right")])
+        return int(ids[totals.searchsorted(uniform * totals[-1], side="right")])
 
     def candidates(self, logits: Logits, peak: float) -> tuple[NDArray[np.intp], Logits]:
         """The tokens that may be drawn, and their weights. Sorts only the few that could be among them."""

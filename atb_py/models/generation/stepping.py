@@ -1,71 +1,150 @@
-"""Runs LLM's steps. On an accelerator, a decode step is padded to a bucket's size and replays its device graph."""
+"""Runs LLM's steps. An accelerator also chooses the tokens, and replays a device graph for each size of decode step."""
+
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
+from torch import Tensor
 
+from atb_py.graphs.function_graph import FunctionGraph
+from atb_py.graphs.running.plan import Plan
 from atb_py.graphs.tracing import nesting
+from atb_py.graphs.tracing.traced import record
 from atb_py.kernels.devices import backend_for
-from atb_py.models.decoder import Decoder
+from atb_py.models.decoder import VARYING, Decoder
 from atb_py.models.families.lora import LoraBatch
 from atb_py.models.families.step import Batch, KVMemory
+from atb_py.models.generation.batching import Columns, Run, columns_of, split
+from atb_py.models.generation.kv_pool import KVPool, layout_of
+from atb_py.models.generation.sampling import Logits
+from atb_py.ops.sampling.choose import Choose, Draw
 from atb_py.tiling.base.platform import power_of_two, round_up
 
+# What a step gives for a run: its next token if it had a Draw, or else the logits to choose that from.
+Outcome = int | Logits
+
 _ALIGNED = 4  # int32 values in 16 bytes: Triton compiles anew for a pointer that is less aligned
+_NOWHERE = ("slots", "window_slots", "state_ids")  # a sequence that only pads has -1 for these
 
 
 class Stepper:
-    """For one thread at a time, as a bucket has one set of tensors."""
+    """Gives the logits of every run. For one thread at a time."""
 
-    def __init__(self, decoder: Decoder, kv: KVMemory) -> None:
-        self.decoder, self._kv = decoder, kv
-        self._replays = backend_for(decoder.device).replays
-        self._buckets: dict[tuple[int, int], _Bucket] = {}
+    chooses = False  # whether a run's Draw is heeded
 
-    def __call__(self, batch: Batch, lora: LoraBatch | None = None) -> torch.Tensor:
-        """Takes an int32 batch on the CPU, and gives the logits of each sequence's last token there, in fp32."""
-        sequences, width = batch.block_table.shape
-        if not self._replays or len(batch.token_ids) > sequences or lora:
-            logits: torch.Tensor = self.decoder.step(*self._arguments(batch, lora))
-            return logits.float().cpu()
-        key = (power_of_two(sequences), width)
-        with torch.inference_mode(False):
-            if key not in self._buckets:
-                self._buckets[key] = _Bucket(self.decoder, self._kv, *key)
-            return self._buckets[key].step(batch).to("cpu", torch.float32, copy=True)
+    def __init__(self, decoder: Decoder, pool: KVPool) -> None:
+        self.decoder, self.pool = decoder, pool
+        self._graph = decoder.step
 
-    def every_logit(self, batch: Batch, lora: LoraBatch | None) -> torch.Tensor:
-        """Those of every token, on the device."""
-        logits: torch.Tensor = self.decoder.head(self.decoder.body(*self._arguments(batch, lora)))
+    def __call__(self, runs: Sequence[Run], lora: LoraBatch | None = None) -> Sequence[Outcome]:
+        logits: Sequence[Logits] = self._call(self._graph, self.columns(runs), lora).float().numpy()
         return logits
 
-    def _arguments(self, batch: Batch, lora: LoraBatch | None) -> tuple[object, ...]:
-        if self._replays:
-            batch = Batch(*(tensor.to(self.decoder.device) for tensor in batch))
-        return (batch, self._kv, lora) if lora else (batch, self._kv)
+    def every_logit(self, run: Run, lora: LoraBatch | None) -> Tensor:
+        """Those of every token, on the device."""
+        logits: Tensor = self.decoder.head(self._call(self.decoder.body, self.columns([run]), lora))
+        return logits
+
+    def plan(self, tokens: int = 1, lora: LoraBatch | None = None) -> Plan:
+        """For a sequence's first step. Planning is what reads and packs the weights."""
+        columns = self._inputs([Run.example(self.pool.layout, [0] * tokens)])
+        return cast(Plan, self._call(self._graph._setup, columns, lora))
+
+    def columns(self, runs: Sequence[Run]) -> Columns:
+        return columns_of(runs, scaled=self.decoder._config.rope_limit is not None)
+
+    def _inputs(self, runs: Sequence[Run]) -> Columns:
+        return self.columns(runs)
+
+    def _call(self, graph: Any, columns: Columns, lora: LoraBatch | None) -> Any:
+        batch, extras = split(columns)
+        return graph(batch, self.pool.memory, *[lora] if lora else [], **extras)
+
+
+class DeviceStepper(Stepper):
+    """One graph leads from token ids to the next ones, and the host waits only to read those."""
+
+    chooses = True
+
+    def __init__(self, decoder: Decoder, pool: KVPool) -> None:
+        super().__init__(decoder, pool)
+        logits_of = decoder.step
+
+        def step(batch: Batch, kv: KVMemory, lora: LoraBatch | None = None, *, draws: Tensor, **extras: Tensor) -> Any:
+            logits = logits_of(batch, kv, lora, **extras)
+            return logits, record(Choose(), logits, draws)[0]
+
+        self._graph = FunctionGraph(step, logits_of._function.options, {**VARYING, "draws": {0: "sequences"}})
+        self._buckets: dict[tuple[int, int], _Bucket] = {}
+        self._bound_to = pool.units
+
+    def __call__(self, runs: Sequence[Run], lora: LoraBatch | None = None) -> Sequence[Outcome]:
+        columns = self._inputs(runs)
+        if len(columns["token_ids"]) > len(runs) or lora:
+            logits, tokens = self._call(self._graph, columns, lora)
+        else:
+            with torch.inference_mode(False):
+                logits, tokens = self._bucket(columns).step(columns)
+        outcomes = tokens[: len(runs)].tolist()
+        # Logits that are not finite give no token, and the host says what is wrong with them.
+        if rows := [i for i, run in enumerate(runs) if run.draw is None or outcomes[i] < 0]:
+            for i, row in zip(rows, logits[rows].cpu().float().numpy(), strict=True):
+                outcomes[i] = row
+        return cast(list[Outcome], outcomes)
+
+    def _inputs(self, runs: Sequence[Run]) -> Columns:
+        draws = torch.tensor([run.draw or Draw() for run in runs], dtype=torch.float32, device="cpu")
+        return {**self.columns(runs), "draws": draws}
+
+    def _call(self, graph: Any, columns: Columns, lora: LoraBatch | None) -> Any:
+        moved = {name: column.to(self.decoder.device, non_blocking=True) for name, column in columns.items()}
+        return super()._call(graph, moved, lora)
+
+    def _bucket(self, columns: Columns) -> "_Bucket":
+        if self._bound_to != self.pool.units:
+            self._buckets, self._bound_to = {}, self.pool.units
+        sequences, width = columns["block_table"].shape
+        key = (power_of_two(sequences), width)
+        if key not in self._buckets:
+            self._buckets[key] = _Bucket(self._graph, self.pool.memory, columns, key[0], self.decoder.device)
+        return self._buckets[key]
 
 
 class _Bucket:
-    """The batch lies in one tensor, so that one copy brings it to the device."""
+    """Decode steps, padded to one size. Their columns lie in one tensor, so that one copy brings them to the device."""
 
-    def __init__(self, decoder: Decoder, kv: KVMemory, sequences: int, width: int) -> None:
-        self._shapes = [(sequences,), (sequences,), (sequences + 1,), (sequences,), (sequences, width), (sequences,)]
-        self._sizes = [round_up(torch.Size(shape).numel(), _ALIGNED) for shape in self._shapes]
-        # A sequence that only pads has one token, no keys and no slot.
+    def __init__(self, graph: FunctionGraph, kv: KVMemory, like: Columns, sequences: int, device: torch.device) -> None:
+        more = sequences - len(like["seq_lens"])
+        self._forms = {name: (torch.Size([len(x) + more, *x.shape[1:]]), x.dtype) for name, x in like.items()}
+        self._sizes = [round_up(shape.numel(), _ALIGNED) for shape, _ in self._forms.values()]
+        # A sequence that only pads has one token, no keys and no place.
         self._padding = torch.zeros(sum(self._sizes), dtype=torch.int32, device="cpu")
-        padding = self._as_batch(self._padding)
-        padding.query_start_loc.copy_(torch.arange(sequences + 1))
-        padding.slots.fill_(-1)
-        self._on_device = self._padding.to(decoder.device, copy=True)
-        arguments, tensors = [self._as_batch(self._on_device), kv], list[torch.Tensor]()
-        nesting.flatten(arguments, tensors)
-        self._replay = decoder.step.setup(arguments).bind(tensors)
+        padding = self._as_columns(self._padding)
+        padding["query_start_loc"].copy_(torch.arange(sequences + 1, device="cpu"))
+        for name in padding.keys() & _NOWHERE:
+            padding[name].fill_(-1)
+        self._on_device, tensors = self._padding.to(device, copy=True), list[Tensor]()
+        batch, extras = split(self._as_columns(self._on_device))
+        nesting.flatten([batch, kv, extras], tensors)
+        self._replay = graph._setup(batch, kv, **extras).bind(tensors)
 
-    def _as_batch(self, flat: torch.Tensor) -> Batch:
-        parts = zip(flat.split(self._sizes), self._shapes, strict=True)
-        return Batch(*(part[: torch.Size(shape).numel()].view(shape) for part, shape in parts))
+    def _as_columns(self, flat: Tensor) -> Columns:
+        parts = zip(flat.split(self._sizes), self._forms.items(), strict=True)
+        return {name: part[: shape.numel()].view(dtype).view(shape) for part, (name, (shape, dtype)) in parts}
 
-    def step(self, batch: Batch) -> torch.Tensor:
+    def step(self, columns: Columns) -> list[Tensor]:
         flat = self._padding.clone()
-        for place, values in zip(self._as_batch(flat), batch, strict=True):
-            place[: len(values)] = values
-        self._on_device.copy_(flat)
-        return self._replay()[0][: len(batch.seq_lens)]
+        for name, place in self._as_columns(flat).items():
+            place[: len(columns[name])] = columns[name]
+        self._on_device.copy_(flat, non_blocking=True)
+        return self._replay()
+
+
+def stepper_for(decoder: Decoder, pool: KVPool) -> Stepper:
+    return (DeviceStepper if backend_for(decoder.device).replays else Stepper)(decoder, pool)
+
+
+def load_before_sizing(decoder: Decoder) -> None:
+    """Where a device says what is free, a pool is sized by that, once the weights have taken their share."""
+    if backend_for(decoder.device).counts_free_memory:
+        stepper_for(decoder, KVPool(decoder, layout_of(decoder).bytes_for(1))).plan()

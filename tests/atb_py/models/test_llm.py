@@ -159,6 +159,11 @@ def test_nothing_to_do(llm):
         (lambda llm: llm.chat([]), "messages: expected"),
         (lambda llm: llm.chat({"role": "user", "content": "a"}), "messages: expected a string or a list"),
         (lambda llm: llm.chat([{"role": "user"}]), "a role and a content"),
+        (lambda llm: llm.chat([{"role": "user", "content": [{"type": "image_url"}]}]), "text, got .* 'image_url'"),
+        (lambda llm: llm.stream([{"role": "user", "content": [{"text": "a"}, {"file": "b"}]}]), "text, got .* 'file'"),
+        (lambda llm: llm.chat([{"role": "tool", "content": [{"type": "audio"}]}]), "text, got .* 'audio'"),
+        (lambda llm: llm.chat([{"role": "user", "content": "a", "images": ["b.png"]}]), "the field 'images'"),
+        (lambda llm: llm.chat([{"role": "user", "content": ["a", torch.ones(3, 8, 8)]}]), "text, got Tensor"),
         (lambda llm: llm.chat([{"role": "cook", "content": "a"}]), "no such role"),
     ],
 )

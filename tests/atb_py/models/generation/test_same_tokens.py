@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 
 import atb_py as atb
 
@@ -49,7 +50,7 @@ def assert_same_series(llm, plain, series, pick):
         results = llm.generate(prompts, **options)
         assert results == plain.generate(prompts, **options)
         earlier += [prompt + result.token_ids for prompt, result in zip(prompts, results, strict=True)]
-    assert not llm._pool._users
+    assert not any(shelf.holders for shelf in llm._pool.shelves)
 
 
 @pytest.mark.parametrize("drafts", ["none", "lookup", "itself", "a stranger"])
@@ -64,15 +65,29 @@ def test_any_series_of_calls_gives_what_plain_decoding_gives(tiny, plain, strang
     [
         ("llama", {"head_dim": 64}, {"dtype": "bfloat16"}),
         ("mistral", {"sliding_window": 40}, {"dtype": "float16"}),
+        ("qwen2", {"sliding_window": 20, "use_sliding_window": True, "max_window_layers": 1}, {}),
         ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}, {"quantize": "int8"}),
         ("qwen3", {"head_dim": 64}, {"dtype": "bfloat16", "kv_cache_dtype": "int8"}),
     ],
-    ids=["bf16", "a window", "int8 experts", "an int8 cache"],
+    ids=["bf16", "a window", "a window in some layers", "int8 experts", "an int8 cache"],
 )
 def test_so_it_does_for_other_models_and_weights(save_model, family, config, weights):
     folder, _ = save_model(family, **config)
     plain = atb.LLM(folder, enable_prefix_caching=False, **weights)
     assert_same_series(atb.LLM(folder, speculate=plain, **weights), plain, OPTIONS[:4] * 2, random.Random(family))
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "blocks"),
+    [("mistral", {}, 3), ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, (3 + 22) / 2)],
+)
+def test_a_windowed_layer_frees_the_blocks_behind_it(save_model, family, config, blocks):
+    folder, model = save_model(family, sliding_window=40, **config)
+    llm, prompt = atb.LLM(folder, kv_cache_bytes=int(blocks * BLOCK_BYTES), speculate="lookup"), ids(0, 600)
+    tokens = prompt + llm.generate([prompt], max_new_tokens=100, ignore_eos=True)[0].token_ids
+    truth = model(torch.tensor([tokens])).logits[0]
+    assert truth[599:-1].argmax(1).tolist() == tokens[600:]
+    torch.testing.assert_close(llm.logits(tokens), truth, rtol=0, atol=3e-4)
 
 
 def test_a_new_turn_reads_only_what_is_new(tiny, steps):
