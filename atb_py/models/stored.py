@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
@@ -27,6 +27,7 @@ class Stored:
     read: Callable[[], Values]
     order: torch.Tensor | None = None  # of codes whose columns are sorted: the input that each column takes
     widened: str = ""  # why these floats were made from codes
+    transpose: "Stored | None" = field(default=None, kw_only=True)  # if these were made from that, which may be codes
 
     @property
     def is_quantized(self) -> bool:
@@ -55,6 +56,14 @@ class Stored:
         """Floats stay as they are."""
         return Stored(self.shape, torch.float32, self.tensor, widened=reason) if isinstance(self.form, Coding) else self
 
+    def transposed(self) -> "Stored":
+        """With the last two axes swapped. Codes become floats, but swapping those again gives the codes back."""
+        if self.transpose:
+            return self.transpose
+        floats, (*matrices, rows, depth) = self.widen("they are read transposed"), self.shape
+        shape = (*matrices, depth, rows)
+        return Stored(shape, floats.form, lambda: self.tensor().mT, widened=floats.widened, transpose=self)
+
     def map_rows(self, shape: Shape, change: Callable[[torch.Tensor], torch.Tensor]) -> "Stored":
         """Of codes, `change` must leave the last axis alone."""
 
@@ -62,13 +71,13 @@ class Stored:
             values = self.read()
             return values.map_rows(change) if isinstance(values, Coded) else change(values)
 
-        return replace(self, shape=shape, read=read)
+        return replace(self, shape=shape, read=read, transpose=None)
 
     def columns(self, first: int, count: int) -> "Stored":
         """Codes can be cut only between their blocks and groups."""
         depth, shape = self.shape[-1], (*self.shape[:-1], count)
         if not isinstance(self.form, Coding):
-            return replace(self, shape=shape, read=lambda: self.tensor()[..., first : first + count])
+            return replace(self, shape=shape, read=lambda: self.tensor()[..., first : first + count], transpose=None)
         spans = [factor.span for factor in self.form.factors.all if factor and factor.span < depth]
         if self.order is not None or math.gcd(first, count) % math.lcm(len(self.form.codes.places), *spans):
             return self.widen("tensor parallelism cuts through their groups").columns(first, count)

@@ -9,11 +9,18 @@ from atb_py.models.checkpoints.schemes.awq import Awq
 from atb_py.models.checkpoints.schemes.compressed_tensors import CompressedTensors
 from atb_py.models.checkpoints.schemes.fp8 import Fp8
 from atb_py.models.checkpoints.schemes.gptq import Gptq
+from atb_py.models.checkpoints.schemes.mxfp4 import Mxfp4
 from atb_py.models.checkpoints.schemes.scheme import Parts, Scheme
 from atb_py.models.stored import Stored, Tensors
 from atb_py.ops.base.param import validating
 
-METHODS: dict[str, type[Scheme]] = {"gptq": Gptq, "awq": Awq, "compressed-tensors": CompressedTensors, "fp8": Fp8}
+METHODS: dict[str, type[Scheme]] = {
+    "gptq": Gptq,
+    "awq": Awq,
+    "compressed-tensors": CompressedTensors,
+    "fp8": Fp8,
+    "mxfp4": Mxfp4,
+}
 
 
 def scheme_of(config: Mapping[str, Any]) -> Scheme | None:
@@ -36,14 +43,14 @@ def stored_tensors(config: Mapping[str, Any], weights: Mapping[str, Any]) -> Ten
 
 
 def with_matrices(scheme: Scheme, tensors: Mapping[str, Stored]) -> Tensors:
-    """The tensors of each quantized module give way to one, its `weight`."""
+    """The tensors of each quantized matrix give way to one."""
     modules: dict[str, Parts] = {}
     for name, stored in tensors.items():
         module, _, last = name.rpartition(".")
         modules.setdefault(module, Parts())[last] = stored
     for module, parts in modules.items():
         with naming(module):
-            if matrix := scheme.matrix(module, parts):
-                expect("weight" not in parts, "weight", "either floats or codes", "both")
-                parts["weight"] = matrix
+            for name, matrix in scheme.matrices(module, parts).items():
+                expect(name not in parts, name, "either floats or codes", "both")
+                parts[name] = matrix
     return Tensors({f"{m}.{last}".lstrip("."): part for m, parts in modules.items() for last, part in parts.items()})

@@ -44,6 +44,10 @@ class Settings(BaseModel):
 class Scheme(Settings):
     """A quantization_config. A field whose type has few values stands for a setting of which we compute only those."""
 
+    def matrices(self, module: str, parts: Parts) -> dict[str, Stored]:
+        """By the names that they take in the module. Most methods know only a `weight`."""
+        return {"weight": matrix} if (matrix := self.matrix(module, parts)) else {}
+
     def matrix(self, module: str, parts: Parts) -> Stored | None:
         """None for a module that is not quantized."""
         raise NotImplementedError

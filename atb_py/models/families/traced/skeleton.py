@@ -14,7 +14,10 @@ from atb_py.models.families.traced.config import model_class
 from atb_py.models.families.traced.derived import Derived
 
 # Each is shown every module. It may change one that it knows, and then names the further weights that it needs.
-_PARTS: tuple[Callable[[Any], Mapping[str, Derived]], ...] = (latent.install,)
+_PARTS: tuple[Callable[[Any], Mapping[str, Derived]], ...] = (
+    experts.install,
+    latent.install,
+)
 
 _INTERFACE = "atb_py"
 _MAX_BUFFER_BYTES = 1 << 30

@@ -37,6 +37,8 @@ class Spelling:
         found, groups, spelled = Tensors(), dict[str, _Pieces](), dict[str, str]()
         for name in sorted(tensors, key=loading.dot_natural_key):
             new, pattern = self.renamed(name)
+            if new not in self._saved and is_idle(name, tensors):  # asked here, before experts' matrices are joined
+                continue
             if pattern is not None and new in self._saved:
                 groups.setdefault(new, {}).setdefault(pattern, []).append(tensors[name])
             elif pattern is not None:

@@ -226,7 +226,7 @@ def edited(source, folder, settings=None, tensors=None):
 @pytest.mark.parametrize(
     ("name", "settings", "tensors", "message"),
     [
-        ("awq-4", {"quant_method": "mxfp4"}, {}, "quant_method: expected one of gptq.*got 'mxfp4'"),
+        ("awq-4", {"quant_method": "hqq"}, {}, "quant_method: expected one of gptq.*got 'hqq'"),
         ("awq-4", {"version": "gemv"}, {}, "version: Input should be 'gemm', got 'gemv'"),
         ("awq-4", {"group_size": 16}, {}, r"scales: expected shape \[4, \d+\], got \[2, "),
         ("awq-4", {}, {"qzeros": None}, "up_proj: the checkpoint has no tensor qzeros"),
