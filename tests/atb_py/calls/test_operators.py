@@ -99,6 +99,7 @@ class EveryCall(torch.nn.Module):
         batch, (cos, sin) = heads[None], tables.unbind()
         weights, experts = atb.route(x, 2, normalize=False)
         stacked = w.expand(8, 8, 8)
+        sequences = torch.cat([blocks[0], lengths.cumsum(0).int()]), lengths + 1, blocks[:, 0]
         return (
             atb.pad(x, lengths),
             atb.unpad(*ids),
@@ -139,6 +140,8 @@ class EveryCall(torch.nn.Module):
             atb.latent_attention(heads[:2], keys[:, :, :1], blocks, lengths, value_width=3, scale=0.5),
             atb.grouped_linear(x, stacked, experts, swiglu=True),
             atb.grouped_linear(x, stacked, experts, weights),
+            atb.causal_conv(x, w[:2], w[:2, None].clone(), *sequences, silu=True)[0],
+            atb.gated_delta_rule(*[heads] * 3, *[x[:, :2]] * 2, *w[:2, :2], w.view(2, 2, 4, 4).clone(), *sequences)[0],
             atb.gather(x, lengths, 1),
             atb.split(x, 2, 1),
             atb.split(x, [3, 5], 1),
