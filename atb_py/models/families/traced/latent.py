@@ -12,6 +12,7 @@ from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3Atten
 
 from atb_py.errors import AtbError
 from atb_py.models.families.step import LayerSpec
+from atb_py.models.families.traced.copies import is_copy
 from atb_py.models.families.traced.derived import Derived
 from atb_py.models.families.traced.run import current_run
 from atb_py.models.stored import Stored
@@ -21,9 +22,8 @@ from atb_py.ops.experts.grouped_linear import grouped_linear
 
 
 def install(module: Any) -> dict[str, Derived]:
-    """transformers copies its modules from one model to the next, so a copy is known by its code."""
-    code = _expansion(type(module))
-    if not code or code != _expansion(DeepseekV3Attention) or module.kv_b_proj.bias is not None:
+    expands = is_copy(getattr(type(module), "expand_kv", None), DeepseekV3Attention.expand_kv)
+    if not expands or module.kv_b_proj.bias is not None:
         return {}
     module.expand_kv = _unexpanded
     keys, values, rank = module.qk_nope_head_dim, module.v_head_dim, module.kv_b_proj.in_features
@@ -32,11 +32,6 @@ def install(module: Any) -> dict[str, Derived]:
         "key_up": Derived("kv_b_proj.weight", (heads, rank, keys), partial(_key_up, heads, keys)),
         "value_up": Derived("kv_b_proj.weight", (heads, values, rank), partial(_value_up, heads, values)),
     }
-
-
-def _expansion(kind: type) -> tuple[Any, ...] | None:
-    code = getattr(getattr(kind, "expand_kv", None), "__code__", None)
-    return code and (code.co_code, code.co_names, code.co_consts[1:])  # the first constant is the docstring
 
 
 def _unexpanded(latent: Tensor, rotated: Tensor) -> tuple[Tensor, Tensor]:
