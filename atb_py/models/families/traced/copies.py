@@ -1,10 +1,21 @@
 """transformers copies its modules from one model to the next, so a copy is known by its code."""
 
+import importlib
 import inspect
 from types import CodeType, FunctionType
 from typing import Any
 
 import torch
+
+
+def copies(module: object, family: str, name: str) -> bool:
+    """Whether it has the methods of that family's class, whatever its constructor does."""
+    try:
+        kind = getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name)
+    except (ImportError, AttributeError):  # in an older transformers
+        return False
+    methods = {key: value for key, value in vars(kind).items() if inspect.isfunction(value) and key != "__init__"}
+    return all(is_copy(getattr(type(module), key, None), method) for key, method in methods.items())
 
 
 def is_copy(function: object, original: object) -> bool:

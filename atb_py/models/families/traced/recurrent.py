@@ -3,8 +3,6 @@
 Each keeps its own projections and its own norm, and only what looks back at earlier tokens is replaced.
 """
 
-import importlib
-import inspect
 import math
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +15,7 @@ from transformers.activations import ACT2FN
 from atb_py.errors import AtbError
 from atb_py.graphs.tracing.dispatch import paused
 from atb_py.models.families.step import LayerSpec
-from atb_py.models.families.traced.copies import is_copy
+from atb_py.models.families.traced.copies import copies
 from atb_py.models.families.traced.derived import Derived
 from atb_py.models.families.traced.run import current_run
 from atb_py.ops.movement.gather import gather
@@ -26,8 +24,11 @@ from atb_py.ops.recurrent.gated_delta_rule import gated_delta_rule
 
 
 def install(module: Any) -> dict[str, Derived]:
-    if any(isinstance(child, torch.nn.Conv1d) for child in module.children()) and (ours := _ours(type(module))):
-        module.forward = partial(_forward, ours, module)
+    convolves = any(isinstance(child, torch.nn.Conv1d) for child in module.children())
+    for original, ours in _ORIGINALS.items():
+        if convolves and copies(module, *original):
+            module.forward = partial(_forward, ours, module)
+            break
     return {}
 
 
@@ -89,22 +90,6 @@ _ORIGINALS = {
     ("olmo_hybrid", "OlmoHybridGatedDeltaNet"): _olmo_hybrid,
     ("lfm2", "Lfm2ShortConv"): _lfm2,
 }
-
-
-def _ours(kind: Any) -> Callable[[Any, Tensor], Tensor] | None:
-    for (family, name), ours in _ORIGINALS.items():
-        try:
-            original = getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name)
-        except (ImportError, AttributeError):  # in an older transformers
-            continue
-        if all(is_copy(getattr(kind, method, None), getattr(original, method)) for method in _methods(original)):
-            return ours
-    return None
-
-
-def _methods(kind: type) -> list[str]:
-    """The forward, and those that it may call."""
-    return [name for name, member in vars(kind).items() if inspect.isfunction(member) and not name.startswith("__")]
 
 
 def _delta_net(module: Any, norm: Any, qkv: Tensor, z: Tensor, a: Tensor, b: Tensor, max_beta: float = 1.0) -> Tensor:

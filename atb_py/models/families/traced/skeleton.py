@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.integrations.moe import ExpertsInterface
 
 from atb_py.errors import AtbError
-from atb_py.models.families.traced import attention, experts, latent, recurrent, ropes
+from atb_py.models.families.traced import attention, experts, latent, recurrent, ropes, text_rope
 from atb_py.models.families.traced.config import model_class
 from atb_py.models.families.traced.derived import Derived
 
@@ -18,6 +18,7 @@ _PARTS: tuple[Callable[[Any], Mapping[str, Derived]], ...] = (
     experts.install,
     latent.install,
     recurrent.install,
+    text_rope.install,
 )
 
 _INTERFACE = "atb_py"
