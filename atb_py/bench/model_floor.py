@@ -1,28 +1,25 @@
 """The least time that a language model's token could take."""
 
-import math
+from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from atb_py.bench import bandwidth, floors
 from atb_py.bench.timing import Trial
 from atb_py.bench.turns import Player, Work
-from atb_py.errors import AtbError
-from atb_py.models.families.written.definition import Written
-from atb_py.models.families.written.weights import EMBEDDING, HEAD, weight_shapes
+from atb_py.kernels.schedule import Schedule
 from atb_py.models.llm import LLM
+from atb_py.tiling.attention.attention import AttentionTiling
+from atb_py.tiling.linear.linear import LinearTiling
 
 _LOOKUPS = ("embedding", "gather")  # kernels that read only a few rows of their table
 
 
 class ModelFloor:
+    """Worked out from the plan of one token's step."""
+
     def __init__(self, llm: LLM, int8: bool, peers: Path) -> None:
-        definition = llm._config
-        if not isinstance(definition, Written):
-            raise AtbError(
-                f"the floor is known only for the hand-written families, and not for {definition.model_type}"
-            )
-        self._config = definition.config
-        self._llm, self._weight_bytes = llm, weight_bytes(llm)
+        self._llm, self._schedule = llm, llm._stepper.plan(1)._schedule
         self._reading = bandwidth.reading(peers)
         self._product, self._multiplying = floors.multiplying(int8=int8)
 
@@ -37,21 +34,40 @@ class ModelFloor:
         return max(bounds.items(), key=lambda bound: bound[1]())
 
     def _bytes(self, work: Work, context: float) -> float:
-        cache = self._llm.decoder.kv_spec.bytes_per_token * context if work.room else 0
-        return self._weight_bytes / work.tokens + cache
+        layers = self._llm.decoder.layer_specs if work.room else ()
+        kept = sum(x.bytes_per_token * min(context, x.window or context) + x.bytes_per_sequence for x in layers)
+        return weight_bytes(self._llm, work.tokens) / work.tokens + kept
 
     def _operations(self, work: Work, context: float) -> float:
-        config, kv = self._config, self._llm.decoder.kv_spec
-        # After the last layer's attention, a prompt's last token goes on alone.
-        last = (HEAD, *(f"model.layers.{kv.layers - 1}.{part}" for part in ("mlp", "self_attn.o_proj")))
-        spared = (EMBEDDING,) if work.room else (EMBEDDING, *last)
-        weights = sum(math.prod(shape) for name, shape in weight_shapes(config).items() if not name.startswith(spared))
-        return 2 * weights + 4 * kv.layers * config.num_attention_heads * config.head_size * context
+        products = 0.0
+        for task in (self._schedule.tasks[step.task] for step in self._schedule.steps):
+            if task.kernel == "pad" and not work.room:  # from here, a prompt's last token goes on alone
+                break
+            if isinstance(task, LinearTiling):
+                products += task.x.shape[0] * task.x.shape[1] * task.out.shape[2] * (1 + task.gated) * task.depth
+            elif isinstance(task, AttentionTiling):
+                keys = min(context, task.scoring.window or context)
+                products += keys * task.q.shape[2] * (task.q.shape[3] + task.out.shape[3])
+        return 2 * products
 
 
-def weight_bytes(llm: LLM) -> int:
-    """What a step of decode reads of the plan's constants, at the size in which they are held."""
-    schedule = llm.decoder.step.setup([llm._example_batch(1), llm._pool.memory])._schedule
-    steps = [step for step in schedule.steps if schedule.tasks[step.task].kernel not in _LOOKUPS]
-    read = {schedule.addresses[operand].buffer for step in steps for operand in step.operands}
-    return sum(x.nbytes for buffer, x in enumerate(schedule.constants, schedule.tensor_count + 1) if buffer in read)
+def weight_bytes(llm: LLM, tokens: int = 1) -> float:
+    """What a step reads of the plan's constants, at the size in which they are held, if experts are chosen evenly."""
+    read = {x.buffer: x for x in _constants(llm._stepper.plan(1)._schedule)}
+    return sum(x.nbytes * (1 - (1 - x.share) ** tokens) for x in read.values())
+
+
+class _Read(NamedTuple):
+    buffer: int
+    nbytes: int
+    share: float  # that one token needs
+
+
+def _constants(schedule: Schedule) -> Iterator[_Read]:
+    first = schedule.tensor_count + 1
+    for step in schedule.steps:
+        task = schedule.tasks[step.task]
+        share = task.experts.numel / task.matrices if isinstance(task, LinearTiling) and task.experts else 1
+        for buffer in (schedule.addresses[operand].buffer for operand in step.operands if task.kernel not in _LOOKUPS):
+            if buffer >= first:
+                yield _Read(buffer, schedule.constants[buffer - first].nbytes, share)

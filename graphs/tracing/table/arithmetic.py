@@ -147,6 +147,14 @@ def _power(x: Tensor, exponent: Any) -> Tensor:
     return _POWERS[exponent](x.to(dtype))
 
 
+@row("expm1")
+def _expm1(x: Tensor) -> Tensor:
+    """This form keeps the digits of a small result."""
+    decline_if(x.dtype == torch.float64)
+    wide = x.float()
+    return ((wide * 0.5).tanh() * (wide.exp() + 1)).to(as_float(x.dtype))
+
+
 @row("gelu")
 def _gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     decline_if(approximate not in ("none", "tanh"))
