@@ -6,27 +6,24 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
+from torch import Tensor
+from transformers import DynamicCache
 
 from atb_py.errors import AtbError, expect
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.passes import Options
 from atb_py.graphs.running.stamps import ModuleStamp
-from atb_py.integrations.graphed import is_intercepted
-from atb_py.integrations.transformers.cache import PADDING, Pages
+from atb_py.integrations.transformers import states
+from atb_py.integrations.transformers.cache import PADDING, Layout, adopt
+from atb_py.integrations.transformers.stock import check_stock
 from atb_py.kernels.devices import backend_for
 from atb_py.models.decoder import VARYING, Batch, Decoder
-from atb_py.models.families.choosing import WRITTEN
-from atb_py.models.families.written.config import ModelConfig
 from atb_py.ops.movement.gather import gather
 from atb_py.tiling.base.platform import power_of_two
 
-_FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
-_PARTS = ("Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding")
-_TORCH_PARTS = (torch.nn.Linear, torch.nn.Embedding, torch.nn.ModuleList, torch.nn.SiLU)
 _MIN_TABLE_WIDTH = 64
 
-_VARYING = {**VARYING, "memory": {2: "pages"}, "wanted": {0: "rows of logits"}}
+_VARYING = {**VARYING, "wanted": {0: "rows of logits"}}
 
 
 class Watch:
@@ -43,29 +40,33 @@ class Watch:
 class Engine:
     def __init__(self, model: Any) -> None:
         """Refuses a model that computes anything but what its config and weights say."""
-        _check_modules(model)
-        weights = model.state_dict()
-        self.device, self.dtype = model.device, model.dtype
-        for name, weight in weights.items():
-            same = weight.device == self.device and weight.dtype == self.dtype and type(weight) is torch.Tensor
-            expect(same, name, f"a plain {self.dtype} tensor on {self.device}", f"{weight.dtype} on {weight.device}")
+        check_stock(model)
+        self.device, self.dtype, self._config = model.device, model.dtype, model.config
         raw = model.config.to_dict() | {"architectures": None}
         expect(raw.get("quantization_config") is None, "quantization_config", "none; atb.LLM reads its files", "one")
-        config = WRITTEN[raw["model_type"]].parse(raw, "config")
-        _check_rope(model.model.rotary_emb, config)
-        self.window = min(filter(None, map(config.window, range(config.num_hidden_layers))), default=None)
-        self.vocabulary = config.vocab_size
-        decoder = Decoder(raw, weights, device=self.device, dtype=_narrowest(model))
-        self.kv_spec = decoder.kv_spec._replace(dtype=self.dtype)
+        decoder = Decoder(raw, _weights(model), device=self.device, dtype=_narrowest(model))
+        specs, text = decoder.layer_specs, model.config.get_text_config()
+        layers = len(DynamicCache(config=model.config).layers)
+        expect(len(specs) == layers and any(spec.paged for spec in specs), "model", "attention in its layers", "other")
+        self.layout = Layout([spec._replace(dtype=self.dtype) for spec in specs], getattr(text, "kv_lora_rank", None))
+        # So many columns back, the stock model still counts padding as if it were tokens.
+        self.window = min(filter(None, (1 if spec.states else spec.window for spec in specs)), default=None)
+        self.vocabulary, self._stretches = decoder._config.vocab_size, bool(decoder._config.rope_limit)
+        recurrent = [i for i, spec in enumerate(specs) if spec.states]
 
-        def step(batch: Batch, memory: torch.Tensor, wanted: torch.Tensor) -> Any:
-            hidden = decoder.body(batch, [layer.unbind() for layer in memory.unbind()])
-            return decoder.head(gather(hidden, wanted)).to(memory.dtype)
+        def step(batch: Batch, memory: list[Tensor], held: list[list[Tensor]], wanted: Tensor, **extras: Any) -> Any:
+            kv = layout.by_layer(memory)
+            for i, own in zip(recurrent, held, strict=True):
+                kv[i] += own
+            return decoder.head(gather(decoder.body(batch, kv, **extras), wanted)).to(memory[0].dtype)
 
-        self._step: Callable[..., torch.Tensor] = FunctionGraph(step, Options(), _VARYING)
+        layout, self._recurrent = self.layout, recurrent
+        varying = _VARYING | {f"memory[{i}]": {1: "pages"} for i in range(len(layout.stacks))}
+        self._step: Callable[..., Tensor] = FunctionGraph(step, Options(), varying)
 
-    def logits(self, pages: Pages, ids: np.ndarray, positions: np.ndarray, mask: np.ndarray, keep: int) -> torch.Tensor:
-        """Adds the columns `ids` to the pages, and gives the logits of the last `keep`: zeros for padding."""
+    def logits(self, cache: Any, ids: np.ndarray, positions: np.ndarray, mask: np.ndarray, keep: int) -> Tensor:
+        """Adds the columns `ids` to the cache, and gives the logits of the last `keep`: zeros for padding."""
+        pages = adopt(cache, self._config, self.layout, self.device, len(ids))
         rows, length = ids.shape
         real = mask[:, -length:]
         slots = pages.take(int(real.sum()))
@@ -84,38 +85,32 @@ class Engine:
 
         kept = real[:, -keep:]
         wanted = (real.cumsum().reshape(real.shape) - 1)[:, -keep:][kept]
-        logits = self._step(batch, pages.memory, self._tensor(wanted))
+        held = [states.take(cache.layers[i], self.layout.specs[i], rows, self.device) for i in self._recurrent]
+        extras = {"state_ids": np.arange(rows)} if held else {}
+        if self._stretches:  # transformers goes by the longest row
+            extras["rope_lengths"] = np.full(len(slots), positions.max() + 1)
+        tensors = {name: self._tensor(values) for name, values in extras.items()}
+        logits = self._step(batch, pages.memory, held, self._tensor(wanted), **tensors)
         pages.table = table
+        for i, own in zip(self._recurrent, held, strict=True):
+            states.put_back(cache.layers[i], own, table.shape[1], self.dtype)
         if kept.all():
             return logits.view(*kept.shape, -1)
         padded = logits.new_zeros(*kept.shape, self.vocabulary)
         padded[self._tensor(kept)] = logits
         return padded
 
-    def _tensor(self, array: np.ndarray) -> torch.Tensor:
+    def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
 
-def _check_modules(model: Any) -> None:
-    family = _FAMILIES.get(model.config.model_type)
-    stock = family and getattr(transformers, f"{family}ForCausalLM")
-    wanted = "one of " + ", ".join(f"{name}ForCausalLM" for name in _FAMILIES.values())
-    expect(stock and type(model).forward is stock.forward, "model", wanted, type(model).__name__)
-    own = {(stock.__module__, f"{family}{part}") for part in _PARTS} | {("transformers.activations", "SiLUActivation")}
-    for name, module in list(model.named_modules())[1:]:
-        kind = type(module)
-        known = kind in _TORCH_PARTS or (kind.__module__, kind.__name__) in own
-        expect(known, name, "the module that transformers made", f"{kind.__module__}.{kind.__name__}")
-        expect(not is_intercepted(module), name, "a module without hooks", "a hook, or a forward of its own")
-
-
-def _check_rope(rotary: Any, config: ModelConfig) -> None:
-    """A model that was cast to 16 bits has rounded its frequencies, which is no reason to refuse it."""
-    theirs, ours = rotary.inv_freq.float().cpu(), config.rope.frequencies(config.head_size)
-    roundings = [ours.to(dtype).float() for dtype in (torch.float32, torch.float16, torch.bfloat16)]
-    same = theirs.shape == ours.shape and any(torch.allclose(theirs, x, rtol=1e-5, atol=0) for x in roundings)
-    same = same and abs(rotary.attention_scaling - config.rope.amplitude()) < 1e-6
-    expect(same, "model.rotary_emb", "the frequencies that the config gives", "others")
+def _weights(model: Any) -> dict[str, Tensor]:
+    weights: dict[str, Tensor] = model.state_dict()
+    for name, weight in weights.items():
+        plain = weight.device == model.device and type(weight) is Tensor
+        fits = plain and (weight.dtype in (model.dtype, torch.float32) or not weight.is_floating_point())
+        expect(fits, name, f"a plain {model.dtype} tensor on {model.device}", f"{weight.dtype} on {weight.device}")
+    return weights
 
 
 def _narrowest(model: Any) -> torch.dtype:

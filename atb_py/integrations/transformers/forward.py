@@ -2,7 +2,7 @@
 
 import inspect
 import warnings
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -10,7 +10,7 @@ from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from atb_py.errors import AtbError, expect, naming
-from atb_py.integrations.transformers.cache import adopt, can_adopt
+from atb_py.integrations.transformers.cache import can_adopt
 from atb_py.integrations.transformers.engine import Engine, Watch
 
 _SERVED = {
@@ -27,7 +27,7 @@ _IDLE = (
     "tokenizer",
     "assistant_tokenizer",
 )  # `generate` hands these on, as for stop strings, and no forward reads them
-_OUTPUTS = ("output_hidden_states", "output_attentions")
+_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
 def accelerate(model: Any) -> None:
@@ -55,6 +55,13 @@ def _decline_if(condition: object, what: str) -> None:
 class Forward:
     def __init__(self, model: Any) -> None:
         self._model, self._warned = model, set[str]()
+        stock = inspect.unwrap(type(model).forward)
+        self._has_usual_loss = "loss_function" in stock.__code__.co_names
+        returns = inspect.signature(stock).return_annotation
+        kinds = (
+            kind for kind in get_args(returns) or [returns] if "cache" in getattr(kind, "__dataclass_fields__", ())
+        )
+        self._output_class = next(kinds, CausalLMOutputWithPast)
         # The engine, or why the model as it was last seen cannot have one.
         self._seen: tuple[Watch, Engine | str] | None = None
 
@@ -90,7 +97,7 @@ class Forward:
         if named.get("cache") is None:
             named["cache"] = named.pop("past_key_values", None)
         for name in _OUTPUTS:
-            named[name] = named.get(name, getattr(self._model.config, name)) or None
+            named[name] = named.get(name, getattr(self._model.config, name, None)) or None
         return {name: value for name, value in named.items() if value is not None}
 
     def _engine(self) -> Engine:
@@ -105,9 +112,9 @@ class Forward:
         return engine
 
     def _serve(self, given: dict[str, Any]) -> Any:
-        model, config = self._model, self._model.config
+        model, config = self._model, self._model.config.get_text_config()
         _decline_if(torch.is_grad_enabled() and any(p.requires_grad for p in model.parameters()), _GRADIENTS)
-        _decline_if(model.training and config.attention_dropout, "dropout")
+        _decline_if(model.training and _has_noise(config), "dropout")
         _decline_if(given.keys() - _SERVED, ", ".join(sorted(given.keys() - _SERVED)))
         engine = self._engine()
         _decline_if(torch.is_autocast_enabled(engine.device.type), "autocast")
@@ -118,24 +125,31 @@ class Forward:
         _decline_if(not isinstance(keep, int) or keep < 0, "logits_to_keep other than a count")
         if cache is None:
             cache = DynamicCache()
-        _decline_if(not can_adopt(cache, engine.kv_spec, len(ids)), f"this {type(cache).__name__}")
+        _decline_if(not can_adopt(cache, engine.layout, len(ids)), f"this {type(cache).__name__}")
         past = cache.get_seq_length()
         mask = _mask(given.get("attention_mask"), (len(ids), past + ids.shape[1]), engine.window)
         real = mask[:, past:]
         _decline_if(not real.any(1).all(), "a row that is all padding")
         _decline_if(keep and not real[:, -keep:].all(), "the logits of padding (pad on the left to generate)")
         _decline_if("labels" in given and not real.all(), "a loss over a padded batch")
+        _decline_if("labels" in given and not self._has_usual_loss, "a loss of the model's own")
+        # OPT and its like then count their positions from the mask.
+        counts = "position_ids" not in given and not getattr(config, "rope_parameters", None)
+        _decline_if(counts and (mask[:, 1:] > mask[:, :-1]).any(), "padding on the left without position_ids")
         positions = _positions(given, real.shape, past)
 
-        pages = adopt(cache, engine.kv_spec, engine.device, len(ids))
-        logits = engine.logits(pages, ids.cpu().numpy(), positions, mask, keep)
-        loss = model.loss_function(logits, given["labels"], config.vocab_size) if "labels" in given else None
-        returns_cache = "cache" in given or given.get("use_cache", config.use_cache)
-        output = CausalLMOutputWithPast(loss=loss, logits=logits, cache=cache if returns_cache else None)
-        return output if given.get("return_dict", config.return_dict) else output.to_tuple()
+        logits = engine.logits(cache, ids.cpu().numpy(), positions, mask, keep)
+        loss = model.loss_function(logits, given["labels"], engine.vocabulary) if "labels" in given else None
+        returns_cache = "cache" in given or given.get("use_cache", getattr(config, "use_cache", True))
+        output = self._output_class(loss=loss, logits=logits, cache=cache if returns_cache else None)
+        return output if given.get("return_dict", model.config.return_dict) else output.to_tuple()
 
 
 _GRADIENTS = "gradients (call the model under torch.no_grad())"
+
+
+def _has_noise(config: Any) -> bool:
+    return any(value for name, value in vars(config).items() if "drop" in name or "jitter" in name)
 
 
 def _is_matrix(tensor: Any) -> bool:
@@ -150,7 +164,7 @@ def _mask(given: Any, shape: tuple[int, int], window: int | None) -> np.ndarray:
     if window and shape[1] > window:
         # The stock window counts the padding within it, which we never store.
         stretches = (np.diff(mask, prepend=False) & mask).sum(1)
-        _decline_if((stretches > 1).any(), "a sliding window over padding between tokens")
+        _decline_if((stretches > 1).any(), "a sliding window or a recurrent state over padding between tokens")
     return mask
 
 

@@ -12,6 +12,8 @@ from safetensors.torch import load_file
 import atb_py as atb
 from atb_py.integrations.transformers import forward
 
+from tiny_models import random_model, small_config
+
 # A call that falls back would pass any comparison with the stock model.
 pytestmark = pytest.mark.filterwarnings("error:atb-py")
 
@@ -20,6 +22,13 @@ FAMILIES = {
     "mistral": {"sliding_window": 6},
     "qwen2": {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
     "qwen3": {"head_dim": 24},
+}
+TRACED = {
+    "gpt2": {},
+    "mixtral": {},
+    "gemma4_text": {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2},
+    "deepseek_v3": {"num_hidden_layers": 2},
+    "qwen3_5_text": {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]},
 }
 IDS = torch.tensor([[5, 9, 7, 5, 9, 7, 5, 9], [0, 0, 0, 11, 3, 8, 40, 2]])
 PADDED = {"input_ids": IDS, "attention_mask": (IDS != 0).long()}
@@ -84,6 +93,20 @@ def logits(model):
 )
 def test_generate(family, options):
     assert_same(family, lambda model: model.generate(**options, max_new_tokens=10))
+
+
+@pytest.mark.parametrize("name", TRACED)
+def test_any_decoder_generates_and_shares_its_cache_with_the_stock_model(name):
+    stock = random_model(
+        small_config(name, **TRACED[name], eos_token_id=None, sliding_window=None if name == "mixtral" else 9)
+    )
+    pair = atb.accelerate(copy.deepcopy(stock)), stock
+    for options in ({}, {"num_beams": 2}):
+        assert_same(pair, lambda model, options=options: model.generate(**PADDED, **options, max_new_tokens=6))
+    cache = transformers.DynamicCache(config=stock.config)
+    outputs = [model(ids, cache=cache) for model, ids in zip(pair[::-1] * 2, IDS[:1].split(2, 1), strict=True)]
+    torch.testing.assert_close(torch.cat([x.logits for x in outputs], 1), logits(stock), rtol=1e-4, atol=1e-4)
+    assert len({type(output) for output in outputs}) == 1
 
 
 def test_beams_outgrow_their_pages(llama):

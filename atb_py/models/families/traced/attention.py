@@ -1,7 +1,7 @@
 """Our side of transformers' interfaces for attention and for its masks."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -15,25 +15,35 @@ from atb_py.ops.attention.reshape_and_cache import reshape_and_cache
 
 # Models hand all of their keywords on. The mask, and not `sliding_window`, is what eager attention goes by.
 _IDLE = {"sliding_window", "position_ids", "cache_position", "use_cache", "return_dict", "is_causal", "logits_to_keep"}
+OWN_ATTENTION = "it computes its attention itself, and not through transformers' attention interface"
 _FAR = 1 << 17  # a position at which any pattern of a mask has shown itself
 
 
-class Mask(NamedTuple):
-    """A causal one. It is no tensor, so a model that would compute with it fails, and is refused."""
+class Mask:
+    """It is no tensor, so a model that would compute with it fails, and is refused."""
 
-    window: int | None
+    def __init__(self, window: int | None, is_causal: bool) -> None:
+        self.window, self.is_causal = window, is_causal
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(OWN_ATTENTION)
+
+    def __radd__(self, scores: Tensor) -> NoReturn:
+        raise AtbError(OWN_ATTENTION)
+
+    __getitem__ = __radd__
 
 
 def mask(*, mask_function: Callable[..., Tensor], local_size: int | None = None, **_: Any) -> Mask:
-    """Tries the model's rule, which may be any function of the two positions."""
-    with paused():
-        for position in (1, (local_size or 0) + 1, _FAR):
-            zero, query = torch.tensor(0), torch.tensor(position)
-            keys = torch.arange(max(position - _FAR, 0), position + 2)
-            wanted = (keys <= query) & (query - keys < (local_size or position + 1))
-            if not (mask_function(zero, zero, query, keys) == wanted).all():
-                raise AtbError("its mask is neither causal nor a sliding window")
-    return Mask(local_size)
+    """Tries the model's rule, which may be any function of the two positions. Some make masks that no layer uses."""
+
+    def is_causal_at(position: int) -> bool:
+        zero, query, keys = torch.tensor(0), torch.tensor(position), torch.arange(max(position - _FAR, 0), position + 2)
+        wanted = (keys <= query) & (query - keys < (local_size or position + 1))
+        return bool((mask_function(zero, zero, query, keys) == wanted).all())
+
+    with paused(), torch.device("cpu"):
+        return Mask(local_size, all(map(is_causal_at, (1, (local_size or 0) + 1, _FAR))))
 
 
 def attention(
@@ -52,8 +62,8 @@ def attention(
     for name, given in others.items():
         if name not in _IDLE and (isinstance(given, Tensor) or given):
             raise AtbError(f"its attention takes {name}")
-    if not isinstance(attention_mask, Mask):
-        raise AtbError("its attention has a mask of its own, or is not causal")
+    if not isinstance(attention_mask, Mask) or not attention_mask.is_causal:
+        raise AtbError("its mask is neither causal nor a sliding window")
     if query.shape[2] != 1:
         raise AtbError("its attention has several queries for a token")
     run, window = current_run.get(), attention_mask.window

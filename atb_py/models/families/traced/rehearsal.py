@@ -15,6 +15,7 @@ from atb_py.graphs.tracing.torch_step import TorchStep
 from atb_py.graphs.tracing.traced import Traced, value_of
 from atb_py.graphs.tracing.tracer import Tracer
 from atb_py.models.families.step import Batch, LayerSpec, Step
+from atb_py.models.families.traced.attention import OWN_ATTENTION
 from atb_py.models.families.traced.network import Halves, unread
 from atb_py.models.families.traced.run import Run
 from atb_py.models.families.traced.skeleton import Skeleton
@@ -35,7 +36,7 @@ def rehearse(skeleton: Skeleton, halves: Halves) -> Findings:
     weights = {name: unread(meta) for name, meta in skeleton.weights.items()}
     graph, run = _trace(halves, weights, _TOKENS)
     if not run.specs or not all(entry.stored for entry in run.cache.entries):
-        raise AtbError("it does not attend through transformers' attention interface")
+        raise AtbError(OWN_ATTENTION)
     _check_nodes(graph)
     if run.cache.was_measured:
         _check_positions(halves, weights)

@@ -67,4 +67,4 @@ class Cache:
         return 1, 0
 
     def __getattr__(self, name: str) -> Any:
-        raise AttributeError(f"it keeps more than keys and values between steps (cache.{name})")
+        raise AttributeError(f"it keeps a state between steps for which there is no kernel (cache.{name})")
