@@ -26,7 +26,7 @@ _SMALL = {
     "num_experts num_local_experts n_routed_experts moe_num_experts": 8,
     "num_experts_per_tok top_k_experts moe_k moe_topk topk_group": 2,
     "n_group": 4,
-    "first_k_dense_replace": 1,
+    "first_k_dense_replace n_shared_experts": 1,
     "sliding_window": WINDOW,
     "sliding_window_pattern": 2,
     "max_position_embeddings": 256,

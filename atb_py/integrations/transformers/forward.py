@@ -126,7 +126,7 @@ class Forward:
         if cache is None:
             cache = DynamicCache()
         _decline_if(not can_adopt(cache, engine.layout, len(ids)), f"this {type(cache).__name__}")
-        past = cache.get_seq_length()
+        past = int(cache.get_seq_length())
         mask = _mask(given.get("attention_mask"), (len(ids), past + ids.shape[1]), engine.window)
         real = mask[:, past:]
         _decline_if(not real.any(1).all(), "a row that is all padding")

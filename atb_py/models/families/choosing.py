@@ -37,12 +37,7 @@ def define(raw: Mapping[str, Any], origin: str) -> Definition:
     if (written := WRITTEN.get(str(family))) and written.covers(raw):
         return Written(written.parse(raw, origin))
     with naming(origin):
-        return traced(raw)
-
-
-def traced(raw: Mapping[str, Any]) -> Definition:
-    """By transformers' definition, whether or not we have one of our own."""
-    return _traced(_Frozen(raw))
+        return _traced(_Frozen(raw))
 
 
 class _Frozen(dict[str, Any]):
@@ -71,5 +66,5 @@ def _check_architectures(raw: Mapping[str, Any]) -> None:
     names = raw.get("architectures") or []
     expect(isinstance(names, list | tuple), "architectures", "a list of names", reprlib.repr(names))
     for name in names:
-        writes = str(name).endswith(("CausalLM", "Model", "ConditionalGeneration"))
+        writes = str(name).endswith(("CausalLM", "Model", "ConditionalGeneration", "Decoder"))
         expect(writes, "architectures", f"the causal language model of {raw['model_type']}", repr(name)[:200])

@@ -97,9 +97,7 @@ def test_generate(family, options):
 
 @pytest.mark.parametrize("name", TRACED)
 def test_any_decoder_generates_and_shares_its_cache_with_the_stock_model(name):
-    stock = random_model(
-        small_config(name, **TRACED[name], eos_token_id=None, sliding_window=None if name == "mixtral" else 9)
-    )
+    stock = random_model(small_config(name, **TRACED[name], eos_token_id=None))
     pair = atb.accelerate(copy.deepcopy(stock)), stock
     for options in ({}, {"num_beams": 2}):
         assert_same(pair, lambda model, options=options: model.generate(**PADDED, **options, max_new_tokens=6))

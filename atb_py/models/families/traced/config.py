@@ -31,7 +31,12 @@ def parse(raw: Mapping[str, Any]) -> Any:
         raise AtbError("it has an encoder")
     text = config.get_text_config()
     given = raw["text_config"] if text is not config and isinstance(raw.get("text_config"), Mapping) else raw
-    refuse_unimplemented({key: value for key, value in given.items() if not _is_known(text, key)})
+    unknown = {key: value for key, value in given.items() if not _is_known(text, key)}
+    refuse_unimplemented(unknown)
+    # transformers' cache would heed such a window, and its mask would not.
+    window = unknown.get("sliding_window") if unknown.get("use_sliding_window", True) else None
+    idle = not window or window >= getattr(text, "max_position_embeddings", MAX_LENGTH)
+    expect(idle, "sliding_window", "none, as the family has no such key", reprlib.repr(window))
     for part in (config, text):
         part.return_dict = True
         for name in (name for name in _RECORDS if getattr(part, name, False)):

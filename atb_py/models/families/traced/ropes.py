@@ -9,6 +9,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from atb_py.models.families.definition import RopeLimit
 
+_UNSTATED = 4096  # tokens
+
 
 class Stretched(NamedTuple):
     buffer: str  # the name of the frequencies within the model
@@ -50,7 +52,10 @@ def _stretched(name: str, module: Any) -> Iterator[Stretched]:
 
 def context_length(config: Any) -> int:
     """A scaled rope may serve more positions than max_position_embeddings says."""
-    stated, given = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
+    stated, given = (
+        getattr(config, "max_position_embeddings", _UNSTATED),
+        getattr(config, "rope_parameters", None) or {},
+    )
     lengths = [stated]
     for rope in [given, *(one for one in given.values() if isinstance(one, dict))]:
         trained = {"yarn": rope.get("original_max_position_embeddings"), "dynamic": stated}.get(

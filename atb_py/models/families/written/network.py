@@ -76,7 +76,7 @@ class Layers:
         return self._total(grouped_linear(inner, self.weights[f"{name}.experts.down_proj"], experts, weights))
 
     def _rope_tables(self, positions: Tensor) -> list[Tensor]:
-        angles = positions.float().unsqueeze(1) * self.frequencies
+        angles = positions.unsqueeze(1).float() * self.frequencies
         amplitude = self.config.rope.amplitude()
         return [table if amplitude == 1 else table * amplitude for table in (angles.cos(), angles.sin())]
 
