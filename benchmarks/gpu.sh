@@ -12,6 +12,6 @@ nvidia-smi | tee "$reports/nvidia-smi.txt"
 "${PYTHON:-python3}" -m venv --system-site-packages .venv-cuda
 "$bin/pip" install --quiet ".[cuda]" "transformers==5.27.*"
 
-"$bin/atb" check --device cuda | tee "$reports/check.txt"
+"$bin/atb" check --device cuda --report "$reports/check.txt"
 "$bin/atb" bench ops --device cuda | tee "$reports/ops.txt"
 "$bin/atb" bench model --device cuda --layers "${LAYERS:-32}" | tee "$reports/decode.txt"

@@ -1,6 +1,7 @@
 """Runs the case list on a device, and a replayed graph."""
 
 import math
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,6 +19,12 @@ class Outcome(NamedTuple):
     case: str
     error: float  # as a share of the tolerance
     problem: str  # empty if it passed
+    trace: str = ""  # of what it raised
+
+    @classmethod
+    def raised(cls, case: str, failure: BaseException) -> "Outcome":
+        problem = f"{type(failure).__name__}: {str(failure).strip()[-300:]}"
+        return cls(case, math.inf, problem, "".join(traceback.format_exception(failure)))
 
 
 def run_group(group: Group, device: torch.device, *, turn: int | None = None) -> Iterator[Outcome]:
@@ -28,7 +35,7 @@ def run_group(group: Group, device: torch.device, *, turn: int | None = None) ->
             # The skew keeps cases that come in threes from always meeting one dtype.
             if turn is None or (turn + i + i // len(group.dtypes)) % len(settings) == place:
                 name = f"{case.name} ({str(dtype).removeprefix('torch.')}, {layout})"
-                yield _outcome(name, partial(worst_error, case))
+                yield outcome_of(name, partial(worst_error, case))
 
 
 def failures(group: Group, device: str | torch.device = "cpu") -> list[str]:
@@ -38,14 +45,14 @@ def failures(group: Group, device: str | torch.device = "cpu") -> list[str]:
 
 
 def run_replay(device: torch.device) -> Iterator[Outcome]:
-    yield _outcome("a decode step, on new values four times", partial(_replay_error, device))
+    yield outcome_of("a decode step, on new values four times", partial(_replay_error, device))
 
 
-def _outcome(name: str, measure: Callable[[], float]) -> Outcome:
+def outcome_of(name: str, measure: Callable[[], float]) -> Outcome:
     try:
         share = measure()
     except Exception as failure:  # whatever a device throws belongs in the report
-        return Outcome(name, math.inf, f"{type(failure).__name__}: {str(failure).strip()[-300:]}")
+        return Outcome.raised(name, failure)
     return Outcome(name, share, "" if share <= 1 else f"{share:.3g} times the tolerance")
 
 

@@ -217,6 +217,10 @@ class _Reference:
 
     op: Op
 
+    @property
+    def only_enqueues(self) -> bool:
+        return self.op.only_enqueues
+
     def __call__(self, *tensors: Any) -> None:
         count = len(self.op.input_names)
         outputs, results = tensors[count:], self.op.reference(*tensors[:count])

@@ -9,6 +9,7 @@ from functools import cache
 import torch
 
 from atb_py.errors import expect
+from atb_py.kernels.accelerator.capturing import Capturer
 from atb_py.kernels.accelerator.executable import DeviceExecutable
 from atb_py.kernels.accelerator.products import int8_rows, is_plain, lower_product
 from atb_py.kernels.accelerator.vendor import Vendor
@@ -16,7 +17,7 @@ from atb_py.kernels.backend import Backend
 from atb_py.kernels.coded import Coding
 from atb_py.kernels.lowering import Lowering
 from atb_py.kernels.packing import Packing, Wishes
-from atb_py.kernels.schedule import HostTask, Schedule
+from atb_py.kernels.schedule import Schedule
 from atb_py.kernels.triton import modules
 from atb_py.kernels.triton.common.kernel import Kernel
 from atb_py.tiling.base.platform import Platform
@@ -39,8 +40,11 @@ class AcceleratorBackend(Backend):
         self.vendor, self._platform = vendor, vendor.platform(device)
         self.collectives = vendor.collectives
         self._names = frozenset(modules()) if importlib.util.find_spec("triton") else frozenset[str]()
+        self._capturer = Capturer(device, vendor, warns=bool(self._names))
         if not self._names:
-            message = f"atb-py: Triton is missing, so ops on {device} run their slow torch references"
+            message = (
+                f"atb-py: Triton is missing, so ops on {device} run their slow torch references, outside device graphs"
+            )
             warnings.warn(f"{message}; {vendor.triton_advice}", stacklevel=2)
 
     def platform(self) -> Platform:
@@ -100,17 +104,7 @@ class AcceleratorBackend(Backend):
         return DeviceExecutable(schedule, self.device, self.vendor, kernel_named)
 
     def capture(self, schedule: Schedule, run: Callable[[], object]) -> Callable[[], object]:
-        # A reference or a user's function may read values on the host, which a replay would not do again.
-        if any(isinstance(task, HostTask) and task.function not in self.vendor.products for task in schedule.tasks):
-            return run
-        runtime, graph = self.vendor.runtime, self.vendor.new_graph()
-        # Other threads may go on using the device.
-        with (
-            runtime.device(self.device),
-            runtime.graph(graph, stream=runtime.Stream(), capture_error_mode="thread_local"),
-        ):
-            run()
-        return graph.replay  # type: ignore[no-any-return]
+        return self._capturer.repeater(schedule, run)
 
 
 @cache

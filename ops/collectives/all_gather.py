@@ -30,6 +30,8 @@ class AllGatherParam(CollectiveParam):
 
 @dataclass(frozen=True)
 class AllGather(Collective):
+    has_fixed_shares = True
+
     def result_shape(self, x: TensorSpec) -> Sequence[int]:
         expect(x.rank < MAX_RANK, "x", f"fewer than {MAX_RANK} axes", x)
         return (self.ranks.size, *x.shape)

@@ -56,6 +56,8 @@ class AllReduceParam(CollectiveParam):
 
 @dataclass(frozen=True)
 class AllReduce(Collective):
+    has_fixed_shares = True
+
     reduction: str = "sum"
 
     def reference(self, x: torch.Tensor) -> list[torch.Tensor]:

@@ -35,6 +35,8 @@ class AllToAllParam(CollectiveParam):
 
 @dataclass(frozen=True)
 class AllToAll(Collective):
+    has_fixed_shares = True
+
     transpose: bool = False
 
     def result_shape(self, x: TensorSpec) -> Sequence[int]:

@@ -28,6 +28,8 @@ class BroadcastParam(CollectiveParam):
 
 @dataclass(frozen=True)
 class Broadcast(Collective):
+    has_fixed_shares = True
+
     root: int = 0
 
     def reference(self, x: torch.Tensor) -> list[torch.Tensor]:

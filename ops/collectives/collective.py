@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import torch
 import torch.distributed as dist
@@ -151,8 +151,14 @@ class Collective(Op):
 
     inputs = ("x",)
     pure = False
+    has_fixed_shares: ClassVar[bool] = False  # no count is read from a tensor
 
     ranks: Ranks
+
+    @property
+    def only_enqueues(self) -> bool:  # type: ignore[override]
+        """gloo takes a device's tensors by way of the host."""
+        return self.has_fixed_shares and dist.is_initialized() and dist.get_backend(self.ranks.group) != "gloo"
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         check.dtypes(_NUMBERS, x=x)

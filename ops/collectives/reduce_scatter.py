@@ -31,6 +31,8 @@ class ReduceScatterParam(CollectiveParam):
 
 @dataclass(frozen=True)
 class ReduceScatter(Collective):
+    has_fixed_shares = True
+
     reduction: str = "sum"
 
     def result_shape(self, x: TensorSpec) -> Sequence[int]:

@@ -23,12 +23,21 @@ class Stream:
     def record_event(self):
         return object()
 
+    def wait_event(self, _event):
+        pass
+
 
 class Graph:
     """Like a device graph, it runs nothing when captured, and replays on the tensors of the capture."""
 
     def __init__(self):
-        self.runs, self.replays = [], 0
+        self.runs, self.replays, self.memory = [], 0, None
+
+    def pool(self):
+        return self.memory
+
+    def reset(self):
+        self.runs = None
 
     def replay(self):
         self.replays += 1
@@ -41,10 +50,11 @@ class SimulatedVendor(Vendor):
     collectives = "gloo"
 
     def __init__(self, monkeypatch):
-        self.graphs, self.capturing, stream, run = [], None, Stream(), DeviceExecutable.run
+        self.graphs, self.capturing, self.stream, run = [], None, Stream(), DeviceExecutable.run
         self.runtime = SimpleNamespace(
             Stream=Stream,
-            current_stream=lambda: stream,
+            current_stream=lambda _=None: self.stream,
+            set_stream=lambda stream: setattr(self, "stream", stream),
             device=contextlib.nullcontext,
             get_device_name=lambda _: "a simulation",
             empty_cache=lambda: None,
@@ -59,8 +69,8 @@ class SimulatedVendor(Vendor):
         monkeypatch.setattr(DeviceExecutable, "run", run_or_record)
 
     @contextlib.contextmanager
-    def _capture(self, graph, **_options):
-        self.capturing = graph
+    def _capture(self, graph, pool=None, **_options):
+        self.capturing, graph.memory = graph, pool or object()
         try:
             yield
         finally:

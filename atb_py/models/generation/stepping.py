@@ -66,9 +66,9 @@ class DeviceStepper(Stepper):
 
     chooses = True
 
-    def __init__(self, decoder: Decoder, pool: KVPool) -> None:
+    def __init__(self, decoder: Decoder, pool: KVPool, *, replays: bool = True) -> None:
         super().__init__(decoder, pool)
-        logits_of = decoder.step
+        self._replays, logits_of = replays, decoder.step
 
         def step(batch: Batch, kv: KVMemory, lora: LoraBatch | None = None, *, draws: Tensor, **extras: Tensor) -> Any:
             logits = logits_of(batch, kv, lora, **extras)
@@ -80,7 +80,7 @@ class DeviceStepper(Stepper):
 
     def __call__(self, runs: Sequence[Run], lora: LoraBatch | None = None) -> Sequence[Outcome]:
         columns = self._inputs(runs)
-        if len(columns["token_ids"]) > len(runs) or lora:
+        if len(columns["token_ids"]) > len(runs) or lora or not self._replays:
             logits, tokens = self._call(self._graph, columns, lora)
         else:
             with torch.inference_mode(False):

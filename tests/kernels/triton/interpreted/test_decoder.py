@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import atb_py as atb
-from atb_py.kernels.accelerator.executable import DeviceExecutable
+from atb_py.kernels.accelerator.launching import KernelLaunch
 
 SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
 PROMPTS = [[5, 9, 2, 77, 31], [8], [40, 41, 42]]
@@ -64,13 +64,12 @@ def test_a_new_token_count_compiles_nothing(tmp_path, monkeypatch):
     """Triton compiles for each function, its constants, and its pointers' dtypes and alignments."""
     variants = set()
 
-    def note(executable, call, step, _buffers):
-        offsets = [executable._schedule.addresses[step.operands[p.operand]].offset % 16 for p in call.pointers.values()]
-        variants.add((call.function, *call.constants.items(), *call.pointers.items(), *offsets))
+    def note(launch, frame):
+        variants.add(launch._key([frame.pointers[operand.number] for operand in launch._operands.values()]))
 
     saved(tmp_path, "llama")
     llm = load(tmp_path, dtype="bfloat16")
-    monkeypatch.setattr(DeviceExecutable, "_launch", note)
+    monkeypatch.setattr(KernelLaunch, "__call__", note)
     llm.decoder.step(llm._example_batch(7), llm._pool.memory)
     first = set(variants)
     for tokens in (1, 2, 16, 17, 300, 512):

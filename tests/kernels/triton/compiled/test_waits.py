@@ -1,0 +1,80 @@
+"""A decode step, from token ids to sampled ids, is one device graph, and the host waits only for its result."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch.overrides import TorchFunctionMode
+
+import atb_py as atb
+from atb_py.check.models import SIZES, random_weights
+from atb_py.kernels.accelerator.launching import KernelLaunch
+from atb_py.models.families.choosing import WRITTEN
+
+pytestmark = pytest.mark.filterwarnings("error:atb-py")
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+# What reads a value, or gives a result whose shape depends on values.
+_READS = (
+    "tolist item cpu numpy __array__ __bool__ __int__ __float__ __index__ equal allclose "
+    "nonzero argwhere unique unique_consecutive masked_select bincount repeat_interleave"
+)
+
+
+class Waits(TorchFunctionMode):
+    def __init__(self):
+        super().__init__()
+        self.seen = Counter()
+
+    def __torch_function__(self, function, _types, args=(), kwargs=None):
+        name = getattr(function, "__name__", "")
+        masks = name == "__getitem__" and getattr(args[1], "dtype", None) == torch.bool
+        self.seen.update([name] * (masks or name in _READS.split()))
+        return function(*args, **kwargs or {})
+
+
+@pytest.fixture
+def waits_in_a_step(vendor, monkeypatch, tmp_path):
+    """Kernels never wait, so they are left out, and every token is 0."""
+    monkeypatch.setattr(KernelLaunch, "__call__", lambda *_: None)
+    monkeypatch.setattr(torch, "empty", torch.zeros)
+
+    def count(family, sampling, **options):
+        config = {"model_type": family, **SIZES, **EXPERTS, "num_hidden_layers": 1}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        save_file(random_weights(config), tmp_path / "model.safetensors")
+        llm = atb.LLM(tmp_path, dtype="bfloat16", **options)
+        requests = llm._requests([[1, 2], [3], [4]], {"max_new_tokens": 9, **sampling})
+        with llm._turns.running(requests):
+            llm._turns.wait(requests[0], lambda: requests[0].has_generated(2))
+            with Waits() as waits:
+                llm._turns.wait(requests[0], lambda: requests[0].has_generated(3))
+        assert [graph.replays for graph in vendor.graphs] == [1]
+        return waits.seen
+
+    return count
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+@pytest.mark.parametrize("family", WRITTEN)
+def test_the_host_waits_once_for_the_tokens(waits_in_a_step, family, quantize):
+    assert waits_in_a_step(family, {"top_k": 5, "top_p": 0.9, "min_p": 0.1}, quantize=quantize) == {"tolist": 1}
+
+
+def test_logprobs_wait_for_the_logits_too(waits_in_a_step):
+    assert waits_in_a_step("llama", {"logprobs": 1}) == {"tolist": 1, "cpu": 1, "numpy": 1}
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_collectives_are_captured(waits_in_a_step, family):
+    """The other wait is before the step, when the ranks compare their tokens."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    try:
+        assert waits_in_a_step(family, {}, tensor_parallel=2) == {"tolist": 2}
+    finally:
+        dist.destroy_process_group()
