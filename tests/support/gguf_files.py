@@ -85,17 +85,23 @@ def save_gguf(path, model, kinds="F32", *, own=None, metadata=None, tensors=None
     """
     model, family = copy.deepcopy(model).requires_grad_(False), model.config.model_type
     architecture = ARCHITECTURES.get(family, family)
-    writer = gguf.GGUFWriter(path, architecture, **options)
     keys = {f"{architecture}.{key}": value for key, value in (metadata_of(model.config) | (own or {})).items()}
-    for key, value in (keys | (metadata or {})).items():
-        if value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     written = {}
     for name, view, shape in _tensors(model, architecture):
         kind = "F32" if len(shape) == 1 or "gate_inp" in name else kinds(name) if callable(kinds) else kinds
         written[name] = data, _ = quantized(view.reshape(shape).contiguous().numpy(), kind), Kind[kind]
         view.copy_(torch.from_numpy(gguf.quants.dequantize(data, Kind[kind]).copy()).view(view.shape))
-    for name, tensor in (written | (tensors or {})).items():
+    write_gguf(path, architecture, keys | (metadata or {}), written | (tensors or {}), **options)
+    return model
+
+
+def write_gguf(path, architecture, metadata, tensors, **options):
+    """A tensor is an array, or its bytes and its kind."""
+    writer = gguf.GGUFWriter(path, architecture, **options)
+    for key, value in metadata.items():
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for name, tensor in tensors.items():
         if tensor is not None:
             data, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
             writer.add_tensor(name, data, raw_dtype=kind)
@@ -103,4 +109,3 @@ def save_gguf(path, model, kinds="F32", *, own=None, metadata=None, tensors=None
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return model

@@ -15,13 +15,13 @@ def folder_for(model: GgufModel) -> Path:
     """Among the assets of huggingface_hub's cache, as it must outlast this process."""
     from huggingface_hub import cached_assets_path
     from safetensors.torch import save_file
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     status = model.path.stat()
     identity = hashlib.sha256(repr((model.path, status.st_size, status.st_mtime_ns)).encode()).hexdigest()[:16]
     config = model.config()
-    config["rope_parameters"] = {"rope_type": "default", **config["rope_parameters"]}
     config["rope_parameters"].pop("divisors", None)  # transformers has no such key
-    config["architectures"] = [config["model_type"].title().replace("_", "") + "ForCausalLM"]
+    config["architectures"] = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config["model_type"]]]
     config["dtype"] = str(default_dtype(model.tensors())).removeprefix("torch.")
     config |= {"bos_token_id": model.vocabulary.bos_token_id, "eos_token_id": sorted(model.end_tokens()) or None}
     try:

@@ -1,5 +1,6 @@
 """A model in one GGUF file, or split over several."""
 
+import copy
 import re
 import reprlib
 from collections.abc import Callable
@@ -11,12 +12,13 @@ import torch
 
 from atb_py.errors import AtbError, expect, naming
 from atb_py.models.checkpoints.files import check_file, mapped
-from atb_py.models.checkpoints.gguf.config import architecture_of, config_of
+from atb_py.models.checkpoints.gguf.architectures.table import ARCHITECTURES, architecture_of
 from atb_py.models.checkpoints.gguf.header import Entry, Header, library, read_header
+from atb_py.models.checkpoints.gguf.keys import Keys
 from atb_py.models.checkpoints.gguf.kinds import stored_as
-from atb_py.models.checkpoints.gguf.tensors import standard_tensors
+from atb_py.models.checkpoints.gguf.tensors import FileTensors
 from atb_py.models.checkpoints.gguf.vocabulary import Vocabulary
-from atb_py.models.families.choosing import WRITTEN
+from atb_py.models.families.choosing import define
 from atb_py.models.stored import Stored, Tensors
 
 _PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(?=\.gguf$)", re.IGNORECASE)
@@ -45,28 +47,24 @@ def local_header(path: Path) -> Header:
 
 
 class GgufModel:
-    """All is checked that the headers can tell. No tensor is read."""
+    """All is checked that the headers can tell. No tensor is read, but for a rope's factors."""
 
-    def __init__(self, path: Path, header_of: Callable[[Path], Header] = local_header) -> None:
+    def __init__(self, path: Path, remote_header: Callable[[Path], Header] | None = None) -> None:
+        """With `remote_header`, this only judges files that are not here yet."""
         library()
-        paths = [path.with_name(name) for name in part_names(path.name)]
+        paths, header_of = [path.with_name(name) for name in part_names(path.name)], remote_header or local_header
         self.path, first = paths[0], header_of(paths[0])
         with naming(str(self.path)):
-            self._permuted = architecture_of(first.metadata) == "llama"
+            name = architecture_of(first.metadata)
         headers = [first, *map(header_of, paths[1:])]
         with naming(str(self.path)):
-            found = _tensors_of(dict(zip(paths, headers, strict=True)))
-            self._config = config_of(first.metadata, {name: stored.shape for name, stored in found.items()})
-            self._divisors = found.pop("rope_freqs.weight", None)
-            parsed = WRITTEN[self._config["model_type"]].parse(self._config, "its metadata")
-            self._tensors = standard_tensors(found, parsed, permuted=self._permuted)
-            self.vocabulary = Vocabulary.parse(first.metadata, parsed.vocab_size)
-            wanted, shape = (parsed.head_size // 2,), self._divisors and self._divisors.shape
-            expect(shape in (None, wanted), "rope_freqs.weight", f"shape {wanted}", shape)
+            found = FileTensors(_tensors_of(dict(zip(paths, headers, strict=True))), has_values=not remote_header)
+            self._config, self._tensors = ARCHITECTURES[name](Keys(first.metadata, name), found).read()
+            self.vocabulary = Vocabulary.parse(first.metadata, self._config["vocab_size"])
+            define(self._config, "its metadata")
 
     def config(self) -> dict[str, Any]:
-        divisors = {"divisors": self._divisors.tensor().tolist()} if self._divisors else {}
-        return self._config | {"rope_parameters": self._config["rope_parameters"] | divisors}
+        return copy.deepcopy(self._config)
 
     def tensors(self) -> Tensors:
         return self._tensors

@@ -3,11 +3,12 @@
 import reprlib
 from collections.abc import Mapping
 from enum import IntEnum
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
 from atb_py.errors import expect
+from atb_py.models.checkpoints.gguf.splittings import SPLITTINGS
 from atb_py.ops.base.param import validating
 
 
@@ -18,39 +19,13 @@ class TokenType(IntEnum):
     USER_DEFINED = 4
 
 
-class Splitting(NamedTuple):
-    """How text is cut into the words that byte pairs are merged within. A file gives only the name of this."""
-
-    patterns: tuple[str, ...]
-    composes: bool = False  # the text is put in Unicode's NFC first
-    whole_words: bool = False  # a word that is a token is taken without merging
-    begins: bool = False  # with its first token, where the file does not say
-
-
-def _words(digits: str) -> str:
-    letters = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
-    return letters + "|" + digits + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-
-
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-_TEKKEN = (
-    rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*"
-    r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_THREE_DIGITS = _words(r"\p{N}{1,3}")
-
-SPLITTINGS = {
-    "gpt-2": Splitting((_GPT2,)),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), Splitting((r"\p{N}", _GPT2))),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), Splitting((_THREE_DIGITS,), whole_words=True, begins=True)),
-    **dict.fromkeys(("dbrx", "smaug-bpe"), Splitting((_THREE_DIGITS,))),
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), Splitting((_words(r"\p{N}"),), composes=True)),
-    "tekken": Splitting((_TEKKEN,), whole_words=True, begins=True),
-}
-
 # A file names one end token, and a chat model often has several. llama.cpp, too, knows the others by their text.
-_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>")
+_ENDS = {
+    *("<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>"),
+    *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma's
+    *("<|return|>", "<|call|>"),  # gpt-oss's
+}
+_MODELS = ("gpt2", "llama", "gemma4")
 _TEMPLATE = "tokenizer.chat_template"
 
 
@@ -76,12 +51,15 @@ class Vocabulary(BaseModel):
     add_space_prefix: bool | None = None
     remove_extra_whitespaces: bool = False
     precompiled_charsmap: Any = None
+    suppress_tokens: Any = None
     templates: dict[str, str] = {}
+    architecture: str = ""
 
     @classmethod
     def parse(cls, metadata: Mapping[str, Any], size: int) -> Self:
         fields = _under("tokenizer.ggml.", metadata)
         default = {"default": metadata[_TEMPLATE]} if _TEMPLATE in metadata else {}
+        fields["architecture"] = metadata.get("general.architecture", "")
         with validating("tokenizer.ggml"):
             parsed = cls.model_validate(fields | {"templates": default | _under(f"{_TEMPLATE}.", metadata)})
         count = len(parsed.tokens)
@@ -99,18 +77,21 @@ class Vocabulary(BaseModel):
 
     def _check_tokenizer(self) -> None:
         key = "tokenizer.ggml."
-        expect(self.model in ("gpt2", "llama"), f"{key}model", "gpt2 or llama", reprlib.repr(self.model))
-        known = self.model == "llama" or self.pre in SPLITTINGS
+        expect(self.model in _MODELS, f"{key}model", f"one of {', '.join(_MODELS)}", reprlib.repr(self.model))
+        known = self.model != "gpt2" or self.pre in SPLITTINGS
         expect(known, f"{key}pre", f"one of {', '.join(SPLITTINGS)}", reprlib.repr(self.pre))
-        for name in ("remove_extra_whitespaces", "precompiled_charsmap"):
+        for name in ("remove_extra_whitespaces", "precompiled_charsmap", "suppress_tokens"):
             expect(not getattr(self, name), key + name, "none", "one")
         for name, token in self:
             if name.endswith("_token_id") and token is not None:
                 expect(token < len(self.tokens), key + name, f"one of the {len(self.tokens)} tokens", token)
 
     def end_tokens(self) -> frozenset[int]:
-        named = {self.eos_token_id, self.eot_token_id, self.eom_token_id}
-        named |= {i for i, kind in enumerate(self.token_type) if kind == TokenType.CONTROL and self.tokens[i] in _ENDS}
+        added = (i for i, kind in enumerate(self.token_type) if kind in (TokenType.CONTROL, TokenType.USER_DEFINED))
+        ends = {self.tokens[i]: i for i in added if self.tokens[i] in _ENDS}
+        if "<|return|>" in ends:
+            ends.pop("<|end|>", None)  # there it closes the reasoning, and the answer follows
+        named = {self.eos_token_id, self.eot_token_id, self.eom_token_id, *ends.values()}
         return frozenset(token for token in named if token is not None)
 
 

@@ -101,12 +101,12 @@ def needed_weights(skeleton: Skeleton, spelling: Spelling, names: Sequence[str],
     _tie(found, skeleton.model.all_tied_weights_keys)
     weights = Tensors()
     for name in names:
-        derived = skeleton.derived.get(name)
+        derived = None if name in found else skeleton.derived.get(name)  # a GGUF file may hold it ready
         source = derived.source if derived else name
         if source not in found:
             raise AtbError(f"the checkpoint has no tensor {source}")
-        if skeleton.saved[source].is_floating_point():
-            found[source].check(source, tuple(skeleton.saved[source].shape))
+        if skeleton.weights[source].is_floating_point():
+            found[source].check(source, tuple(skeleton.weights[source].shape))
         weights[name] = derived.make(found[source]) if derived else found[source]
         if weights[name].order is not None and type(_owner(skeleton.model, name)) is not torch.nn.Linear:
             weights[name] = weights[name].widen("only a projection's columns can be sorted")
@@ -132,7 +132,7 @@ def _check_unused(skeleton: Skeleton, found: Tensors, needed: Iterable[str]) -> 
     buffers = {name for name, _ in model.named_buffers(remove_duplicate=False)}
     running = {_layer_of(name) for name in needed}
     stacks = {layer.rpartition(".")[0] for layer in running if layer[-1:].isdigit()}
-    for name in sorted(found.keys() - skeleton.saved.keys() - buffers):
+    for name in sorted(found.keys() - skeleton.weights.keys() - buffers):
         if is_idle(name, found) or any(re.search(pattern, name) for pattern in ignored):
             continue
         if (layer := _layer_of(name)) in running:

@@ -175,10 +175,10 @@ def test_an_adapter_on_permuted_codes(small, path, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"metadata": {"general.architecture": "gemma3"}}, "general.architecture: expected one of llama.*'gemma3'"),
+        ({"metadata": {"general.architecture": "mamba"}}, "general.architecture: expected one of llama.*'mamba'"),
         ({"metadata": {"general.type": "adapter"}}, "general.type: expected a model, got 'adapter'"),
-        ({"own": {"block_count": None}}, "llama.block_count: expected a number, got none"),
-        ({"own": {"block_count": 1 << 30}}, "num_hidden_layers"),
+        ({"own": {"block_count": None}}, "llama.block_count: expected a number above 0, got none"),
+        ({"own": {"block_count": 1 << 30}}, "block_count: expected 1 to 4096 layers"),
         ({"own": {"block_count": 1}}, "has a tensor 'blk.1"),
         ({"own": {"attention.head_count_kv": [2, 1]}}, "head_count_kv: expected one number for all layers"),
         ({"own": {"rope.dimension_count": 8}}, "rope.dimension_count: expected the head's size, 16, got 8"),
@@ -190,7 +190,7 @@ def test_an_adapter_on_permuted_codes(small, path, tmp_path):
         ({"tensors": {"blk.1.ffn_up.weight": np.ones((96, 32), "f4")}}, r"up_proj.weight: expected shape \[96, 64\]"),
         ({"tensors": {"blk.1.ffn_up.weight": np.ones((96, 64), "i4")}}, "the kind I32 is not supported"),
         ({"tensors": {"rope_freqs.weight": np.ones(4, "f4")}}, r"rope_freqs.weight: expected shape \(8,\)"),
-        ({"tensors": {"rope_freqs.weight": np.zeros(8, "f4")}}, "divisors.0: Input should be greater than 0"),
+        ({"tensors": {"rope_freqs.weight": np.zeros(8, "f4")}}, "rope_freqs.weight: expected factors above 0"),
         (
             {"tensors": {"output_norm.weight": (quantized(np.ones(64, "f4"), "Q8_0"), gguf.GGMLQuantizationType.Q8_0)}},
             "got a quantized vector",

@@ -157,16 +157,16 @@ def test_a_gguf_by_its_tag_and_then_without_a_network(ggufs, folder, hub, monkey
 
 
 def test_a_gguf_that_we_cannot_run_is_refused_by_its_header(ggufs, folder, hub):
-    save_gguf(folder / "gemma.gguf", ggufs, metadata={"general.architecture": "gemma3"})
+    save_gguf(folder / "mamba.gguf", ggufs, metadata={"general.architecture": "mamba"})
     save_gguf(folder / "ints.gguf", ggufs, tensors={"output.weight": ggufs.lm_head.weight.int().numpy()})
     save_gguf(folder / "text.gguf", ggufs, metadata={"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "new"})
     (folder / "split/tiny-Q4_0-00002-of-00002.gguf").unlink()
     messages = {
-        ":gemma": "general.architecture: .*gemma3",
+        ":mamba": "general.architecture: .*mamba",
         ":ints": "the kind I32 is not supported",
         ":text": "tokenizer.ggml.pre: .*'new'",
         ":Q4_0": "00002-of-00002.gguf",
-        ":Q8_0": "matches no GGUF file. There are: big-BF16.gguf, gemma.gguf",
+        ":Q8_0": "matches no GGUF file. There are: big-BF16.gguf, ints.gguf",
         ":BF16": "matches several GGUF files.*big-BF16.gguf, tiny.BF16.gguf$",
         "": "has only GGUF files; name one by its ending",
     }

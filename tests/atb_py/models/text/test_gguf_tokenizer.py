@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, trainers
-from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer
+from transformers import AutoTokenizer, GemmaTokenizer, LlamaTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from typer.testing import CliRunner
 
 import atb_py as atb
@@ -24,6 +24,7 @@ TEXTS = [
     "",
     " a  b   1234567 x\u00b2\u00b3\n\n\tI'LL we've",
     "cafe\u0301 caf\u00e9 世界 🦙",
+    "\u0928\u092e\u0938\u094d\u0924\u0947 \u0926\u0941\u0928\u093f\u092f\u093e",
     "a<|im_end|> b<think>c</s> d",
 ]
 
@@ -40,7 +41,8 @@ def trained(like, **options):
     """The vocabulary and the merges of the manual, as that tokenizer splits it."""
     backend = Tokenizer(models.BPE())
     backend.normalizer, backend.pre_tokenizer = like.normalizer, like.pre_tokenizer
-    backend.train_from_iterator(MANUAL.split(". "), trainers.BpeTrainer(vocab_size=900, show_progress=False, **options))
+    corpus = [*MANUAL.split(". "), *TEXTS[4:5] * 50]
+    backend.train_from_iterator(corpus, trainers.BpeTrainer(vocab_size=900, show_progress=False, **options))
     model = json.loads(backend.to_str())["model"]
     return model["vocab"], [tuple(merge) for merge in model["merges"]]
 
@@ -59,13 +61,14 @@ def test_smollm_splits_digits_as_its_tokenizer_json_does():
     assert [ours.encode(text) for text in TEXTS] == [theirs.encode(text).ids for text in TEXTS]
 
 
-def test_qwen_composes_and_keeps_added_tokens_that_are_not_special(tmp_path):
+@pytest.mark.parametrize(("pre", "kind"), [("qwen2", Qwen2Tokenizer), ("qwen35", Qwen3_5Tokenizer)])
+def test_qwen_composes_and_keeps_added_tokens_that_are_not_special(tmp_path, pre, kind):
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    theirs = Qwen2Tokenizer(*trained(Qwen2Tokenizer().backend_tokenizer, initial_alphabet=alphabet))
+    theirs = kind(*trained(kind().backend_tokenizer, initial_alphabet=alphabet))
     theirs.add_tokens(["<|im_end|>"], special_tokens=True)
     theirs.add_tokens(["<think>"])
     theirs.save_pretrained(tmp_path)
-    metadata = {key: value for key, value in vocabulary_of(tmp_path, "qwen2").items() if value is not None}
+    metadata = {key: value for key, value in vocabulary_of(tmp_path, pre).items() if value is not None}
     assert isinstance(theirs.backend_tokenizer.normalizer, normalizers.NFC)
     assert_same_text(built(metadata), AutoTokenizer.from_pretrained(tmp_path))
     assert Vocabulary.parse(metadata, 1000).end_tokens() == set(theirs.encode("<|im_end|><|endoftext|>"))
@@ -90,6 +93,55 @@ def test_sentencepiece(scored, prefixed):
     scores = [-float(i if scored else 1000) for i in range(len(tokens))]
     ends = {"bos_token_id": 1, "eos_token_id": 2, "add_space_prefix": prefixed}
     assert_same_text(built(keys(model="llama", tokens=tokens, scores=scores, token_type=types, **ends)), theirs)
+
+
+@pytest.mark.parametrize("model", ["llama", "gemma4"])
+def test_gemma_by_its_scores_or_by_its_merges(model):
+    first = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    like = Tokenizer(models.BPE())
+    like.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="never")
+    vocabulary, merges = trained(like, special_tokens=first)
+    tokens = sorted(vocabulary, key=vocabulary.get)
+    scores = [-float(i if model == "llama" else 1000) for i in range(len(tokens))]
+    stated = {"merges": [" ".join(merge) for merge in merges]} if model == "gemma4" else {}
+    types = [3] * 5 + [6] * 256 + [1] * (len(tokens) - len(first))
+    own = {"bos_token_id": 2, "unknown_token_id": 3, "add_space_prefix": False}
+    ours = built(keys(model=model, tokens=tokens, scores=scores, token_type=types, **own, **stated))
+    assert_same_text(ours, GemmaTokenizer(vocabulary, merges, add_bos_token=True))
+
+
+def test_phi3_has_one_space_after_a_role_whatever_the_text_has():
+    tokens = ["<unk>", "<s>", "<|user|>", "\u2581", "a", "\n", "\u2581a"]
+    metadata = keys(model="llama", tokens=tokens, token_type=[2, 3, 3, 1, 1, 1, 1], add_bos_token=False)
+    assert built(metadata).encode("<|user|>\na<s> a") == [2, 5, 4, 1, 6]
+    assert built(metadata | {"general.architecture": "phi3"}).encode("<|user|>\na<s> a") == [2, 6, 1, 3, 6]
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("gpt-4o", ["camel", "Case'll", " ", "123", "45", "+/\n", "\u4e16\u754c", " \u10d0", "\u0416"]),
+        ("glm4", ["camelCase", "'ll", " ", "123", "45", "+/\n", "\u4e16\u754c", " \u10d0\u0416"]),
+        ("deepseek-v3", ["camelCase", "'ll", " ", "123", "45", "+/\n", "\u4e16\u754c", " \u10d0\u0416"]),
+        ("deepseek-llm", ["camelCase", "'", "ll", " ", *"12345", "+/", "\n", "\u4e16\u754c", " ", "\u10d0", "\u0416"]),
+    ],
+)
+def test_where_words_end(pre, words):
+    text, splitter = "".join(words), built(keys(model="gpt2", pre=pre, tokens=["a"])).backend_tokenizer.pre_tokenizer
+    assert [text[start:end] for _, (start, end) in splitter.pre_tokenize_str(text)] == words
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        (["<|end|>", "<|endoftext|>"], ["<|user|>"]),
+        (["<|return|>", "<|call|>"], ["<|end|>"]),
+        (["<eos>", "<end_of_turn>"], ["</s>"]),
+    ],
+)
+def test_the_tokens_that_end_an_answer(ends, others):
+    metadata = keys(model="llama", tokens=ends + others, token_type=[3, 4, 3])
+    assert Vocabulary.parse(metadata, 3).end_tokens() == {0, 1}
 
 
 @pytest.fixture
@@ -129,12 +181,13 @@ def test_the_commands_take_a_file(tiny, save):
     ("changes", "message"),
     [
         (keys(pre=None), "tokenizer.ggml.pre: expected one of gpt-2, .*got 'default'"),
-        (keys(model="t5"), "tokenizer.ggml.model: expected gpt2 or llama, got 't5'"),
+        (keys(model="t5"), "tokenizer.ggml.model: expected one of gpt2, llama, gemma4, got 't5'"),
         (keys(eos_token_id=258), "eos_token_id: expected one of the 258 tokens"),
         (keys(token_type=[1]), "token_type: expected one for each of 258 tokens"),
         (keys(tokens=["a"] * 261), "tokens: expected at most the embedding's 260"),
         (keys(tokens=[1] * 258), "tokens.0: Input should be a valid string"),
         (keys(remove_extra_whitespaces=True), "remove_extra_whitespaces"),
+        (keys(suppress_tokens=[5]), "suppress_tokens"),
         (keys(merges=["no such"]), "its vocabulary makes no tokenizer"),
         ({"tokenizer.chat_template": None}, "has no chat template"),
         ({"tokenizer.chat_template": "chatml"}, "tokenizer.chat_template: expected a Jinja template"),
