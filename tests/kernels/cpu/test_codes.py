@@ -13,6 +13,7 @@ from atb_py.graphs.passes import Options
 from atb_py.kernels.coded import E4M3_NUMBERS, INT8_NUMBERS, Coded, Codes, Coding
 from atb_py.kernels.cpu import isa
 from atb_py.kernels.packing import Wishes
+from atb_py.models.checkpoints.schemes import words
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.factors import Factor, Factors
 
@@ -130,6 +131,23 @@ def test_experts():
     gate, up = (values[experts] @ x.double()[:, None, :, None]).squeeze(3).chunk(2, 2)
     graph = graph_of(lambda x, experts: atb.grouped_linear(x, weight, experts, swiglu=True), fast=True)
     assert_close(graph(x, experts), silu(gate) * up)
+
+
+@pytest.mark.parametrize("width", [4, 8])
+@pytest.mark.parametrize("shape", [(1, 1), (13, 7), (16, 32), (301, 19)])
+def test_codes_are_transposed_and_reordered_in_matrices_of_any_size(width, shape):
+    generator, count = torch.Generator().manual_seed(0), 32 // width
+    data = torch.randint(-(1 << 31), 1 << 31, shape, generator=generator).int()
+    codes = data[..., None] >> torch.arange(0, 32, width) & (1 << width) - 1
+    places, rows, deep, wide = (
+        torch.randperm(size, generator=generator) for size in (count, shape[0], shape[0] * count, shape[1] * count)
+    )
+    for found, wanted in (
+        (words.from_columns(data, width, deep), codes.transpose(0, 1).flatten(1)[:, deep]),
+        (words.from_rows(data, width, places.tolist(), rows), codes[..., places].flatten(1).T[:, rows]),
+        (words.reordered(data.view(U8), width, wide), codes.flatten(1)[:, wide]),
+    ):
+        assert words.unpacked(found, width)[:, : wanted.shape[1]].long().equal(wanted)
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16, F16])

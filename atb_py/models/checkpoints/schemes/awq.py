@@ -8,9 +8,8 @@ from pydantic import AliasChoices, BeforeValidator, Field
 
 from atb_py.models.checkpoints.schemes import words
 from atb_py.models.checkpoints.schemes.gptq import Bits, GroupSize, word_matrix
-from atb_py.models.checkpoints.schemes.scheme import Groups, Parts, Scheme, as_bytes, changed
+from atb_py.models.checkpoints.schemes.scheme import Groups, Parts, Scheme
 from atb_py.models.stored import Stored
-from atb_py.tiling.base.platform import ceil_div
 
 _PLACES = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}  # of each column's code in its word
 
@@ -38,12 +37,13 @@ class Awq(Scheme):
             return None
         bits, places, qweight = self.bits, self._places, parts.take("qweight", [torch.int32])
         depth, rows = qweight.shape[0], qweight.shape[1] * len(places)
-        shape = (rows, ceil_div(depth, len(places)))
-        data = as_bytes(changed(qweight, shape, torch.int32, lambda t: words.transposed_codes(t, bits, places)))
+
+        def read(order: torch.Tensor | None) -> torch.Tensor:
+            return words.from_rows(qweight.tensor(), bits, places, order)
 
         def unpack(zeros: torch.Tensor) -> torch.Tensor:
             return words.unpacked(zeros, bits).view(len(zeros), -1, len(places))[..., list(places)].flatten(1)
 
         has_zeros = self.zero_point or "qzeros" in parts
         groups = Groups.of(depth, self.group_size, parts)
-        return word_matrix(module, parts, bits, groups, data, unpack if has_zeros else None)
+        return word_matrix(module, parts, bits, groups, rows, read, unpack if has_zeros else None)

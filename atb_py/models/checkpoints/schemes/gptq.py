@@ -13,9 +13,9 @@ from atb_py.models.checkpoints.schemes.scheme import (
     FLOATS,
     Groups,
     Parts,
+    Rows,
     Scheme,
     Settings,
-    as_bytes,
     changed,
     grouped,
     integer_codes,
@@ -61,10 +61,14 @@ class Gptq(Scheme):
         groups = Groups.of(depth, size, parts, "g_idx")
         # The first format stores each word of zero points less a one in every place, borrows and all.
         bias = 0 if (self.checkpoint_format or self.format) == "gptq_v2" else _ONES[bits]
-        data = as_bytes(transposed(qweight))
-        return word_matrix(
-            module, parts, bits, groups, data, lambda zeros: words.unpacked(zeros + bias, bits)[:, :rows]
-        )
+
+        def read(order: torch.Tensor | None) -> torch.Tensor:
+            return words.from_columns(qweight.tensor(), bits, order)
+
+        def unpack(zeros: torch.Tensor) -> torch.Tensor:
+            return words.unpacked(zeros + bias, bits)[:, :rows]
+
+        return word_matrix(module, parts, bits, groups, rows, read, unpack)
 
     def _settings(self, module: str) -> tuple[int, int]:
         for pattern, override in (self.dynamic or {}).items():
@@ -78,11 +82,11 @@ def word_matrix(
     parts: Parts,
     bits: int,
     groups: Groups,
-    data: Stored,
+    rows: int,
+    data: Rows,
     unpack: Callable[[torch.Tensor], torch.Tensor] | None,
 ) -> Stored:
     """With the factors of GPTQ and AWQ, which have a row for each group. `unpack` is None without zero points."""
-    rows = data.shape[0]
     scales, zeros = parts.take("scales", FLOATS, (groups.count, rows)), None
     if unpack:
         packed = parts.take("qzeros", [torch.int32], (groups.count, ceil_div(rows * bits, 32)))

@@ -16,6 +16,7 @@ from atb_py.tiling.base.spec import DType, Shape
 from atb_py.tiling.factors import Factor, Factors
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+Rows = Callable[[Tensor | None], Tensor]  # reads a matrix as rows of bytes, with its columns in that order, if any
 _PACKED_SPAN = 32  # a group must be a multiple of this to stay packed
 
 
@@ -82,7 +83,7 @@ def _in_order(depth: int, size: int) -> Tensor:
 
 
 def grouped(
-    name: str, codes: Codes, groups: Groups, data: Stored, scales: Stored, zeros: Stored | None = None
+    name: str, codes: Codes, groups: Groups, data: Stored | Rows, scales: Stored, zeros: Stored | None = None
 ) -> Stored:
     """value = scale * (code's number - zero), from tensors that have a row for each output."""
     depth, members = groups.depth, groups.members
@@ -97,11 +98,11 @@ def grouped(
     coding = Coding(codes, Factors(Factor(DType.of(scales.form), span), fine_mins=zero_points))
 
     def read() -> Coded:
-        rows = data.tensor() if order is None else words.reordered(data.tensor(), codes.bits, order)
+        rows = words.reordered(data.tensor(), codes.bits, order) if isinstance(data, Stored) else data(order)
         rows = rows[:, : codes.row_bytes(depth)]
         return Coded(coding, depth, rows, scales.tensor(), fine_mins=zeros.tensor() if zeros else None).check(name)
 
-    stored = Stored((data.shape[0], depth), coding, read, order)
+    stored = Stored((scales.shape[0], depth), coding, read, order)
     return stored.widen(f"their groups are no multiple of {_PACKED_SPAN}") if span % _PACKED_SPAN else stored
 
 

@@ -1,4 +1,4 @@
-"""Codes of 4 or 8 bits that fill words from the low end."""
+"""Codes of 4 or 8 bits that fill words from the low end. Where `order` is given, code k is the file's order[k]."""
 
 from collections.abc import Sequence
 
@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-# Of each field of twice that many bits, the lower half.
-_LOWER_HALVES = {16: 0x0000FFFF, 8: 0x00FF00FF, 4: 0x0F0F0F0F}
+from atb_py.kernels.devices import backend_for
+from atb_py.tiling.base.platform import ceil_div
+from atb_py.tiling.base.spec import TensorSpec
+from atb_py.tiling.linear.transpose_codes import TransposeCodesTiling
 
 
 def unpacked(words: Tensor, bits: int) -> Tensor:
@@ -19,32 +21,39 @@ def unpacked(words: Tensor, bits: int) -> Tensor:
     return ((pairs | pairs << 4) & 0x0F0F).view(torch.uint8)
 
 
-def reordered(data: Tensor, bits: int, order: Tensor) -> Tensor:
-    """The bytes of rows whose k-th code is the order[k]-th of these."""
-    places = range(32 // bits)
-    columns = transposed_codes(_padded(data, 4, 1).view(torch.int32), bits, places)
-    return transposed_codes(columns.index_select(0, order), bits, places)[: len(data)].view(torch.uint8)
-
-
-def transposed_codes(words: Tensor, bits: int, places: Sequence[int]) -> Tensor:
-    """int32 [K, N / n] -> [N, K / n], where a word holds n codes, and that of its column c at places[c].
-
-    Each square of n words is transposed by swapping ever smaller corners, so no code is ever on its own.
-    """
+def from_columns(words: Tensor, bits: int, order: Tensor | None) -> Tensor:
+    """Rows of bytes, from int32 [K / n, N], whose words each hold n codes of a column."""
     count = 32 // bits
-    # First the words themselves, which leaves those of a square in different slabs.
-    slabs = _padded(words, count, 0).reshape(-1, count * words.shape[1]).T.clone(memory_format=torch.contiguous_format)
-    rows = slabs.view(count, words.shape[1], -1).unbind()
-    difference = torch.empty_like(rows[0])
-    for shift, mask in _LOWER_HALVES.items():
-        step = shift // bits
-        for i in (i for i in range(count) if step and not i & step):
-            torch.bitwise_right_shift(rows[i], shift, out=difference).bitwise_xor_(rows[i + step]).bitwise_and_(mask)
-            rows[i + step].bitwise_xor_(difference)
-            rows[i].bitwise_xor_(difference.bitwise_left_shift_(shift))
-    return torch.stack([rows[place] for place in places], 1).flatten(0, 1)
+    codes = torch.arange(len(words) * count, device="cpu") if order is None else order
+    return _transposed(words, bits, codes // count, codes % count, [0])
 
 
-def _padded(matrix: Tensor, multiple: int, axis: int) -> Tensor:
-    more = -matrix.shape[axis] % multiple
-    return pad(matrix, (0, more) if axis else (0, 0, 0, more)) if more else matrix
+def from_rows(words: Tensor, bits: int, places: Sequence[int], order: Tensor | None = None) -> Tensor:
+    """Rows of bytes, from int32 [K, N / n], whose words each hold n codes of a row: that of column c at places[c]."""
+    rows = torch.arange(len(words), device="cpu") if order is None else order
+    return _transposed(words, bits, rows, torch.zeros_like(rows), places)
+
+
+def reordered(data: Tensor, bits: int, order: Tensor | None) -> Tensor:
+    """Rows of bytes, from others. Transposed, a code's place is a row, which is cheap to choose."""
+    if order is None:
+        return data
+    places, whole = range(32 // bits), pad(data, (0, -data.shape[1] % 4)) if data.shape[1] % 4 else data
+    columns = from_rows(whole.view(torch.int32), bits, places)
+    return from_rows(columns.view(torch.int32), bits, places, order)[: len(data)]
+
+
+def _transposed(words: Tensor, bits: int, rows: Tensor, places: Tensor, fields: Sequence[int]) -> Tensor:
+    backend = backend_for(torch.device("cpu"))
+    tensors = {
+        "words": words.cpu().contiguous(),
+        "picks": torch.stack([rows, places * bits], 1).int().cpu(),
+        "fields": torch.tensor(fields, dtype=torch.int32, device="cpu") * bits,
+        "out": backend.empty((words.shape[1] * len(fields), ceil_div(len(rows) * bits, 32)), torch.int32),
+    }
+    specs = {name: TensorSpec(tensor.shape, tensor.dtype) for name, tensor in tensors.items()}
+    tiling = TransposeCodesTiling(
+        words=specs["words"], picks=specs["picks"], fields=specs["fields"], out=specs["out"], bits=bits
+    )
+    backend.launch_once(tiling, **tensors)
+    return tensors["out"].view(torch.uint8)

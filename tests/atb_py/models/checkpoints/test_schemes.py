@@ -11,9 +11,8 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import atb_py as atb
-from atb_py.models.checkpoints.schemes import words
+from atb_py.models.checkpoints.schemes.methods import stored_tensors
 from atb_py.models.checkpoints.sources import find_source
-from atb_py.models.families.written.weights import stored_tensors
 
 from adapters import save_adapter
 from helpers import refused
@@ -268,11 +267,3 @@ def test_compressed_tensors_refused_by_name(source, tmp_path, settings, tensors,
     save_quantized(source, tmp_path / "whole", *W4A16)
     with refused(message):
         atb.LLM(edited(tmp_path / "whole", tmp_path / "edited", settings, tensors))
-
-
-@pytest.mark.parametrize("bits", [4, 8])
-@pytest.mark.parametrize(("rows", "size"), [(1, 4), (13, 7), (8, 32)])
-def test_codes_are_reordered_in_rows_of_any_size(bits, rows, size):
-    data, order = torch.randint(256, (rows, size), dtype=torch.uint8), torch.randperm(size * 8 // bits)
-    wanted = words.unpacked(data, bits)[:, order]
-    assert words.unpacked(words.reordered(data, bits, order), bits)[:, : len(order)].equal(wanted)
