@@ -45,5 +45,5 @@ class Decoding:
     factors: Factors = Factors()
     factor_bytes: int = 0  # of each panel
     shift: int = 0  # a code's number, less what the format takes it for
-    table_low: int = 0  # the 16 numbers of TABLE4, as two little-endian words
+    table_low: int = 0  # the 16 numbers of a table, as two little-endian words
     table_high: int = 0

@@ -51,6 +51,7 @@ class Format(IntEnum):
     CODES6 = DType.INT8, 6, GROUP, Scales.BY_HALF_GROUP
     CODES8 = DType.INT8, 8, GROUP, Scales.BY_GROUP
     TABLE4 = DType.INT8, 4, GROUP, Scales.BY_GROUP  # a code chooses one of 16 int8 numbers
+    SMALL_TABLE4 = DType.INT8, 4, GROUP, Scales.BY_GROUP  # or of 5-bit ones, whose products cannot saturate
     FLOAT8 = DType.FLOAT32, 8, GROUP, Scales.BY_GROUP  # e4m3
     # These are never stored: the rows of a KV cache as they lie, and what kernels unpack integers to.
     BFLOAT16_ROWS = DType.BFLOAT16, 16, 1

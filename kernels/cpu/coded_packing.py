@@ -42,7 +42,8 @@ def _targets(coding: Coding, depth: int) -> list[_Target]:
             if format.bits >= bits
         ]
     if bits == 4 and all(number in range(-128, 128) for number in numbers):
-        return [_Target(Format.TABLE4, decoding(0, *struct.unpack("<2q", struct.pack("16b", *map(int, numbers)))))]
+        format = Format.SMALL_TABLE4 if all(number in range(-16, 16) for number in numbers) else Format.TABLE4
+        return [_Target(format, decoding(0, *struct.unpack("<2q", struct.pack("16b", *map(int, numbers)))))]
     return []
 
 

@@ -114,7 +114,8 @@ class LinearTiling(Tiling):
         choices = math.prod(self.x.shape[:2])
         busy = min(choices, self.matrices)
         share = platform.share(busy * self.groups, self._work(ceil_div(choices, busy or 1)))
-        column_blocks = ceil_div(self.groups, min(share, _MAX_GROUPS))
+        worth_splitting = platform.blocks(self.groups, self._work(choices)) > 1  # were all choices one expert's
+        column_blocks = ceil_div(self.groups, min(share, _MAX_GROUPS) if worth_splitting else share)
         return changed(self, blocks=busy * column_blocks, column_blocks=column_blocks or 1, grain=1)
 
     def _by_rows(self, platform: Platform) -> Self:

@@ -140,12 +140,16 @@ struct Linear : Epilogue {
   // An expert that nobody chose is not read.
   void run_expert(int64_t expert, Range mine) const {
     Rows rows{0, expert, 0};
-    for (int64_t t = 0; t < experts.size(0); ++t) {
-      for (int64_t c = 0; c < experts.size(1); ++c) {
-        if (experts.integer(t, c) == expert) chosen[rows.count++] = t * experts.size(1) + c;
-        if (rows.count == block_rows) project(rows, mine, false), rows.count = 0;
+    const int64_t tokens = expert < 0 ? 0 : experts.size(0), width = experts.size(1), step = experts.stride(1);
+    visit_integers(experts.row(), [&]<class T>(const T* ids) {
+      for (int64_t t = 0; t < tokens; ++t, ids += experts.stride(0)) {
+        for (int64_t c = 0; c < width; ++c) {
+          if (int64_t(ids[c * step]) != expert) continue;
+          chosen[rows.count++] = t * width + c;
+          if (rows.count == block_rows) project(rows, mine, false), rows.count = 0;
+        }
       }
-    }
+    });
     if (rows.count) project(rows, mine, false);
   }
 

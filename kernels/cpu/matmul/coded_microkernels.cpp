@@ -16,6 +16,7 @@ constexpr void add_integer_rows(Microkernels& table) {
   add_row<L, CODES5, kDot, kFew>(table);
   add_row<L, CODES6, kDot, kFew>(table);
   add_row<L, TABLE4, kDot, kFew>(table);
+  add_row<L, SMALL_TABLE4, kDot, kDot == Dot::INT8_PAIRS && L::kBytePairs ? kAnyRows : kFew>(table);
   add_row<L, CODES8, kDot>(table);
   add_row<L, HALVES8, kDot>(table);
 }
@@ -29,7 +30,7 @@ template <class L, class M, bool kDots>
 constexpr Microkernels make_coded_table() {
   using enum Format;
   Microkernels table{};
-  add_float_rows<L, CODES2, CODES3, CODES4, CODES5, CODES6, CODES8, TABLE4, FLOAT8>(table);
+  add_float_rows<L, CODES2, CODES3, CODES4, CODES5, CODES6, CODES8, TABLE4, SMALL_TABLE4, FLOAT8>(table);
   if constexpr (kDots) add_integer_rows<L, Dot::INT8>(table);
   if constexpr (requires { L::add_matrices; }) add_integer_rows<L, Dot::INT8_MATRIX>(table);
   if constexpr (std::is_same_v<L, Twins>) {

@@ -113,7 +113,9 @@ struct Step<Format::INT8, L> : Bytewise<L> {
 };
 
 // The bits of an integer weight, once it is unpacked.
-constexpr int integer_bits(Format format) { return format == Format::TABLE4 ? 8 : kFormatBits[int64_t(format)]; }
+constexpr int integer_bits(Format format) {
+  return format == Format::TABLE4 ? 8 : format == Format::SMALL_TABLE4 ? 5 : kFormatBits[int64_t(format)];
+}
 
 // The codes of a quad, each in a byte, gathered from their planes.
 template <int kBits, int kBelow = 0, class L>
@@ -134,6 +136,8 @@ struct Step<kFormat, L> : Lines<L> {
   using Bytes = L::Bytes;
   using Floats = L::Floats;
   static constexpr int kBits = kFormatBits[int64_t(kFormat)];
+  static constexpr bool kTable = integer_bits(kFormat) != kBits;
+  static constexpr uint8_t kHalf = 1 << (integer_bits(kFormat) - 1);
   const float* scales;
   int64_t to_offsets;
   const void* table;
@@ -143,12 +147,14 @@ struct Step<kFormat, L> : Lines<L> {
 
   ATB_INLINE Words unsigned_quads(int k) const {
     const Words codes = gather_planes<kBits>(*this, k / 4);
-    if constexpr (kFormat == Format::TABLE4) return Words(L::look_up(L::repeat_16_bytes(table) ^ 0x80, Bytes(codes)));
+    if constexpr (kTable) return Words(L::look_up(L::repeat_16_bytes(table) + kHalf, Bytes(codes)));
     return kBits == 8 ? codes ^ 0x80808080 : codes;
   }
   ATB_INLINE Words int8_quads(int k) const {
     if constexpr (kBits == 8) return this->line(k / 4);
-    return Words(Bytes(unsigned_quads(k)) - uint8_t(1 << (integer_bits(kFormat) - 1)));
+    if constexpr (kTable)
+      return Words(L::look_up(L::repeat_16_bytes(table), Bytes(gather_planes<kBits>(*this, k / 4))));
+    return Words(Bytes(unsigned_quads(k)) - kHalf);
   }
   ATB_INLINE Floats floats(int k) const {
     const Words quads = int8_quads(k / 4 * 4);

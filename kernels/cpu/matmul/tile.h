@@ -141,9 +141,10 @@ class RegisterTile {
     const int64_t stride = tile_.sums.stride;
     ATB_UNROLL for (int r = 0; r < kRows; ++r, sums += stride) {
       asm volatile("" : "+r"(sums));
+      const int32_t own_deficit = deficit(r, part);  // a copy, or each store would have it read and shifted again
       ATB_UNROLL for (int v = 0; v < kVectors; ++v) {
         float* const sum = sums + v / kWithin * stride + v % kWithin * L::kLanes;
-        const typename L::Words dots = D::of_row(sums_[r / D::kRows][v], r % D::kRows, deficit(r, part));
+        const typename L::Words dots = D::of_row(sums_[r / D::kRows][v], r % D::kRows, own_deficit);
         if constexpr (kCoded) {
           const Scaling<L, kOther> scaling(step(v).scales + part * kPanel, panels_[0].to_offsets);
           Floats total = L::template load<Floats>(sum);

@@ -34,6 +34,7 @@ KINDS = {
     "8 bits, with zero points": (range(256), (F16, 128), None, None, (U8, 128)),
     "int8, by rows": (INT8_NUMBERS, (F32, 4096)),
     "a table": (TABLE, (F16, 32)),
+    "a small table": ((0, 1, 2, 3, 4, 6, 8, 15, 0, -1, -2, -3, -4, -6, -8, -16), (BF16, 32)),
     "e4m3": (E4M3_NUMBERS, (F32, 128)),
 }
 every_kind = pytest.mark.parametrize("kind", KINDS)

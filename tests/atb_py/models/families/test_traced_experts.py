@@ -51,7 +51,7 @@ def test_gpt_oss_in_mxfp4_stays_in_4_bits_and_its_mixture_takes_five_launches(tm
     plan = llm.decoder.step.setup([llm._example_batch(1), llm._pool.memory])
     assert " ".join(x.kernel for x in plan.launches).count("norm linear route linear linear weighted_sum") == 2
     formats = [task.format.name for task in plan._schedule.tasks if getattr(task, "experts", None) and task.bias]
-    assert formats == ["TABLE4"] * 2
+    assert formats == ["SMALL_TABLE4"] * 2
 
 
 @pytest.mark.parametrize(
