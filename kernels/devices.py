@@ -5,8 +5,9 @@ from functools import cache
 import torch
 
 from atb_py.errors import AtbError
+from atb_py.kernels.accelerator.ascend.vendor import Ascend
 from atb_py.kernels.accelerator.backend import AcceleratorBackend
-from atb_py.kernels.accelerator.vendor import Ascend, Cuda, Vendor
+from atb_py.kernels.accelerator.vendor import Cuda, Vendor
 from atb_py.kernels.backend import Backend
 from atb_py.kernels.cpu.backend import CpuBackend
 

@@ -1,11 +1,13 @@
 """What an op, or a Backend, turns its work into launches with."""
 
 from collections.abc import Callable
-from typing import Protocol, overload
+from typing import Protocol, TypeVar, overload
 
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import Tiling
 from atb_py.tiling.base.view import View
+
+_T = TypeVar("_T")
 
 
 class Lowering(Protocol):
@@ -16,6 +18,12 @@ class Lowering(Protocol):
 
     def call(self, name: str, function: Callable[..., object], *operands: View | None) -> None:
         """Adds a Python call, which gets the operands as torch tensors."""
+
+    def once(self, emit: Callable[..., _T], *arguments: object) -> _T:
+        """emit(self, *arguments), or what that gave for an earlier node, unless a view among them is written."""
+
+    def is_given(self, x: View) -> bool:
+        """Whether it holds, all through a call, the values that the caller left in it."""
 
     def temporary(self, spec: TensorSpec) -> View: ...
 

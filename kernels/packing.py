@@ -35,6 +35,7 @@ class Derived(NamedTuple):
     spec: TensorSpec
     compute: Callable[[Any], torch.Tensor]  # of a tensor, or of a Coded
     undo: Callable[[torch.Tensor], torch.Tensor] | None = None  # gives the weight back, exactly
+    opaque: bool = False  # it lies in a library's own layout, so it can be neither copied as bytes nor viewed
 
 
 class Packing(NamedTuple):

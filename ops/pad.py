@@ -22,6 +22,7 @@ class Pad(Op):
     inputs = ("tmp_out", "seq_len", "padding_offset", "input_ids")
     optional = ("padding_offset", "input_ids")  # ATB takes them for their shapes alone
     kernel = PadTiling
+    only_enqueues = True
 
     def infer(
         self,

@@ -21,6 +21,7 @@ class TrigParam(Param):
 class Trig(Op):
     inputs = ("x",)
     kernel = TrigTiling
+    only_enqueues = True
 
     with_tan: bool = True
 

@@ -24,6 +24,7 @@ _serials = itertools.count()
 class Constant:
     coding: Coding | None = None
     least_bits = 0  # that quantizing may leave it
+    opaque = False  # it is held as it is made, in memory of its own
 
     def __init__(self, spec: TensorSpec, load: Callable[[], torch.Tensor]) -> None:
         self.spec = spec.dense()
@@ -46,10 +47,12 @@ class Constant:
             if self._undo and source.held is None:
                 source._read_from(partial(_undone, self._undo, load, i))
 
-    def hold(self, place: torch.Tensor) -> int:
+    def hold(self, place: torch.Tensor | None) -> int:
         """Gives the bytes that it took. A vector may turn out shorter than its spec."""
         values = self.read()
-        self.held = held = (place[: len(values)] if place.dim() == 1 else place).copy_(values)
+        self.held = held = (
+            values if place is None else (place[: len(values)] if place.dim() == 1 else place).copy_(values)
+        )
         self._read_from(lambda: held)
         return held.nbytes
 
@@ -107,6 +110,9 @@ def reorder_rows(key: Hashable, source: Constant, change: Reordering, undo: Reor
 def hold_all(constants: Iterable[Constant], backend: Backend) -> None:
     """Puts the constants on the device, one after another in one allocation, as a plan streams through them."""
     waiting = [constant for constant in constants if constant.held is None]
+    for constant in (constant for constant in waiting if constant.opaque):
+        constant.hold(None)
+    waiting = [constant for constant in waiting if not constant.opaque]
     # Room that is left over at the end is never touched, and so takes no memory.
     memory, offset = backend.empty((sum(round_up(c.spec.nbytes, ALIGNMENT) for c in waiting),), torch.uint8), 0
     for constant in waiting:

@@ -12,7 +12,7 @@ from atb_py.graphs.passes import (
     expert_epilogue,
     fast_attention,
     idle_mask,
-    narrow_bias,
+    narrow_vectors,
     norm_rope_concat,
     pack_weights,
     pad_first,
@@ -119,7 +119,7 @@ def optimize(graph: Graph, target: Target, symbols: Symbols, options: Options) -
         # After a library's product, the residual would cost a launch of its own, which the next norm spares.
         # An activation would too, which an element-wise chain may share.
         apart = (projection_epilogue.residual, projection_epilogue.activation)
-        rules = [rule for rule in rules if rule not in apart] + [narrow_bias.narrow_bias]
+        rules = [rule for rule in rules if rule not in apart] + list(narrow_vectors.RULES)
     apply(*rules, *pack_weights.projections(target.backend, options.weights))
     if options.fuse and target.backend.own_products and not options.every_row:
         skip_padding(graph, report)

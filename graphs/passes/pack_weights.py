@@ -49,7 +49,9 @@ def _value(source: Constant, packing: Packing, derived: Derived) -> Value:
     if isinstance(source, CodedConstant) and packing.format.span:
         return Value.of(derive_from_codes(derived.key, source, derived.spec, derived.compute))
     undo = derived.undo
-    return Value.of(derive(derived.key, [source], derived.spec, derived.compute, undo and (lambda data, _: undo(data))))
+    constant = derive(derived.key, [source], derived.spec, derived.compute, undo and (lambda data, _: undo(data)))
+    constant.opaque = derived.opaque
+    return Value.of(constant)
 
 
 def _pack(backend: Backend, wishes: Wishes, node: Node, rewrite: Rewrite) -> None:

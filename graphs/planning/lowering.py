@@ -1,6 +1,6 @@
 """Turns a graph into launches over buffers. Sizes may still be symbolic, so nothing is tiled yet."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations
@@ -72,6 +72,7 @@ class Lowerer:
         self.outputs: list[TensorSpec] = []  # the tensors to allocate, which are numbered after the inputs
         self._views: dict[Value, View] = {}
         self._constants: dict[Constant, Buffer] = {}
+        self._emitted: dict[Hashable, tuple[Any, object]] = {}
         self._label = "the graph"
         self._placement = Placement(_temporary)
         self.torch_steps: list[Node] = []
@@ -136,11 +137,12 @@ class Lowerer:
         """Adds the op's launches, or none at all if the device lacks a kernel or a mode that one of them needs."""
         if not (op.kernel and self.backend.has_kernel(op.kernel.kernel)):
             return False
-        before = len(self.launches)
+        before, known = len(self.launches), len(self._emitted)
         try:
             op.lower(self, *views)
         except _NoKernel:
             del self.launches[before:]
+            self._emitted = dict(list(self._emitted.items())[:known])
             return False
         return True
 
@@ -185,6 +187,19 @@ class Lowerer:
     def call(self, name: str, function: Callable[..., object], *operands: View | None) -> None:
         task = HostTask(name, function, tuple(view and _bare(view) for view in operands))
         self.launches.append(Launch(task, operands, (), self._label))
+
+    def once(self, emit: Callable[..., Any], *arguments: object) -> Any:
+        if any(isinstance(x, View) and buffer_of(x).written for x in arguments):
+            return emit(self, *arguments)
+        # A value has one view. Comparing views would compare their sizes, which may be symbols, and not their places.
+        key = (emit, *(id(x) if isinstance(x, View) else x for x in arguments))
+        if key not in self._emitted:
+            self._emitted[key] = emit(self, *arguments), arguments  # which keeps those ids taken
+        return self._emitted[key][0]
+
+    def is_given(self, x: View) -> bool:
+        buffer = buffer_of(x)
+        return bool(buffer.constant) or (buffer in self.inputs and not buffer.written)
 
     def temporary(self, spec: TensorSpec) -> View:
         return _temporary(spec)

@@ -40,29 +40,34 @@ class AcceleratorBackend(Backend):
         self.vendor, self._platform = vendor, vendor.platform(device)
         self.collectives = vendor.collectives
         self._names = frozenset(modules()) if importlib.util.find_spec("triton") else frozenset[str]()
-        self._capturer = Capturer(device, vendor, warns=bool(self._names))
+        self._capturer = Capturer(device, vendor, warns=bool(self._names or vendor.lowerings))
         if not self._names:
-            message = (
-                f"atb-py: Triton is missing, so ops on {device} run their slow torch references, outside device graphs"
-            )
+            ops = "the ops that the vendor's library lacks" if vendor.lowerings else "ops"
+            message = f"atb-py: Triton is missing, so {ops} on {device} run their slow torch references"
             warnings.warn(f"{message}; {vendor.triton_advice}", stacklevel=2)
 
     def platform(self) -> Platform:
         return self._platform
 
     def has_kernel(self, name: str) -> bool:
-        return name in self._names or name == LinearTiling.kernel  # which lowers to the vendor's library
+        return (
+            name in self._names or name in self.vendor.lowerings or name == LinearTiling.kernel
+        )  # which lowers to the vendor's library
 
     def supports(self, tiling: Tiling) -> bool:
         return tiling.kernel in self._names and kernel_named(tiling.kernel).supports(tiling)
 
     def expand(self, tiling: Tiling, emit: Lowering) -> bool:
+        if (lower := self.vendor.lowerings.get(tiling.kernel)) and lower(emit, tiling):
+            return True
         if not (isinstance(tiling, LinearTiling) and is_plain(tiling)):
             return False
         lower_product(emit, tiling, self.vendor)
         return True
 
     def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, *, gated: bool) -> Packing | None:
+        if packing := self.vendor.packing(weight, x, wishes, self.device):
+            return packing
         expect(wishes.bits != 4, "quantize", f"'int8' or None on {self.description}", "'int4'")
         if wishes.bits and weight.rank > 2:
             warnings.warn(f"atb-py: experts are not quantized on {self.description}", stacklevel=1)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from atb_py.kernels.accelerator.vendor import Vendor
+from atb_py.kernels.accelerator.vendor import Replaying, Vendor
 from atb_py.kernels.schedule import HostTask, Schedule
 
 _Run = Callable[[], object]
@@ -30,9 +30,9 @@ class _Pool:
         self.first: Any = None  # torch frees a pool with its last graph, and cannot use it again
 
 
-def _replay(graph: Any, _pool: _Pool) -> None:
+def _replay(replaying: Replaying, graph: Any, _pool: _Pool) -> None:
     """The pool is there to be kept alive."""
-    graph.replay()
+    replaying.replay(graph)
 
 
 class Capturer:
@@ -46,23 +46,27 @@ class Capturer:
             if isinstance(task := schedule.tasks[step.task], HostTask) and not only_enqueues(task, self._vendor):
                 self._say(f"{step.label} runs as `{task.kernel}`, which may wait for the device")
                 return run
-        runtime = self._vendor.runtime
-        replays = {runtime.current_stream(self._device): self._captured(run)}
+        replaying, replays = self._vendor.replaying(schedule), dict[Any, _Run]()
 
-        def repeat() -> None:
-            if (stream := runtime.current_stream(self._device)) not in replays:
-                replays[stream] = self._captured(run)
-            replays[stream]()
+        def chosen() -> _Run:
+            if not replaying.applies():
+                return run
+            if (stream := self._vendor.runtime.current_stream(self._device)) not in replays:
+                replays[stream] = self._captured(run, replaying)
+            return replays[stream]
 
-        return repeat
+        chosen()
+        return lambda: chosen()()
 
-    def _captured(self, run: _Run) -> _Run:
+    def _captured(self, run: _Run, replaying: Replaying) -> _Run:
         runtime, graph = self._vendor.runtime, self._vendor.new_graph()
-        with self._lock, runtime.device(self._device):
+        with self._lock, runtime.device(self._device), replaying.capturing() as options:
             pool = self._pools.get(stream := runtime.current_stream()) or _Pool(runtime.Stream())
             handle = pool.first and pool.first.pool()
             try:  # other threads may go on using the device
-                with runtime.graph(graph, pool=handle, stream=pool.stream, capture_error_mode="thread_local"):
+                with runtime.graph(
+                    graph, pool=handle, stream=pool.stream, capture_error_mode="thread_local", **options
+                ):
                     run()
             except RuntimeError as error:
                 runtime.set_stream(stream)  # which torch does not put back if it cannot end the capture
@@ -73,7 +77,7 @@ class Capturer:
         # A process group cannot close while a graph holds its collectives, and the handler added last runs first.
         atexit.unregister(self._reset)
         atexit.register(self._reset)
-        return partial(_replay, graph, pool)
+        return partial(_replay, replaying, graph, pool)
 
     def _reset(self) -> None:
         for graph in list(self._graphs):

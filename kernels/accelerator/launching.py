@@ -102,8 +102,7 @@ def host_launch(schedule: Schedule, step: Step, *, trusted: bool) -> Callable[[F
         if spec is None:
             return lambda _: None
         if place.buffer > arena:
-            with torch.inference_mode(False):
-                constant = tensor_at(schedule.constants[place.buffer - arena - 1], place.offset, spec)
+            constant = _part_of(schedule.constants[place.buffer - arena - 1], place.offset, spec)
             return lambda _: constant
         if place.buffer == arena and spec.numel:
             return lambda frame: frame.in_arena(place, spec)
@@ -117,3 +116,16 @@ def host_launch(schedule: Schedule, step: Step, *, trusted: bool) -> Callable[[F
             function(*[find(frame) for find in finders])
 
     return launch
+
+
+def _part_of(constant: Tensor, offset: int, spec: TensorSpec) -> Tensor:
+    """The whole of it is the very tensor, as a view would lose the layout that a library has given it."""
+    if (offset, spec.shape, spec.strides, spec.dtype) == (
+        0,
+        constant.shape,
+        constant.stride(),
+        DType.of(constant.dtype),
+    ):
+        return constant
+    with torch.inference_mode(False):
+        return tensor_at(constant, offset, spec)

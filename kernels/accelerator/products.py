@@ -19,7 +19,6 @@ _FIELDS = ("x", "weight", "scales", "bias", "residual", "out", "depth", "matrice
 
 
 def int8_rows(weight: TensorSpec, x: DType) -> Packing:
-    """Ascend wants the scales in the dtype of the activations."""
     dtype = TORCH_DTYPES[x]
     rows = Derived(("int8 rows", dtype), TensorSpec(weight.shape, DType.INT8), partial(to_int8, dtype=dtype))
     scales = Derived(("scales", dtype), TensorSpec(weight.shape[:1], x), partial(row_scales, dtype=dtype))
@@ -35,30 +34,26 @@ def is_plain(tiling: LinearTiling) -> bool:
 
 def lower_product(emit: Lowering, tiling: LinearTiling, vendor: Vendor) -> None:
     x, weight, scales, bias, residual, out = (getattr(tiling, name) for name in _FIELDS[:6])
-    in_library = bool(scales) and vendor.multiplies_int8 and scales.dtype == x.dtype != DType.FLOAT32
-    if scales and not in_library:
+    if scales:
         weight = _combine(emit, Opcode.MUL, weight, emit.reshape(scales, scales.numel, 1), _like(emit, weight, x.dtype))
 
-    late_bias = bias and (in_library or bias.dtype != x.dtype)
+    late_bias = bias and bias.dtype != x.dtype
     # What is added afterwards may cancel the product, which therefore must not be rounded first.
-    dtype = DType.FLOAT32 if (late_bias or residual) and not in_library else x.dtype
+    dtype = DType.FLOAT32 if late_bias or residual else x.dtype
     shape = (*x.shape[:2], weight.shape[1])
     y = emit.temporary(TensorSpec(shape, dtype)) if late_bias or residual or tiling.activation else out
-    if in_library:
-        emit.call("torch: int8 matmul", vendor.int8_matmul, x, weight, emit.reshape(scales, scales.numel), y)
-    else:
-        emit.call("torch: matmul", vendor.matmul, x, weight, None if late_bias else bias, y)
+    emit.call("torch: matmul", vendor.matmul, x, weight, None if late_bias else bias, y)
 
     if late_bias:
         bias = bias.strided((shape[0], 1, shape[2]), (bias.strides[0], 0, 1))
         y = _combine(emit, Opcode.ADD, y, bias, _like(emit, y, dtype) if residual or tiling.activation else out)
     if tiling.activation:
-        y = _activate(emit, tiling, y, _like(emit, out, dtype) if residual else out)
+        y = activate(emit, tiling, y, _like(emit, out, dtype) if residual else out)
     if residual:
         _combine(emit, Opcode.ADD, y, residual, out)
 
 
-def _activate(emit: Lowering, tiling: LinearTiling, y: View, out: View) -> View:
+def activate(emit: Lowering, tiling: LinearTiling, y: View, out: View) -> View:
     rows, columns = math.prod(out.shape[:2]), out.shape[2]
     if tiling.gated and tiling.activation == SWIGLU:
         emit.launch(SwigluTiling(x=emit.rows(y, rows, 2 * columns), out=emit.rows(out, rows, columns)))

@@ -1,27 +1,53 @@
 """All that differs between CUDA and Ascend at run time: the device's module, its figures, its matrix products."""
 
-import importlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar
 
 import torch
 
-from atb_py.errors import AtbError
-from atb_py.tiling.accelerator import ASCEND_910B
+from atb_py.kernels.lowering import Lowering
+from atb_py.kernels.packing import Packing, Wishes
+from atb_py.kernels.schedule import Schedule
 from atb_py.tiling.base.platform import Platform
+from atb_py.tiling.base.spec import DType, TensorSpec
+
+
+class Replaying:
+    """What a device graph needs besides its tensors. By default, nothing."""
+
+    def applies(self) -> bool:
+        """Whether the graph serves what the tensors now hold. Asked before each capture and each replay."""
+        return True
+
+    def capturing(self) -> AbstractContextManager[dict[str, Any]]:
+        """Surrounds a capture, and gives further options for it."""
+        return nullcontext({})
+
+    def replay(self, graph: Any) -> None:
+        graph.replay()
 
 
 class Vendor:
     runtime: Any  # torch.cuda or torch.npu, which have the same streams, events and graphs
     triton_advice: str
     collectives: str
-    multiplies_int8 = False
+    # By a kernel's name, what hands its launch to the vendor's own operators. It gives False for one that they refuse.
+    lowerings: ClassVar[Mapping[str, Callable[[Lowering, Any], bool]]] = {}
 
     def platform(self, device: torch.device) -> Platform:
         raise NotImplementedError
 
     def new_graph(self) -> Any:
         raise NotImplementedError
+
+    def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, device: torch.device) -> Packing | None:
+        """As the vendor's own products want a weight, if they can take it."""
+        return None
+
+    def replaying(self, schedule: Schedule) -> Replaying:
+        """Asked just after a run of the schedule, on the tensors that its graph will have."""
+        return Replaying()
 
     def upload(self, values: torch.Tensor, device: torch.device) -> torch.Tensor:
         """Unlike a copy from pageable memory, this does not wait for the stream."""
@@ -30,7 +56,7 @@ class Vendor:
     @property
     def products(self) -> tuple[Callable[..., None], ...]:
         """The Python calls that only enqueue work, and so may be captured."""
-        return self.matmul, self.int8_matmul
+        return (self.matmul,)
 
     def matmul(self, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, out: torch.Tensor) -> None:
         """out [batch, rows, n] = x [batch, rows, k] @ weight [batch, n, k]^T + bias [batch, n], rounded once."""
@@ -45,10 +71,6 @@ class Vendor:
             torch.baddbmm(bias[:, None], x, weight.mT, out=out)
         else:
             torch.bmm(x, weight.mT, out=out)
-
-    def int8_matmul(self, x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor, out: torch.Tensor) -> None:
-        """The same for one 16-bit x and one int8 weight, with a scale for each of its rows."""
-        raise NotImplementedError
 
 
 class Cuda(Vendor):
@@ -68,26 +90,3 @@ class Cuda(Vendor):
             torch.bmm(x, weight.mT, out_dtype=torch.float32, out=out)  # spares a widened copy of the weight
         else:
             super().matmul(x, weight, bias, out)
-
-
-class Ascend(Vendor):
-    triton_advice = "install the triton-ascend that matches your CANN"
-    collectives = "hccl"
-    multiplies_int8 = True
-
-    def __init__(self) -> None:
-        try:
-            self._torch_npu = importlib.import_module("torch_npu")
-        except ImportError as error:
-            raise AtbError(f"device: npu needs CANN and atb-py's `npu` extra: {error}") from None
-        self.runtime = self._torch_npu.npu
-
-    def platform(self, device: torch.device) -> Platform:
-        properties = self.runtime.get_device_properties(device.index)
-        return Platform("npu", properties.vector_core_num, ASCEND_910B.local_bytes, properties.cube_core_num)
-
-    def new_graph(self) -> Any:
-        return self.runtime.NPUGraph()
-
-    def int8_matmul(self, x: torch.Tensor, weight: torch.Tensor, scales: torch.Tensor, out: torch.Tensor) -> None:
-        out[0].copy_(self._torch_npu.npu_weight_quant_batchmatmul(x[0], weight[0].mT, scales))

@@ -42,6 +42,7 @@ class Rope(Op):
     inputs = ("q", "k", "cos", "sin", "seqlen")
     optional = ("k", "seqlen")  # ATB takes the lengths, though the tables make them needless
     kernel = RopeTiling
+    only_enqueues = True
 
     rotary_coeff: int | None  # the chunks that a head is cut into; None for one to each value
     with_k: bool = True

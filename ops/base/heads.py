@@ -7,7 +7,9 @@ from atb_py.tiling.base.heads import NormKind
 
 def statistics(kind: NormKind, x: torch.Tensor, eps: float) -> tuple[torch.Tensor, torch.Tensor]:
     """The mean and rstd along the last axis, such that the norm is (x - mean) * rstd."""
-    mean = x.mean(-1, keepdim=True) if kind == NormKind.LAYER else x.new_zeros(())
+    mean = x.new_zeros(())
+    for _ in range(2 if kind == NormKind.LAYER else 0):  # the second round takes out the rounding of the first
+        mean = mean + (x - mean).mean(-1, keepdim=True)
     if kind == NormKind.L2:
         return mean, 1 / x.norm(dim=-1, keepdim=True).clamp(min=eps)
     return mean, ((x - mean).square().mean(-1, keepdim=True) + eps).rsqrt()

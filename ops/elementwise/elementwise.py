@@ -38,6 +38,7 @@ REAL = [dtype for dtype in DType if dtype not in (DType.NONE, DType.COMPLEX64, D
 @dataclass(frozen=True)
 class Elementwise(Op):
     kernel = ElementwiseTiling
+    only_enqueues = True
 
     arity: int
     program: tuple[Instruction, ...]

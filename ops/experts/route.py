@@ -33,6 +33,7 @@ class Route(Op):
     inputs = ("logits", "bias", "mapping_num", "mapping_table")
     optional = inputs[1:]
     kernel = RouteTiling
+    only_enqueues = True
 
     k: int
     scores: Scores = Scores.SOFTMAX

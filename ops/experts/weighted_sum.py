@@ -16,6 +16,7 @@ from atb_py.tiling.experts.weighted_sum import WeightedSumTiling
 class WeightedSum(Op):
     inputs = ("parts", "weights")
     kernel = WeightedSumTiling
+    only_enqueues = True
 
     dtype: DType
 

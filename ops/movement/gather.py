@@ -31,6 +31,7 @@ class GatherParam(Param):
 class Gather(Op):
     inputs = ("x", "indices")
     kernel = GatherTiling
+    only_enqueues = True
 
     axis: int = 0
     batch_dims: int = 0

@@ -84,6 +84,7 @@ class LayerNorm(Op):
     inputs = ("x", "gamma", "beta", "residual")
     optional = inputs[1:]
     kernel = NormTiling
+    only_enqueues = True
 
     eps: float
     keep_sum: bool = False

@@ -96,6 +96,7 @@ class RmsNorm(Op):
     inputs = ("x", "gamma", "residual", "bias")
     optional = inputs[1:]
     kernel = NormTiling
+    only_enqueues = True
 
     eps: float
     keep_sum: bool = False

@@ -90,6 +90,7 @@ class TopkToppSampling(Op):
     inputs = ("probs", "k", "p", "u", "noise")
     optional = ("k", "u", "noise")
     kernel = TopkToppSamplingTiling
+    only_enqueues = True
 
     topk: int = 0  # without k
     log_probs: int | None = None  # the width of a third result

@@ -87,10 +87,13 @@ class SimulatedVendor(Vendor):
         return values
 
 
-@contextlib.contextmanager
 def simulating(monkeypatch):
+    return planning_for(SimulatedVendor(monkeypatch), monkeypatch)
+
+
+@contextlib.contextmanager
+def planning_for(vendor, monkeypatch):
     """Within this, plans for CPU tensors are an accelerator's. Gives the vendor."""
-    vendor = SimulatedVendor(monkeypatch)
     monkeypatch.setattr(devices, "CpuBackend", lambda: AcceleratorBackend(CPU, vendor))
     monkeypatch.setattr(units, "_plans", PlanCache(units._function, units._CAPACITY))
     devices.backend_for.cache_clear()

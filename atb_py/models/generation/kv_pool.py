@@ -99,7 +99,8 @@ class KVPool:
 
 
 def layout_of(decoder: Decoder) -> Layout:
-    return Layout(decoder.layer_specs, decoder._config.context_length)
+    by_layers = backend_for(decoder.device).counts_free_memory  # where untouched memory is not spared anyway
+    return Layout(decoder.layer_specs, decoder._config.context_length, by_layers=by_layers)
 
 
 def default_size(decoder: Decoder) -> int:

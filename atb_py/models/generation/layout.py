@@ -43,8 +43,9 @@ class _Part(NamedTuple):
 class Layout:
     """Each argument costs every step some checks, so the layers' tensors that are alike are slices of one stack."""
 
-    def __init__(self, specs: Sequence[LayerSpec], context: int) -> None:
-        self._context = context
+    def __init__(self, specs: Sequence[LayerSpec], context: int, *, by_layers: bool = False) -> None:
+        """`by_layers` keeps a layer's blocks together, as a vendor's attention needs, and not a block's layers."""
+        self._context, self._by_layers = context, by_layers
         window = max(spec.window or 0 for spec in specs)
         self.window = window if window < context else 0  # the widest serves all
         # A window and a step with drafts, wherever in a block they begin.
@@ -101,6 +102,8 @@ class Layout:
             start = round_up(start + size, _ALIGNMENT)
             if part.kind == _ROWS:
                 states.append(stack := values.view(count, -1, *part.shape))
+            elif self._by_layers:
+                stack = values.view(count, -1, *part.shape).transpose(2, 3)
             else:  # on CPU, blocks that no sequence has used take no memory. A head's keys lie together
                 stack = values.view(-1, count, *part.shape).permute(1, 0, 3, 2, 4)
             stacks.append(stack)

@@ -51,6 +51,8 @@ _FORMULAS = {
     Opcode.SELECT: "tl.where({a} == 0, {c}, {b})",
 }
 
+_WRAPPING = (Opcode.CONSTANT, Opcode.COPY, Opcode.NEG, Opcode.ADD, Opcode.SUB, Opcode.MUL)
+
 _TEMPLATE = """\
 def elementwise(out, {inputs}, t, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ALIGN: tl.constexpr, {steps}):
     for block in range(tl.program_id(0), blocks(t), tl.num_programs(0)):
@@ -60,6 +62,14 @@ def elementwise(out, {inputs}, t, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ALI
         write(tile_of(out, t, plane, rows, columns, T.out, STEP_0, ALIGN), {result}, inside)
 """
 _SCOPE = {**vars(tiles), **vars(strided), **vars(functions), "T": T, "tl": tl, "__name__": __name__}
+
+
+def _register(tiling: ElementwiseTiling) -> str:
+    """Ascend takes a vector of int64 one value at a time. Sums and products need no more bits than their result."""
+    if not tiling.integers:
+        return "tl.float32"
+    wraps = tiling.out.dtype == DType.INT32 and all(step.opcode in _WRAPPING for step in tiling.program)
+    return "tl.int32" if wraps else "tl.int64"
 
 
 def _source(tiling: ElementwiseTiling) -> str:
@@ -76,7 +86,7 @@ def _source(tiling: ElementwiseTiling) -> str:
             values.append(integer if tiling.integers else real)
         else:
             values.append(_FORMULAS[step.opcode].format(a=f"r{step.a}", b=f"r{step.b}", c=f"r{step.c}"))
-    register, last = "tl.int64" if tiling.integers else "tl.float32", f"r{len(values) - 1}"
+    register, last = _register(tiling), f"r{len(values) - 1}"
     return _TEMPLATE.format(
         inputs=", ".join(f"inputs_{i}" for i in range(count)),
         steps=", ".join(f"STEP_{i}: tl.constexpr" for i in range(count + 1)),

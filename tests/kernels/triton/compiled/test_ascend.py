@@ -4,11 +4,13 @@ The last step, to an ELF file, needs CANN. The one before it plans the unified b
 """
 
 import importlib.util
+import math
 import re
 import subprocess
 from pathlib import Path
 
 import pytest
+import torch
 import triton
 import triton.language as tl
 
@@ -19,6 +21,7 @@ from simulated import ON_ASCEND
 pytestmark = pytest.mark.skipif(not ON_ASCEND, reason="needs triton-ascend")
 
 SOC = "Ascend910B4"
+LENGTHS = 128  # of sequences, which Pad sums and attention searches at a time
 ENABLED = ("auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile", "triton-kernel-compile")
 
 
@@ -61,11 +64,20 @@ def unsafe_masks(linalg):
     return re.findall(f".*(?:{loads}|{stores}|ExtractedLoadOrStore).*", linalg)
 
 
+def scalar_loops(linalg):
+    """The lengths of the vectors that a core goes through one value at a time: in a cumsum, or to compute in int64."""
+    steps = (
+        r"(?:arith\.(?!constant)|linalg\.(?:reduce|generic)).*tensor<([\dx]+)xi64>|@triton_cumsum\w*\(tensor<([\dx]+)x"
+    )
+    return [math.prod(map(int, "".join(shape).split("x"))) for shape in re.findall(steps, linalg)]
+
+
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_lowers(name, tmp_path):
     for call in calls(*WORKLOADS[name]):
         linalg = to_linalg(call.function, pointer_types(call), call.constants)
         assert not unsafe_masks(linalg), call.function.__name__
+        assert max(scalar_loops(linalg), default=0) <= LENGTHS, call.function.__name__
         errors = errors_of_planning(linalg, tmp_path)
         assert not errors, f"{call.function.__name__}: {errors}"
 
@@ -83,6 +95,14 @@ def test_a_tile_that_overflows_is_caught(tmp_path):
     [call] = calls(*WORKLOADS["trig"])
     linalg = to_linalg(call.function, pointer_types(call), {**call.constants, "COLUMNS": 65536})
     assert "ub overflow" in errors_of_planning(linalg, tmp_path).lower()
+
+
+def test_scalar_loops_are_seen():
+    [wide] = calls(lambda x: x * x, [meta(torch.int64, 4096)])
+    ragged = calls(*WORKLOADS["ragged attention"])[0]
+    found = [scalar_loops(to_linalg(call.function, pointer_types(call), call.constants)) for call in (wide, ragged)]
+    assert max(found[0]) > LENGTHS
+    assert set(found[1]) == {LENGTHS}
 
 
 @triton.jit

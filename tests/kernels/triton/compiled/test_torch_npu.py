@@ -3,30 +3,24 @@
 import ast
 import re
 import sys
-import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
+import npu_wheel
 import pytest
 import torch
-import triton
-import yaml
+from npu_wheel import LISTED, ND, NZ, OPERATORS, schema
 
-import atb_py as atb
-from atb_py.graphs.function_graph import FunctionGraph
-from atb_py.graphs.passes import Options
 from atb_py.kernels import accelerator
-from atb_py.kernels.accelerator.vendor import Ascend
-from atb_py.kernels.packing import Wishes
+from atb_py.kernels.accelerator.ascend.vendor import Ascend
 
-from helpers import kernels, randn
 from simulated import ON_ASCEND
 
 pytestmark = pytest.mark.skipif(not ON_ASCEND, reason="needs the wheel of torch-npu")
 
 CALLS = [
     node
-    for path in Path(accelerator.__file__).parent.glob("*.py")
+    for path in Path(accelerator.__file__).parent.rglob("*.py")
     for top in ast.parse(path.read_text()).body
     if getattr(top, "name", "") != "Cuda"
     for node in ast.walk(top)
@@ -42,14 +36,16 @@ def calls_on(receiver):
 
 @pytest.fixture(scope="module")
 def wheel():
-    [path] = Path(triton.__file__).parents[1].glob("wheels/torch_npu-*.whl")
-    return zipfile.ZipFile(path)
+    return npu_wheel.wheel()
 
 
 @pytest.fixture(scope="module")
 def definitions(wheel):
     """The functions and classes of torch_npu.npu, by name."""
-    modules = [ast.parse(wheel.read(f"torch_npu/npu/{name}.py")) for name in ("__init__", "utils", "streams", "graphs")]
+    modules = [
+        ast.parse(wheel.read(f"torch_npu/npu/{name}.py"))
+        for name in ("__init__", "utils", "memory", "streams", "graphs")
+    ]
     return {node.name: node for module in modules for node in module.body if hasattr(node, "name")}
 
 
@@ -61,7 +57,7 @@ def assert_fits(call, definition, *, skip=0):
     if isinstance(definition, ast.ClassDef):
         definition, skip = method(definition, "__new__", "__init__"), 1
     names = [argument.arg for argument in definition.args.args[skip:]]
-    required, named = names[: len(names) - len(definition.args.defaults)], {word.arg for word in call.keywords}
+    required, named = names[: len(names) - len(definition.args.defaults)], {word.arg for word in call.keywords} - {None}
     assert len(call.args) <= len(names), ast.unparse(call)
     assert set(required[len(call.args) :]) <= named <= set(names[len(call.args) :]), ast.unparse(call)
 
@@ -99,26 +95,34 @@ def test_the_device_properties(wheel, monkeypatch):
     assert (platform.cores, platform.cube_cores) == (48, 24)
 
 
-def test_the_int8_product(wheel, vendor, monkeypatch):
-    """torch's dispatcher holds the call to the wheel's schema, and runs the formula that torch_npu documents."""
-    [name] = {call.func.attr for call in calls_on("_torch_npu")}
-    listed = yaml.load(wheel.read("torch_npu/csrc/aten/npu_native_functions_by_codegen.yaml"), yaml.CSafeLoader)
-    [schema] = [entry["func"] for entry in listed["custom"] if entry["func"].startswith(f"{name}(")]
+def test_the_operators_are_exported_and_each_has_a_stand_in(wheel):
+    exported = wheel.read("torch_npu/utils/custom_ops.py").decode()
+    used = {call.func.attr for call in calls_on(r"torch_npu\(\)")}
+    assert used == {*OPERATORS, "npu_format_cast"}
+    for name in used:
+        assert f"torch_npu.{name} = torch.ops.npu.{name}\n" in exported
 
-    def product(x, weight, antiquant_scale):
-        assert (x.dim(), weight.dim(), weight.dtype, antiquant_scale.dtype) == (2, 2, torch.int8, x.dtype)
-        return (x.float() @ (weight * antiquant_scale.float())).to(x.dtype)
 
-    library = torch.library.Library("npu_wheel", "DEF")
-    library.define(schema)
-    library.impl(name, product, "CPU")
-    monkeypatch.setitem(
-        sys.modules, "torch_npu", SimpleNamespace(npu=None, **{name: getattr(torch.ops.npu_wheel, name)})
-    )
-    vendor.multiplies_int8, vendor.int8_matmul = Ascend.multiplies_int8, Ascend().int8_matmul
+def test_the_cast_to_nz(wheel):
+    assert schema("npu_format_cast").startswith("npu_format_cast(Tensor self, int acl_format, *")
+    formats, config = (wheel.read(f"torch_npu/npu/{name}.py").decode() for name in ("_format", "npu_config"))
+    assert {f"ND = {ND}", f"FRACTAL_NZ = {NZ}"} <= set(map(str.strip, formats.splitlines()))
+    assert '{"ALLOW_INTERNAL_FORMAT": "enable" if value else "disable"}' in config
+    assert "torch_npu._C._npu_getOption(" in config
 
-    x, weight = randn(5, 64, dtype=torch.bfloat16), randn(48, 64, dtype=torch.bfloat16)
-    graph = FunctionGraph(lambda x: atb.linear(x, weight), Options(weights=Wishes(bits=8)))
-    assert kernels(graph, x) == ["torch: int8 matmul"]
-    truth = x.double() @ weight.double().T
-    assert (graph(x) - truth).norm() < 0.01 * truth.norm()
+
+def test_a_graph_can_be_given_new_lengths(wheel, definitions):
+    assert "auto_dispatch_capture" in [argument.arg for argument in method(definitions["graph"], "__init__").args.args]
+    for call in calls_on("^graph"):
+        assert_fits(call, method(definitions["NPUGraph"], call.func.attr), skip=1)
+    handlers = wheel.read("torch_npu/npu/_npugraph_handlers/ifa_handler.py").decode()
+    assert '"npu_fused_infer_attention_score_v2.default"' in handlers
+    assert '"actual_seq_kvlen"' in handlers
+
+
+def test_a_view_of_the_arena_s_bytes_has_its_own_element_size(wheel):
+    """The arena is uint8, and `set_` gives it other dtypes. CANN is told the storage's bytes and the view's size."""
+    assert "- set_.source_Storage_storage_offset" in wheel.read(LISTED).decode()
+    header = wheel.read("torch_npu/include/third_party/op-plugin/op_plugin/utils/op_api_common_base.h").decode()
+    assert "// at_tensor.storage().nbytes()" in header
+    assert "// at_tensor.itemsize()" in header

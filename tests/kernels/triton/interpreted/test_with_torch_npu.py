@@ -1,0 +1,29 @@
+"""Our kernels and torch_npu's operators in one plan."""
+
+import pytest
+import torch
+from npu_wheel import on_ascend
+
+import atb_py as atb
+
+from simulated import ON_ASCEND
+from tiny_models import logits_of, prompts, random_model, small_config
+
+pytestmark = pytest.mark.skipif(not ON_ASCEND, reason="needs the wheel of torch-npu")
+
+
+@pytest.fixture(autouse=True)
+def vendor(monkeypatch):
+    with on_ascend(monkeypatch, triton=True) as stand_in:
+        yield stand_in
+
+
+def test_a_hybrid_model_needs_no_reference(tmp_path):
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    model, [ids] = random_model(small_config("qwen3_5_text", **layers)), prompts(5)
+    model.to(torch.bfloat16).save_pretrained(tmp_path)
+    llm, truth = atb.LLM(tmp_path, kv_cache_bytes=1 << 18), logits_of(model.float(), ids)
+    assert (llm.logits(ids) - truth).norm() < 0.05 * truth.norm()
+    plan = llm._stepper.plan()
+    assert {"gated_delta_rule", "rope", "npu: paged attention"} <= {launch.kernel for launch in plan.launches}
+    assert not plan._program.torch_steps
