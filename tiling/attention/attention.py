@@ -19,6 +19,7 @@ from atb_py.tiling.processors import DOT_GROUP_BYTES, Dot, Multiplier
 CHUNK = 128
 SCALE_BYTES = 4  # after each head of an int8 cache that has scales of its own
 _MAX_ROWS = 96  # tokens times query heads in one block: enough to repay the transposing of a chunk's keys
+_MAX_STREAMED_ROWS = 24
 _MIN_SPLIT_SHARE = 256  # keys
 _WIDE = 256  # values in a head, above which it is a latent
 _WIDE_CHUNK = 512  # as each chunk leaves a whole head of sums to merge, for each row
@@ -88,6 +89,7 @@ class AttentionTiling(Tiling):
     key_multiplier: Multiplier = Multiplier()  # noqa: RUF009 (it is frozen)
     value_multiplier: Multiplier = Multiplier()  # noqa: RUF009
     keys_in_place: bool = False  # the queries are transposed, and not the keys
+    streamed_rows: int = 0  # up to so many, the products read the heads where they lie
     weight_terms: int = 1  # the bf16 numbers whose sum stands for a weight, unless it stays fp32
     query_bytes: int = 0
     rope_offset: int = 0  # bytes, within a query
@@ -98,7 +100,7 @@ class AttentionTiling(Tiling):
     block_tokens: int = 0
     block_heads: int = 0
     splits: int = 0  # blocks that share one run of tokens by chunk; above 1, finish blocks merge their work
-    max_chunks: int = 0
+    max_chunks: int = 0  # that one query sees
     query_buffer: Scratch.Byte = 0
     score_buffer: Scratch.Float = 0
     merged_state: Scratch.Float = 0  # of the chunks so far
@@ -111,6 +113,7 @@ class AttentionTiling(Tiling):
     key_scales: Scratch.Float = 0  # of a chunk's scaled heads
     value_scales: Scratch.Float = 0
     upcoming_heads: Scratch.Int64 = 0  # where each begins and ends
+    streamed_heads: Scratch.Int64 = 0  # their addresses
     peaks: Scratch.Float = 0
     mask_buffer: Scratch.Float = 0
 
@@ -124,14 +127,22 @@ class AttentionTiling(Tiling):
         # For a latent, two products on a matrix unit beat one in fp32, and a bf16 result does not show the difference.
         in_two = by_matrices and not self.fast and self.out.dtype == DType.BFLOAT16
         whole_groups = all(cache.shape[3] % GROUP == 0 for cache in (self.k, self.k_rope) if cache)
+        for_values = self._multiplier(platform, DType.BFLOAT16 if in_two else DType.FLOAT32, self.v)
+        in_floats = for_keys.dot == for_values.dot == Dot.FLOAT32 and not for_keys.plain
         return changed(
             self,
             key_multiplier=for_keys,
-            value_multiplier=self._multiplier(platform, DType.BFLOAT16 if in_two else DType.FLOAT32, self.v),
+            value_multiplier=for_values,
+            streamed_rows=_MAX_STREAMED_ROWS if in_floats and self._has_plain_heads() else 0,
             weight_terms=1 + in_two,
             keys_in_place=by_matrices and whole_groups and not self.scaled_heads,
             piece=self.chunk if by_matrices and (in_two or self.fast) else _PIECE,
         )
+
+    def _has_plain_heads(self) -> bool:
+        """Floats of one type, in whole panels."""
+        whole = all(x.rank == 4 and x.shape[3] and x.shape[3] % PANEL == 0 for x in (self.k, self.v))
+        return whole and self.k.dtype == self.v.dtype and self.k.dtype in FLOATS and not self.k_rope
 
     def _with_scratch(self) -> Self:
         rows = self.block_tokens * self.block_heads
@@ -159,6 +170,7 @@ class AttentionTiling(Tiling):
             key_scales=self.chunk if self.scaled_heads else 0,
             value_scales=self.chunk if self.scaled_heads else 0,
             upcoming_heads=2 * 4 * self.chunk,  # of k, k_rope and v, and room to order one of them
+            streamed_heads=2 * self.chunk + 3 * PANEL if self.streamed_rows else 0,
             peaks=rows,
             mask_buffer=self.chunk,
             workspace=4 * self.finish_blocks * self.max_chunks * state,
@@ -169,6 +181,8 @@ class AttentionTiling(Tiling):
         _, keys, kv_heads = self.v.shape[:3]
         chunk = _WIDE_CHUNK if self.out.shape[3] > _WIDE and self.scoring.mask_rows != MaskRows.FOLDED else CHUNK
         chunks = ceil_div(keys * (self.block_table.shape[1] if self.block_table else 1), chunk)
+        if window := self.scoring.window:  # which may begin anywhere in a chunk
+            chunks = min(chunks, ceil_div(window + self.scoring.window_after, chunk) + 1)
         block_heads = even_pieces(heads // kv_heads, _MAX_ROWS)
         streams = batch * kv_heads * ceil_div(heads // kv_heads, block_heads)
 

@@ -1,7 +1,7 @@
 // out = softmax(q @ k^T * scale + mask) @ v, one chunk of keys at a time.
 #include "tiling/attention.h"
 
-#include "attention/chunk_weights.h"
+#include "attention/streaming.h"
 
 namespace atb {
 namespace {
@@ -28,7 +28,7 @@ struct Partial {
   }
 };
 
-struct Attention : ChunkWeights {
+struct Attention : Streaming {
   static constexpr float kLargestByte = 127;
   const int64_t kv_heads = k.size(2), group = q.size(2) / kv_heads;
   const int64_t state_size = block_tokens * block_heads * Partial::stride(padded);
@@ -37,10 +37,11 @@ struct Attention : ChunkWeights {
     const int64_t run_index = block.index / splits, split = block.index % splits;
     for_work(run_index, [&](const Work& work) {
       load_queries(work);
-      prepare_unit(work);
+      if (!keys_in_place) wakefulness.expect(key_multiplier, work.rows);
       if (rounding != Rounding::NONE) find_peaks(work);
       const auto boundary = [&](int64_t i) { return work.chunks.begin + work.chunks.size() * i / splits; };
-      look_for_keys(work, boundary(split));
+      if (boundary(split) == boundary(split + 1) && splits > 1) return;
+      streams(work) ? fetch_first_keys(work, keys_of(work, boundary(split))) : look_for_keys(work, boundary(split));
       lookahead.finish();
       if (splits == 1) {
         return merge_and_store(work, [&](int64_t c, float* room) {
@@ -49,14 +50,15 @@ struct Attention : ChunkWeights {
         });
       }
       for (int64_t c = boundary(split); c < boundary(split + 1); ++c) {
-        attend(work, c, shared_partial(block, run_index, c));
+        attend(work, c, shared_partial(block, run_index, c - work.chunks.begin));
       }
     });
   }
 
   void finish(Block block) const {
     for_work(block.index, [&](const Work& work) {
-      merge_and_store(work, [&](int64_t c, float*) { return shared_partial(block, block.index, c); });
+      merge_and_store(work,
+                      [&](int64_t c, float*) { return shared_partial(block, block.index, c - work.chunks.begin); });
     });
   }
 
@@ -168,7 +170,10 @@ struct Attention : ChunkWeights {
   void find_peaks(const Work& work) const {
     std::fill_n(peaks, work.rows, -kInfinity);
     for (int64_t c = work.chunks.begin; c < work.chunks.end; ++c) {
-      if (!keys_of(work, c).empty()) find_scores(work, keys_of(work, c), chunk_state);
+      const Span keys = keys_of(work, c);
+      if (keys.empty()) continue;
+      multiply_keys(work, keys, scores_of(0, keys));
+      find_scores(work, keys, chunk_state);
     }
   }
 
@@ -185,19 +190,31 @@ struct Attention : ChunkWeights {
     if (keys.empty() || out_of_band(work.queries, keys)) {
       return for_rows(work, [&](int64_t row, const Query&) { Partial(partial, row, padded).total = 0; });
     }
+    streams(work) ? reduce_streaming(work, keys, c, partial) : reduce_in_panels(work, keys, c, partial);
+    if (work.queries.size() > 1) redo_spoilt_rows(work, keys, partial);
+  }
+
+  void reduce_streaming(const Work& work, Span keys, int64_t c, float* partial) const {
+    list_heads(work, keys, keys_of(work, c + 1));
+    stream_keys(work, keys);
+    find_scores(work, keys, partial);
+    find_weights(work, keys, partial);
+    stream_values(work, keys, {partial, Partial::stride(padded)});
+  }
+
+  void reduce_in_panels(const Work& work, Span keys, int64_t c, float* partial) const {
     if (v.row().data != k.row().data) lookahead.add(*this, v, work.sequence, work.kv_head, keys);
     look_for_keys(work, c + 1);
     lookahead.spread_over(key_steps(keys) + work.rows + value_steps(keys));
+    multiply_keys(work, keys, scores_of(0, keys));
     find_scores(work, keys, partial);
     find_weights(work, keys, partial);
     weigh(work, keys, {0, work.rows}, {partial, Partial::stride(padded)});
     lookahead.finish();
-    if (work.queries.size() > 1) redo_spoilt_rows(work, keys, partial);
   }
 
   // Each pass takes all the rows, so that the core works on the next while it reduces one.
   void find_scores(const Work& work, Span keys, float* partial) const {
-    multiply_keys(work, keys, scores_of(0, keys));
     for_rows(work, [&](int64_t row, const Query& query) ATB_FORMULA {
       const Span seen = visible(work.sequence, query.index).within(keys);
       float peak = seen.empty() ? -kInfinity : to_scores(scores_of(row, keys), query, seen);

@@ -9,6 +9,9 @@ namespace atb {
 struct KeyProducts : AttentionWork {
   // Scaling a query once spares scaling every int8 key.
   void load_queries(const Work& work) const {
+    // A few heads of each token lie too far from the next token's for a core to foresee.
+    if (work.queries.size() > 1)
+      for_rows(work, [&](int64_t, const Query& query) { prefetch(row_of(q, query), width); });
     for_rows(work, [&](int64_t row, const Query& query) {
       std::byte* const place = query_buffer + row * query_bytes;
       float* const values = reinterpret_cast<float*>(place);

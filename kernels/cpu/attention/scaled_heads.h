@@ -14,9 +14,9 @@ inline float scale_of(const std::byte* head, int64_t width) {
 }
 
 inline void write_scaled(Row head, const float* values, int64_t width) {
-  Ints bits(0);  // as integers, magnitudes keep their order, and NaN is the largest
-  for_lanes(width, [&](auto at) ATB_FORMULA { bits = max(bits, xsimd::bitwise_cast<int32_t>(abs(at(values)))); });
-  const float scale = std::bit_cast<float>(reduce_max(bits)) / 127;
+  Magnitudes magnitudes;
+  for_lanes(width, [&](auto at) ATB_FORMULA { magnitudes.add(at(values)); });
+  const float scale = magnitudes.largest() / 127;
   write(head.as<int8_t>(), width, [=](auto at) ATB_FORMULA { return at(values) / scale; });
   std::memcpy(head.data + width, &scale, sizeof scale);
 }

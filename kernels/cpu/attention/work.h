@@ -4,7 +4,7 @@
 #include "attention/lookahead.h"
 #include "attention/scaled_heads.h"
 #include "attention/scoring.h"
-#include "matmul/matrices.h"
+#include "matmul/wakefulness.h"
 
 namespace atb {
 
@@ -12,7 +12,7 @@ struct AttentionWork : Scores {
   const int64_t width = q.size(3), rope_width = q_rope ? q_rope.size(3) : 0;
   const int64_t value_width = out.size(3), padded = round_up(value_width, kPanel);
   mutable Lookahead lookahead{upcoming_heads};
-  mutable bool keeps_awake = false;
+  mutable Wakefulness wakefulness{};
 
   // Some queries of one sequence, and some of the heads that share one KV head. The rows go by query, then by head.
   struct Work {
@@ -22,23 +22,9 @@ struct AttentionWork : Scores {
     Span keys, chunks;
   };
 
-  // AMX goes to sleep when it has been idle for about 0.3 us, and takes as long to wake. That is longer than the
-  // products of a few rows take, so those keep it awake with one whose result nobody reads.
-  template <class Unit = NativeMatrices>
-  void prepare_unit(const Work& work) const {
-    if constexpr (!std::is_void_v<Unit>) {
-      const bool on_unit = key_multiplier.dot == Dot::BFLOAT16_MATRIX && !key_multiplier.plain;
-      keeps_awake = on_unit && !keys_in_place && work.rows <= kMatrixRows;
-      if (keeps_awake) Unit{work.rows, kMatrixRowBytes};
-    }
-  }
-
   // Between two steps of the arithmetic, gives memory and the matrix unit something to do.
-  template <class Unit = NativeMatrices>
   ATB_INLINE void keep_busy() const {
-    if constexpr (!std::is_void_v<Unit>) {
-      if (keeps_awake) Unit::template add_bf16_pairs<2, 5, 7>();
-    }
+    wakefulness.nudge();
     lookahead.step();
   }
 
@@ -73,9 +59,6 @@ struct AttentionWork : Scores {
         first[i] = scale_of(row.data + i * step, depth);
     });
   }
-
-  // Each lane gets two bf16 numbers, from floats that bf16 holds exactly.
-  static ATB_INLINE Vec as_pairs(Vec low, Vec high) { return as_floats(as_bits(low) >> 16) | high; }
 
   // A head of a cache is one row of values or, in the NZ layout, several pieces.
   static bool is_plain(Tensor cache) { return is_float(cache.dtype()) && cache.rank() == 4; }

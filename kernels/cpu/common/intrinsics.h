@@ -238,7 +238,11 @@ ATB_INLINE Power split_power(Vec x) {
   const __mmask16 normal = _mm512_cmp_ps_mask(x, Vec(-125.f), _CMP_NLT_UQ);  // Intel's cores are slow below that
   return {_mm512_maskz_scalef_ps(normal, Vec(1.f), x - rest), rest};
 #else
+#if defined(__AVX2__)
+  const Vec bounded = _mm256_max_ps(Vec(-127.f), _mm256_min_ps(Vec(128.f), x));  // these keep a NaN that comes second
+#else
   const Vec bounded = select(x < -127.f, Vec(-127.f), select(x > 128.f, Vec(128.f), x));
+#endif
   const Vec shifted = bounded + (kRoundingShift + 127);
   return {as_floats(as_bits(shifted) << 23), bounded - (shifted - (kRoundingShift + 127))};
 #endif

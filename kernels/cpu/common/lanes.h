@@ -140,6 +140,15 @@ ATB_INLINE float maximum(int64_t n, Formula formula) {
   return reduce_max(best);
 }
 
+// The largest magnitude that each lane has seen. As integers, magnitudes keep their order, and NaN is the largest.
+struct Magnitudes {
+  Ints bits{0};
+
+  ATB_INLINE void add(Vec v) { bits = max(bits, xsimd::bitwise_cast<int32_t>(abs(v))); }
+  ATB_INLINE Vec lanes() const { return xsimd::bitwise_cast<float>(bits); }
+  ATB_INLINE float largest() const { return std::bit_cast<float>(reduce_max(bits)); }
+};
+
 // (a, b) becomes (-b, a) in each pair of neighbouring lanes: a product with the imaginary unit.
 ATB_INLINE Vec turn_pairs(Vec v) {
   struct Neighbour {

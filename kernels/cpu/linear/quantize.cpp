@@ -81,16 +81,15 @@ struct Quantize : QuantizeArguments {
     }
   }
 
-  // As integers, magnitudes keep their order, and NaN is the largest.
   float peak_of(const std::byte* row) const {
-    Ints bits(0);
+    Magnitudes magnitudes;
     visit({const_cast<std::byte*>(row), weight.dtype()}, [&](const auto* values) ATB_FORMULA {
       for_lanes(depth, [&](auto at) ATB_FORMULA {
         at.fetch_ahead(values);
-        bits = max(bits, xsimd::bitwise_cast<int32_t>(abs(at(values))));
+        magnitudes.add(at(values));
       });
     });
-    return std::bit_cast<float>(reduce_max(bits));
+    return magnitudes.largest();
   }
 
   Groups read(const std::byte* const* rows, int64_t first) const {

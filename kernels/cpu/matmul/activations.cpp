@@ -62,11 +62,9 @@ ATB_INLINE void quantize(Group<T>* groups, int64_t count, const float* values, b
   const Vec largest(std::numeric_limits<T>::max());
   Lot lot{};
   for (int64_t g = 0; g < count; ++g) {
-    Ints bits(0);  // as integers, magnitudes keep their order, and NaN is the largest
-    ATB_UNROLL for (int i = 0; i < kGroup; i += kLanes) {
-      bits = max(bits, xsimd::bitwise_cast<int32_t>(abs(load(values + g * kGroup + i))));
-    }
-    lot.groups[g] = xsimd::bitwise_cast<float>(bits);
+    Magnitudes magnitudes;
+    ATB_UNROLL for (int i = 0; i < kGroup; i += kLanes) magnitudes.add(load(values + g * kGroup + i));
+    lot.groups[g] = magnitudes.lanes();
   }
   const Vec peaks = already_whole
                         ? largest

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "common/row.h"
+#include "matmul/native.h"
 #include "matmul/operands.h"
 
 namespace atb {
@@ -27,6 +28,9 @@ void prepare(Dot dot, std::byte* out, Row in, int64_t n);
 
 // Its columns are `depth` values from each of kPanel rows. Null rows count as zeros.
 Panel transpose_into_panel(const std::byte* const* rows, DType dtype, int64_t depth, float* buffer);
+
+// Each lane gets two bf16 numbers, from floats that bf16 holds exactly.
+ATB_INLINE Vec as_pairs(Vec low, Vec high) { return Vec(Native::Floats(Native::high_halves(low.data, high.data))); }
 
 // One line of a panel, from `width` floats of one row or, in bf16, of two. An absent row is zeros.
 void write_line(float* line, Row first, Row second, int64_t width);

@@ -54,7 +54,7 @@ void write_line(float* line, Row first, Row second, int64_t width) {
   static constexpr bf16 kZeros[kPanel] = {};
   if (first.dtype == DType::BFLOAT16 || second.dtype == DType::BFLOAT16) {
     const bf16 *const low = first ? first.as<bf16>() : kZeros, *const high = second ? second.as<bf16>() : kZeros;
-    write(line, width, [=](auto at) ATB_FORMULA { return as_floats(as_bits(at(low)) >> 16) | at(high); });
+    write(line, width, [=](auto at) ATB_FORMULA { return as_pairs(at(low), at(high)); });
   } else {
     widen_into(line, first, width = first ? width : 0);
   }

@@ -3,13 +3,8 @@
 
 #include <limits>
 
+#include "matmul/native.h"
 #include "matmul/tile.h"
-
-#if defined(__aarch64__)
-#include "matmul/arm.h"
-#else
-#include "matmul/x86.h"
-#endif
 
 // A row's sums do not depend on its tile, so one row is enough of the twins to check a processor against.
 // The tests' harness builds the whole tile, which then runs on any machine.

@@ -106,3 +106,22 @@ def test_refusals(scoring, message):
 def test_values_lie_within_the_latent():
     with refused("LatentAttention.*value_width: expected from 1 to the latent's 8, got 9"):
         atb.latent_attention(randn(1, 2, 8), randn(1, 4, 1, 8), ints([[0]]), ints([3]), value_width=9, scale=1.0)
+
+
+@every_dtype
+@pytest.mark.parametrize(
+    ("heads", "width", "value_width", "page"), [(1, 32, 96, 5), (2, 256, 256, 32), (7, 160, 64, 16)]
+)
+def test_few_rows_have_the_bits_of_many(heads, width, value_width, page, dtype):
+    """A few rows stream the cache through products of their own."""
+    q, k, v = randn(300, heads, width), randn(300, 1, width, dtype=dtype), randn(300, 1, value_width, dtype=dtype)
+    *cache, _ = paged([k], [v], page)
+
+    def step(first, end):
+        starts = ints([0, end - first])
+        return atb.paged_attention(q[first:end], *cache, ints([end]), query_start_loc=starts, scale=SCALE, window=171)
+
+    whole = step(0, 300)
+    assert_close(whole, truth(q, k, v, True, 171))
+    for first, end in [(0, 1), (30, 33), (127, 129), (200, 201), (297, 300)]:
+        assert torch.equal(step(first, end), whole[first:end])
