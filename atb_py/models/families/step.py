@@ -60,7 +60,7 @@ class Step(NamedTuple):
             return self.window_table, self.window_slots
         return self.batch.block_table, self.batch.slots
 
-    def store(self, layer: int, k: Tensor, v: Tensor, window: int | None) -> tuple[Tensor, Tensor]:
+    def store(self, layer: int, k: Tensor, v: Tensor, window: int | None) -> tuple[Tensor, ...]:
         """Adds the new tokens' K and V to the layer's, and gives those."""
         keys, values = self.kv[layer]
         return reshape_and_cache(k, v, keys, values, self.places(window)[1])

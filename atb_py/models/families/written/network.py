@@ -68,7 +68,8 @@ class Layers:
         if self.config.qk_norm:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
         q, k = rope(q, k, *tables)
-        return step.attend(q, *step.store(layer, k, v, window), window).flatten(1)
+        keys, values = step.store(layer, k, v, window)
+        return step.attend(q, keys, values, window).flatten(1)
 
     def _mixture(self, x: Tensor, name: str, mixture: Mixture) -> Tensor:
         weights, experts = route(self._project(x, f"{name}.gate"), mixture.chosen, normalize=mixture.normalizes)
