@@ -1,11 +1,13 @@
 """A small random model of any of transformers' families, and the proof that atb.LLM runs it as transformers does."""
 
 import dataclasses
+from unittest import mock
 
 import torch
 import transformers
 
 import atb_py as atb
+from atb_py.graphs.planning import compiler
 from atb_py.models.generation.sampling import logprobs
 
 VOCABULARY, WINDOW = 260, 11
@@ -80,7 +82,9 @@ def prompts(*lengths):
 def assert_matches(llm, model):
     """A prompt's logits, and then cached decoding past the window, in a mixed batch, to the bit as if read at once."""
     given = prompts(2 * WINDOW + 15, 1, WINDOW - 4)
-    results = llm.generate(given, max_new_tokens=WINDOW, ignore_eos=True, logprobs=0)
+    with mock.patch.object(compiler, "Program", wraps=compiler.Program) as programs:
+        results = llm.generate(given, max_new_tokens=WINDOW, ignore_eos=True, logprobs=0)
+    assert not programs.called, "the program that was made at loading should serve every batch"
     for prompt, result in zip(given, results, strict=True):
         ids = prompt + result.token_ids
         ours, theirs = llm.logits(ids), logits_of(model, ids)

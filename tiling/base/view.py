@@ -66,13 +66,15 @@ class View(TensorSpec):
             return self.strided(shape, dense_strides(shape))
         runs = self._runs()
         strides, left, stride = [], 1, 1
-        for size in reversed(shape):
+        for axis, size in reversed(list(enumerate(shape))):
             if is_unit(left) and not is_unit(size) and runs:
                 left, stride = runs.pop()
             strides.append(stride)
             if is_unit(size):
                 continue
-            whole = can_equate(left, size)
+            # A symbol that is 1 just now is left for its own axis, or it would have to stay 1.
+            waits = type(size) is int and type(left) is not int and any(type(n) is not int for n in shape[:axis])
+            whole = not waits and can_equate(left, size)
             if not whole and (hint(left) % hint(size) or left % size):
                 return None
             left, stride = 1 if whole else left // size, stride * size
