@@ -11,19 +11,31 @@ setup: $(VENV)/.built
 
 # torch goes in first, or a dependency would bring in whichever release is newest.
 # Of pythran we need only the xsimd headers, and its dependencies conflict with torch's.
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.tools: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "pip>=25.1"
-	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet torch==2.13.0 --group build
+	$(BIN)/pip install --quiet --no-compile --no-deps "pythran>=0.19,<0.20"
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.tools
 	$(BIN)/pip install --quiet --group dev
-	$(BIN)/pip install --quiet --no-deps "pythran>=0.19,<0.20"
 	touch $@
 
-$(VENV)/.built: $(VENV)/.installed CMakeLists.txt $(wildcard cmake/*.*) $(CXX_SOURCES) $(shell find tiling -name '*.py')
-	$(BIN)/pip install --quiet --no-build-isolation --config-settings=build-dir=build/cmake --editable .
+SOURCES = CMakeLists.txt $(wildcard cmake/*.*) $(CXX_SOURCES) $(shell find tiling -name '*.py')
+INSTALL = $(BIN)/pip install --quiet --no-build-isolation --editable .
+
+$(VENV)/.built: $(VENV)/.installed $(SOURCES)
+	$(INSTALL) --config-settings=build-dir=build/cmake
 	touch $@
 
-demo: setup
+# The demo needs no test tools, and only the kernels that this machine will choose.
+$(VENV)/.demo: $(VENV)/.tools $(SOURCES)
+	$(INSTALL) --no-compile $(addprefix --config-settings=,build-dir=build/demo cmake.define.ATB_ISAS=native \
+		cmake.define.CMAKE_UNITY_BUILD=ON cmake.define.CMAKE_UNITY_BUILD_BATCH_SIZE=12)
+	touch $@
+
+demo: $(if $(wildcard $(VENV)/.built),setup,$(VENV)/.demo)
 	$(BIN)/python examples/five_operators.py
 	$(BIN)/atb generate $(MODEL) "What is a tensor? Answer in two sentences."
 

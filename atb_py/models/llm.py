@@ -59,7 +59,7 @@ class LLM:
         enable_prefix_caching: bool = True,
         _expects_text: bool = False,
     ) -> None:
-        """Loads a llama, mistral, mixtral, qwen2, qwen3 or qwen3_moe model from a hub name, a folder or a GGUF file.
+        """Loads a decoder that transformers defines, from a hub name, a folder or a GGUF file.
 
         `dtype` is that of the weights and the KV cache, by default the checkpoint's. `quantize` is "int8" or "int4".
         The KV cache defaults to room for 64 full contexts, within a quarter of the memory that the process may have.
