@@ -19,7 +19,7 @@ from atb_py.tiling.attention.scoring import Scoring
 from atb_py.tiling.base.platform import ceil_div
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.struct import sets_only
-from atb_py.tiling.base.view import View
+from atb_py.tiling.base.view import View, can_equate, is_unit
 
 _FIELDS = ("q", "k", "v", "out", "scoring", "fast")
 _PAGED_FIELDS = (*_FIELDS, "q_rope", "k_rope", "q_lens", "query_start_loc", "kv_lens", "block_table")
@@ -31,10 +31,8 @@ def lower_attention(emit: Lowering, tiling: Any) -> bool:
     if not _takes_heads(tiling):
         return False
     q, k, v, scoring = tiling.q, tiling.k, tiling.v, tiling.scoring
-    if tiling.sets_only(_FIELDS):
-        if q.shape[0] > _MAX_BATCH or k.shape[1] > _MAX_KEYS or (scoring.causal and q.shape[1] > k.shape[1]):
-            return False
-        emit.call("npu: attention", _DenseAttention(scoring), q, k, v, tiling.out)
+    if tiling.sets_only((*_FIELDS, "mask")) and _takes_dense(tiling):
+        emit.call("npu: attention", _DenseAttention(scoring), q, k, v, tiling.mask, tiling.out)
         return True
     if not (tiling.sets_only(_PAGED_FIELDS) and tiling.block_table and _takes_pages(tiling)):
         return False
@@ -49,7 +47,7 @@ def lower_attention(emit: Lowering, tiling: Any) -> bool:
 
 def _takes_heads(tiling: Any) -> bool:
     q, k, v, scoring = tiling.q, tiling.k, tiling.v, tiling.scoring
-    known = sets_only(scoring, ("scale", "causal", "window")) and (scoring.causal or not scoring.window)
+    known = sets_only(scoring, ("scale", "causal", "window", "mask_kind")) and (scoring.causal or not scoring.window)
     alike = all(x.dtype == q.dtype for x in (k, v, tiling.q_rope, tiling.k_rope) if x) and q.dtype in HALVES
     if not (known and alike and k.rank == 4 and k.shape == v.shape and q.numel and k.numel):
         return False
@@ -58,6 +56,14 @@ def _takes_heads(tiling: Any) -> bool:
         return bool(width % 16 == 0 and width <= 512 and heads <= min(256, 64 * k.shape[2]))
     latent = k.shape[1:] in ((16, 1, 512), (128, 1, 512)) and tiling.k_rope.shape[2:] == (1, 64)
     return latent and 128 % heads == 0 and not (scoring.window or tiling.q_lens or tiling.query_start_loc)
+
+
+def _takes_dense(tiling: Any) -> bool:
+    """The operator's mask is boolean, serves all heads, and does not go with its causal modes."""
+    q, k, mask, causal = tiling.q, tiling.k, tiling.mask, tiling.scoring.causal
+    if mask and (causal or mask.dtype != DType.BOOL or not (is_unit(mask.shape[1]) or can_equate(mask.strides[1], 0))):
+        return False
+    return bool(q.shape[0] <= _MAX_BATCH and k.shape[1] <= _MAX_KEYS and not (causal and q.shape[1] > k.shape[1]))
 
 
 def _takes_pages(tiling: Any) -> bool:
@@ -76,13 +82,16 @@ def _takes_pages(tiling: Any) -> bool:
 class _DenseAttention(Enqueuing):
     scoring: Scoring
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> None:
-        out.copy_(_attend(q, k, v, self.scoring))
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, out: Tensor) -> None:
+        if mask is None:
+            out.copy_(_attend(q, k, v, self.scoring))
+            return
+        result = _attend(q, k, v, self.scoring, atten_mask=(~mask[:, :1]).contiguous())
+        out.copy_(torch.where(mask[:, 0].any(2)[:, :, None, None], result, 0))  # it leaves a row without keys undefined
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, scoring: Scoring, **options: Any) -> Tensor:
     """All are [batch, tokens, heads, width]."""
-    options: dict[str, Any] = {}
     if q.shape[1] == 1:  # for which the operator ignores its sparse mode
         k, v = k[:, -scoring.window :], v[:, -scoring.window :]
     elif scoring.causal:

@@ -41,7 +41,7 @@ def causal_conv(
             if row >= 0:
                 if bias is not None:
                     total += read(bias + columns, in_columns)
-                for tap in tl.static_range(TAPS):
+                for tap in range(TAPS):
                     factors = read(at(weight, t, T.weight, ALIGN, tap) + columns, in_columns)
                     total += factors * _inputs(new, old, t, token + tap, count, kept, in_columns, ROWS, TAPS, ALIGN)
                 if SILU:

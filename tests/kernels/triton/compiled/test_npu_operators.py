@@ -89,6 +89,13 @@ def test_dense_attention(queries, options):
     assert_right(partial(atb.attention, **options), bf16(2, 4, queries, 32), *bf16(2, 2, 2, 20, 32), by=["attention"])
 
 
+@pytest.mark.parametrize(("shape", "by"), [((2, 1, 9, 20), ["attention"]), ((20,), ["attention"]), ((4, 9, 20), [])])
+def test_a_mask_that_all_heads_share(shape, by):
+    mask = randn(*shape) > 0
+    mask.view(-1, 20)[3:4] = False
+    assert_right(atb.attention, bf16(2, 4, 9, 32), *bf16(2, 2, 2, 20, 32), mask, by=by)
+
+
 def test_latent_attention():
     latents, _, *places = caches([130, 0, 9], size=128, heads=1, width=576)
     inputs = (
