@@ -106,13 +106,14 @@ class Coded:
         assert scales is not None
         scales = scales if fine_scales is None else scales * fine_scales
         values = (
-            scales * torch.tensor(self.coding.codes.numbers, dtype=torch.float32, device=scales.device)[self._codes()]
+            scales * torch.tensor(self.coding.codes.numbers, dtype=torch.float32, device=scales.device)[self.codes()]
         )
         if fine_mins is not None:
             return values - (scales if mins is None else mins) * fine_mins
         return values if mins is None else values - mins
 
-    def _codes(self) -> torch.Tensor:
+    def codes(self) -> torch.Tensor:
+        """Of a matrix, one integer for each value."""
         codes = self.coding.codes
         data = torch.nn.functional.pad(self.data, (0, -self.data.shape[1] % codes.block_bytes))
         blocks, places = data.unflatten(1, (-1, codes.block_bytes)), torch.tensor(codes.places, device=data.device)

@@ -11,7 +11,9 @@ import torch
 from atb_py.errors import expect
 from atb_py.kernels.accelerator.capturing import Capturer
 from atb_py.kernels.accelerator.executable import DeviceExecutable
-from atb_py.kernels.accelerator.products import int8_rows, is_plain, lower_product
+from atb_py.kernels.accelerator.own_products import lower_own_product, needs_own_product
+from atb_py.kernels.accelerator.products import is_plain, lower_product
+from atb_py.kernels.accelerator.quantizing import coded_rows, int4_rows, int8_rows
 from atb_py.kernels.accelerator.vendor import Vendor
 from atb_py.kernels.backend import Backend
 from atb_py.kernels.coded import Coding
@@ -24,6 +26,7 @@ from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import DType, Shape, TensorSpec
 from atb_py.tiling.base.struct import Tiling
 from atb_py.tiling.linear.linear import LinearTiling
+from atb_py.tiling.linear.product import ProductTiling
 
 _SAMPLES = 64  # bytes of each weight
 
@@ -41,6 +44,8 @@ class AcceleratorBackend(Backend):
         self.collectives = vendor.collectives
         self._names = frozenset(modules()) if importlib.util.find_spec("triton") else frozenset[str]()
         self._capturer = Capturer(device, vendor, warns=bool(self._names or vendor.lowerings))
+        # Ascend's compiler ignores the mask of gathered rows, and has no registers to unpack in.
+        self._unpacks = ProductTiling.kernel in self._names and self._platform.kind == "cuda"
         if not self._names:
             ops = "the ops that the vendor's library lacks" if vendor.lowerings else "ops"
             message = f"atb-py: Triton is missing, so {ops} on {device} run their slow torch references"
@@ -60,21 +65,29 @@ class AcceleratorBackend(Backend):
     def expand(self, tiling: Tiling, emit: Lowering) -> bool:
         if (lower := self.vendor.lowerings.get(tiling.kernel)) and lower(emit, tiling):
             return True
-        if not (isinstance(tiling, LinearTiling) and is_plain(tiling)):
+        if not isinstance(tiling, LinearTiling):
             return False
-        lower_product(emit, tiling, self.vendor)
+        if self._unpacks and needs_own_product(tiling):
+            lower_own_product(emit, tiling)
+        elif is_plain(tiling):
+            lower_product(emit, tiling, self.vendor)
+        else:
+            return False
         return True
 
     def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, *, gated: bool) -> Packing | None:
         if packing := self.vendor.packing(weight, x, wishes, self.device):
             return packing
+        if self._unpacks and wishes.bits:
+            in_4_bits = wishes.bits == 4 and wishes.least_bits <= 4
+            return int4_rows(weight, self.device) if in_4_bits else int8_rows(weight, x)
         expect(wishes.bits != 4, "quantize", f"'int8' or None on {self.description}", "'int4'")
         if wishes.bits and weight.rank > 2:
             warnings.warn(f"atb-py: experts are not quantized on {self.description}", stacklevel=1)
         return int8_rows(weight, x) if wishes.bits and weight.rank == 2 else None
 
     def coded_packing(self, weight: TensorSpec, coding: Coding, *, gated: bool) -> Packing | None:
-        return None
+        return coded_rows(weight, coding, self.device) if self._unpacks else None
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights

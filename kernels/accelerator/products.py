@@ -1,28 +1,16 @@
 """Lowers a matrix product for an accelerator: a call of the vendor's library, and our kernels around it."""
 
 import math
-from functools import partial
 
-from atb_py.kernels.accelerator.quantizing import row_scales, to_int8
 from atb_py.kernels.accelerator.vendor import Vendor
 from atb_py.kernels.lowering import Lowering
-from atb_py.kernels.packing import Derived, Packing
-from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.view import View
 from atb_py.tiling.elementwise.elementwise import SWIGLU, ElementwiseTiling, Instruction, Opcode
 from atb_py.tiling.elementwise.swiglu import SwigluTiling
-from atb_py.tiling.formats import Format
 from atb_py.tiling.linear.linear import LinearTiling
 
 _FIELDS = ("x", "weight", "scales", "bias", "residual", "out", "depth", "matrices", "activation", "gated", "fast")
-
-
-def int8_rows(weight: TensorSpec, x: DType) -> Packing:
-    dtype = TORCH_DTYPES[x]
-    rows = Derived(("int8 rows", dtype), TensorSpec(weight.shape, DType.INT8), partial(to_int8, dtype=dtype))
-    scales = Derived(("scales", dtype), TensorSpec(weight.shape[:1], x), partial(row_scales, dtype=dtype))
-    return Packing(Format.NONE, rows, scales)
 
 
 def is_plain(tiling: LinearTiling) -> bool:

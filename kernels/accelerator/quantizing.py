@@ -1,22 +1,100 @@
-"""Weights as int8. They go by slices, so that a large weight is never whole in fp32."""
+"""Quantized weights, as an accelerator holds them. They go by slices, so that a large weight is never whole in fp32."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from atb_py.kernels.coded import Coded, Coding
+from atb_py.kernels.coded_formats import Target, targets
+from atb_py.kernels.packing import Derived, Packing
+from atb_py.kernels.schedule import TORCH_DTYPES, tensor_at
+from atb_py.tiling.base.spec import DType, TensorSpec
+from atb_py.tiling.factors import Decoding, Factor, Factors
+from atb_py.tiling.formats import GROUP, Format
+from atb_py.tiling.linear.product import CODES, planes
 
 _ROWS = 1024
 _LARGEST = 127
+_INT4 = Target(Format.CODES4, Decoding(Factors(Factor(DType.FLOAT16, GROUP))))
+
+# From a weight and some of its rows: their codes, and then each of their factors or None.
+_Reader = Callable[[Any, slice], Sequence[Any]]
 
 
-def row_scales(weight: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+def int8_rows(weight: TensorSpec, x: DType) -> Packing:
+    """Ascend wants the scales in the dtype of the activations."""
+    dtype = TORCH_DTYPES[x]
+    rows = Derived(("int8 rows", dtype), TensorSpec(weight.shape, DType.INT8), partial(to_int8, dtype=dtype))
+    scales = Derived(("scales", dtype), TensorSpec(weight.shape[:-1], x), partial(row_scales, dtype=dtype))
+    return Packing(Format.NONE, rows, scales)
+
+
+def row_scales(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """One for each row, which is an output column."""
     return (torch.maximum(weight.amax(-1), -weight.amin(-1)).float() / _LARGEST).to(dtype)
 
 
-def to_int8(weight: torch.Tensor, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+def to_int8(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Under `row_scales` in that dtype."""
     parts = weight.flatten(0, -2).split(_ROWS)
     return torch.cat([_rounded(part, row_scales(part, dtype)) for part in parts]).view(weight.shape)
 
 
-def _rounded(values: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+def _rounded(values: Tensor, scales: Tensor, lowest: int = -_LARGEST, highest: int = _LARGEST) -> Tensor:
     ratios = values / scales.float()[..., None]
-    return ratios.nan_to_num_(0).round_().clamp_(-_LARGEST, _LARGEST).to(torch.int8)
+    return ratios.nan_to_num_(0).round_().clamp_(lowest, highest).to(torch.int8)
+
+
+def int4_rows(weight: TensorSpec, device: torch.device) -> Packing:
+    """The CPU's codes: each group's extreme gets the lowest."""
+
+    def read(values: Tensor, rows: slice) -> list[Tensor | None]:
+        groups = pad(values[rows].to(device).float(), (0, -values.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+        scales = (groups.gather(2, groups.abs().argmax(2, keepdim=True))[..., 0] / -8).half()
+        return [_rounded(groups, scales, -8, 7).flatten(1) + 8, scales, None, None, None]
+
+    return _packing("int4 rows", weight, _INT4, device, lambda values: values.flatten(0, -2), read)
+
+
+def coded_rows(weight: TensorSpec, coding: Coding, device: torch.device) -> Packing | None:
+    """A file's codes and factors as they are, in 4 bits or else in 8."""
+    target = next((target for target in targets(coding, weight.shape[-1]) if target.format in CODES), None)
+
+    def flattened(coded: Coded) -> Coded:
+        return coded.check("weight").map_rows(lambda tensor: tensor.flatten(0, -2))
+
+    def read(coded: Coded, rows: slice) -> list[Tensor | None]:
+        part = coded.map_rows(lambda tensor: tensor[rows].to(device))
+        return [part.codes(), *part.factors]
+
+    return _packing("coded rows", weight, target, device, flattened, read) if target else None
+
+
+def _packing(
+    key: str, weight: TensorSpec, target: Target, device: torch.device, flattened: Callable[[Any], Any], read: _Reader
+) -> Packing:
+    count = math.prod(weight.shape[:-1])
+    places = planes(count, weight.shape[-1], target.format, target.decoding)
+    spec = TensorSpec((max(start + plane.nbytes for plane, start in filter(None, places)),), DType.UINT8)
+
+    def compute(source: Any) -> Tensor:
+        source, data = flattened(source), torch.zeros(spec.shape, dtype=torch.uint8, device=device)
+        for rows in (slice(first, first + _ROWS) for first in range(0, count, _ROWS)):
+            codes, *factors = read(source, rows)
+            for place, part in zip(places, (_as_bytes(codes, target), *factors), strict=True):
+                if place:
+                    tensor_at(data, place[1], place[0])[rows] = part
+        return data
+
+    return Packing(target.format, Derived(key, spec, compute), decoding=target.decoding)
+
+
+def _as_bytes(codes: Tensor, target: Target) -> Tensor:
+    codes = pad(codes.to(torch.uint8), (0, -codes.shape[1] % GROUP))
+    data = codes[:, ::2] | codes[:, 1::2] << 4 if target.format.bits == 4 else codes ^ (target.flip & 0xFF)
+    return data.view(torch.int8)

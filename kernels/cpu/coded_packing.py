@@ -1,56 +1,28 @@
 """Packs a file's quantized weight as it is: its codes in the smallest format that holds them, then its factors."""
 
 import math
-import struct
 from collections import defaultdict
 from functools import cache, partial
-from typing import NamedTuple
 
 import torch
 from torch.nn.functional import pad
 
 from atb_py.kernels.backend import Backend
-from atb_py.kernels.coded import E4M3_NUMBERS, INT8_NUMBERS, Coded, Codes, Coding
+from atb_py.kernels.coded import Coded, Codes, Coding
+from atb_py.kernels.coded_formats import Target, targets
 from atb_py.kernels.cpu.panels import by_parts, panel_count
 from atb_py.kernels.packing import Derived, Packing
 from atb_py.tiling.base.spec import DType, TensorSpec
-from atb_py.tiling.factors import Decoding
 from atb_py.tiling.formats import GROUP, PANEL, Format
 from atb_py.tiling.linear.pack_codes import PackCodesTiling
 
-_CONSECUTIVE = (Format.CODES2, Format.CODES3, Format.CODES4, Format.CODES5, Format.CODES6, Format.CODES8)
 _PERIOD = 512  # values, at least, so that a period repays its transposing
-
-
-class _Target(NamedTuple):
-    format: Format
-    decoding: Decoding
-    flip: int = 0
-
-
-def _targets(coding: Coding, depth: int) -> list[_Target]:
-    """Those that hold its codes, the smallest first."""
-    numbers, bits = coding.codes.numbers, coding.codes.bits
-    decoding = partial(Decoding, coding.factors, coding.factors.panel_bytes(depth))
-    if numbers in (INT8_NUMBERS, E4M3_NUMBERS):
-        return [_Target(Format.CODES8 if numbers == INT8_NUMBERS else Format.FLOAT8, decoding())]
-    lowest = int(numbers[0])
-    if numbers == tuple(range(lowest, lowest + len(numbers))):
-        return [
-            _Target(format, decoding(lowest + 2 ** (format.bits - 1)), 0x80808080 * (format.bits == 8))
-            for format in _CONSECUTIVE
-            if format.bits >= bits
-        ]
-    if bits == 4 and all(number in range(-128, 128) for number in numbers):
-        format = Format.SMALL_TABLE4 if all(number in range(-16, 16) for number in numbers) else Format.TABLE4
-        return [_Target(format, decoding(0, *struct.unpack("<2q", struct.pack("16b", *map(int, numbers)))))]
-    return []
 
 
 def coded_packing(backend: Backend, weight: TensorSpec, coding: Coding, parts: int) -> Packing | None:
     depth = weight.shape[-1]
     spans = [factor.span for factor in coding.factors.all if factor and factor.span < depth]
-    target = next((t for t in _targets(coding, depth) if all(span % t.format.span == 0 for span in spans)), None)
+    target = next((t for t in targets(coding, depth) if all(span % t.format.span == 0 for span in spans)), None)
     if not target:
         return None
     size = target.format.panel_bytes(depth) + target.decoding.factor_bytes
@@ -59,7 +31,7 @@ def coded_packing(backend: Backend, weight: TensorSpec, coding: Coding, parts: i
     return Packing(target.format, packed, decoding=target.decoding)
 
 
-def _pack(backend: Backend, target: _Target, parts: int, spec: TensorSpec, weight: Coded) -> torch.Tensor:
+def _pack(backend: Backend, target: Target, parts: int, spec: TensorSpec, weight: Coded) -> torch.Tensor:
     shape = by_parts(weight.shape, parts)
     weight = weight.check("weight").map_rows(lambda tensor: tensor.reshape(*shape[:3], -1))
     data = weight.data if weight.data.stride(3) == 1 else weight.data.contiguous()

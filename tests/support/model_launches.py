@@ -3,6 +3,7 @@
 from functools import partial
 
 import torch
+from coded_weights import quantized
 from torch.nn.functional import gelu
 
 import atb_py as atb
@@ -12,6 +13,8 @@ from atb_py.kernels.accelerator.binding import bind
 from atb_py.ops.sampling.choose import Choose
 from atb_py.tiling.base.struct import Tiling
 from atb_py.tiling.elementwise.elementwise import MAX_INPUTS
+
+from simulated import ON_ASCEND
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -99,7 +102,28 @@ def rope_tables(positions, frequencies):
     return angles.cos(), angles.sin()
 
 
+def routing(logits, bias, parts):
+    weights, experts = atb.route(logits, 8, scores="sigmoid", bias=bias, groups=8, kept_groups=4, group_top=2)
+    return (parts * weights[..., None]).sum(1), experts, *atb.route(logits, 6), *logits.topk(4)
+
+
+def quantized_product(kind, depth):
+    """A kernel is compiled for the weight's depth and coding, and not for its rows."""
+    weight, _ = quantized(kind, 64, depth)
+    return lambda x: atb.linear(x, weight), [meta(BF16, 300, depth)]
+
+
+CUDA_ONLY = {
+    "experts": (
+        partial(atb.grouped_linear, swiglu=True, limit=7.0),
+        [meta(BF16, 300, 2048), meta(BF16, 128, 1536, 2048), ints(300, 8)],
+    ),
+    "product by 4 bits": quantized_product("4 bits", 4096),
+    "product by 6 bits": quantized_product("6 bits", 4096),
+}
 WORKLOADS = {
+    **({} if ON_ASCEND else CUDA_ONLY),
+    "routing": (routing, [meta(BF16, 300, 256), meta(FP32, 256), meta(FP32, 300, 8, 7168)]),
     "attention, 9/3 heads of 64": attention_block(BF16, 9, 3, 64, 32),
     "attention, 32/32 heads of 80": attention_block(FP16, 32, 32, 80, 16),
     "attention, 32/8 heads of 128": attention_block(BF16, 32, 8, 128, 128),

@@ -14,6 +14,7 @@ from atb_py.tiling.base.heads import HeadNorm
 from atb_py.tiling.base.platform import ceil_div
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import Tiling
+from atb_py.tiling.experts.route import ExpertGroups, Scores
 
 from helpers import seeded
 
@@ -45,16 +46,22 @@ def launches(n, width):
         "reshape_and_cache": ({"key": heads}, {1: n}),
         "rope": ({"q": heads, "rotary_chunk": 1}, {1: n}),
         "rope_matrix": ({"x": spec(2, 3, n, width)}, {1: 6, "ROWS": n, "COLUMNS": width}),
+        "route": (
+            {"logits": spec(n, 64), "experts": spec(n, 2), "groups": ExpertGroups(), "scores": Scores.GIVEN},
+            {1: n},
+        ),
         "softmax": ({"x": rows}, {"ROWS": n}),
+        "sort": ({"x": rows, "values": spec(n, 1)}, {"ROWS": n}),
         "strided_copy": ({"out": gapped.dense(), "x": gapped}, {"ROWS": n, "COLUMNS": width + 8}),
         "swiglu": ({"x": spec(n, 2 * width), "out": rows}, {"ROWS": n, "COLUMNS": width}),
         "trig": ({"x": spec(n)}, {"COLUMNS": n}),
         "unpad": ({"input_ids": rows}, {1: n}),
+        "weighted_sum": ({"parts": heads, "out": rows}, {1: n, "COLUMNS": width}),
     }
 
 
 def test_every_tiling_is_covered_here():
-    assert {*launches(1, 1), "attention"} == set(KINDS)
+    assert {*launches(1, 1), "attention", "expert_tiles", "product"} == set(KINDS)
 
 
 @on_each_device
@@ -84,3 +91,19 @@ def test_attention_has_a_block_for_each_tile_of_any_lengths(platform, lengths, u
     assert query_tiles >= sum(ceil_div(length, steps["TOKENS"]) for length in [*lengths, unowned])
     assert tiling.splits <= steps["SPLITS"]
     assert tiling.finish_blocks == (tokens * 2 * group if tiling.splits > 1 else 0)
+
+
+@settings(seeded, max_examples=60)
+@given(st.lists(st.integers(0, 300), min_size=2, max_size=40), st.integers(1, 500), st.booleans())
+def test_one_of_a_products_launches_has_a_block_for_each_tile_of_any_choices(counts, width, grouped):
+    """The last count is that of the ids which are out of range."""
+    rows, matrices = sum(counts), len(counts) - 1 if grouped else 1
+    given_fields = {"x": spec(1, rows, 64), "weight": spec(matrices, width, 64), "out": spec(1, rows, width)}
+    given_fields |= {"tiles": spec(rows, 3)} if grouped else {}
+    idle, busy = sorted((tiled("product", H100, given_fields | {"few": few}) for few in (1, 0)), key=lambda t: t.blocks)
+    steps = dict(busy.variant)
+    down, rest = divmod(busy.blocks, ceil_div(width, steps["COLUMNS"]))
+    assert (idle.blocks, rest) == (0, 0)
+    assert rows >= down >= sum(ceil_div(count, steps["ROWS"]) for count in (counts if grouped else [rows]))
+    if grouped and rows:
+        assert tiled("expert_tiles", H100, {"experts": spec(1, rows), "matrices": matrices}).rows == steps["ROWS"]

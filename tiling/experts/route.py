@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Self
 
-from atb_py.tiling.base.platform import Platform
+from atb_py.tiling.accelerator import tile_shape
+from atb_py.tiling.base.platform import Platform, power_of_two
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import OptionalIndices, RangeTiling, Scratch
 
@@ -61,3 +62,17 @@ class RouteTiling(RangeTiling):
         tokens, count = self.logits.shape
         buffers = ["buffer", "bias_buffer", "score_buffer", "choice", "merits", "best", "rank_keys"]
         return self.split(platform, tokens, 32 * count, **dict.fromkeys(buffers, count))
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        """With every group kept, all experts are one group. One warp reduces a few without shared memory."""
+        tokens, count = self.logits.shape
+        groups = self.groups.count if self.groups.kept < self.groups.count else 1
+        return self.with_variant(
+            tokens,
+            GROUPS=power_of_two(groups),
+            COLUMNS=tile_shape(platform, count // groups, arrays=1)[1],
+            CHOICES=tile_shape(platform, self.experts.shape[1], arrays=1)[1],
+            SCORES=self.scores.name,
+            BY_LOGITS=self.by_logits,
+            num_warps=1 if count <= 256 else 4,
+        )

@@ -12,9 +12,10 @@ from atb_py.check.case import Case, Tensors, group
 
 @group()
 def route(t: Tensors) -> Iterator[Case]:
-    for tokens, experts, k in [(0, 4, 2), (1, 1, 1), (5, 8, 2), (70, 131, 11)]:
+    for tokens, experts, k in [(0, 4, 2), (1, 1, 1), (5, 8, 2), (9, 131, 11)]:
         for normalize in (True, False):
             yield Case(f"{k} of {experts}, {normalize=}", atb.route, t(tokens, experts), k=k, normalize=normalize)
+    yield Case("many tokens", atb.route, t(70, 16), k=1)
     yield Case("special values", atb.route, t.floats([[1, 1, 1], [-inf, 0, -inf], [0, nan, 2], [0, inf, 1]]), k=2)
     yield Case("a biased softmax", atb.route, t(9, 21), k=4, bias=t(21, scale=0.1), scale=1.5)
     yield Case("given scores", atb.route, t(9, 21), k=4, scores="given", normalize=False)

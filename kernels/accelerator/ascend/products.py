@@ -11,10 +11,9 @@ from torch import Tensor
 
 from atb_py.kernels.accelerator.ascend.library import HALVES, Enqueuing, torch_npu
 from atb_py.kernels.accelerator.products import activate
-from atb_py.kernels.accelerator.quantizing import row_scales, to_int8
+from atb_py.kernels.accelerator.quantizing import int8_rows
 from atb_py.kernels.lowering import Lowering
 from atb_py.kernels.packing import Derived, Packing, Wishes
-from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.view import View, is_unit
 from atb_py.tiling.formats import Format
@@ -31,10 +30,7 @@ def packing(weight: TensorSpec, x: DType, wishes: Wishes, device: torch.device) 
     if x not in HALVES:
         return None
     if wishes.bits == 8 and _fits(weight):
-        dtype = TORCH_DTYPES[x]
-        rows = Derived(("int8 rows", dtype), TensorSpec(weight.shape, DType.INT8), partial(to_int8, dtype=dtype))
-        scales = Derived(("scales", dtype), TensorSpec(weight.shape[:-1], x), partial(row_scales, dtype=dtype))
-        return Packing(Format.NONE, rows, scales)
+        return int8_rows(weight, x)
     if wishes.bits or weight.dtype != x:
         return None
     if weight.rank != 2:  # as they are; a product learns only from a packing that it may round more

@@ -10,7 +10,7 @@ from simulated import ON_ASCEND, PLATFORM
 
 def test_every_kernel_is_among_the_compiled():
     launched = {call.function.__name__ for workload in WORKLOADS.values() for call in calls(*workload)}
-    assert launched == {*NAMES, "merge_splits"}
+    assert launched == {*NAMES, "merge_splits"} - ({"expert_tiles", "product"} if ON_ASCEND else set())
 
 
 @pytest.mark.skipif(not ON_ASCEND, reason="CUDA schedules its own programs")

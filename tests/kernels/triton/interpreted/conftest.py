@@ -1,6 +1,7 @@
 """Makes Triton's interpreter faithful in bf16, and stricter than a device.
 
-A kernel fails here if it touches memory outside its tensors, and the lanes that a load masks off hold NaN.
+A kernel fails here if it touches memory outside its tensors, and the lanes that a load masks off hold NaN,
+unless it names a value for them.
 """
 
 import numpy as np
@@ -45,9 +46,8 @@ def _strict_load(builder, pointers, mask, other, *rest):
     _check_bounds(pointers, mask)
     dtype = pointers.get_element_ty()
     poison = np.full(pointers.data.shape, -1, f"i{dtype.primitive_bitwidth // 8}")
-    return _load(
-        builder, pointers, mask, other or TensorHandle(poison.view(interpreter._get_np_dtype(dtype)), dtype), *rest
-    )
+    other = TensorHandle(poison.view(interpreter._get_np_dtype(dtype)), dtype) if other is None else other
+    return _load(builder, pointers, mask, other, *rest)
 
 
 def _strict_store(builder, pointers, values, mask, *rest):

@@ -1,0 +1,1 @@
+"""Routing, and what stands around the grouped product."""

@@ -1,0 +1,1 @@
+"""The matrix products that no library has: by experts, and by quantized weights."""
