@@ -32,7 +32,9 @@ class Folder:
     def end_tokens(self) -> frozenset[int]:
         """A tuned model often names its turn's end in one file, and the base model's end in the other."""
         found = set[int]()
-        files = [(name, read_json(self.path / name, optional=True)) for name in ("generation_config.json", "config.json")]
+        files = [
+            (name, read_json(self.path / name, optional=True)) for name in ("generation_config.json", "config.json")
+        ]
         for name, content in [*files, ("config.json: text_config", files[1][1].get("text_config"))]:
             if isinstance(content, dict) and (ids := content.get("eos_token_id")) is not None:
                 with validating(f"{name}: eos_token_id"):

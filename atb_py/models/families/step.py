@@ -2,14 +2,17 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from atb_py.graphs.tracing.traced import record
 from atb_py.models.families.lora import LoraBatch
-from atb_py.ops.attention.paged_attention import paged_attention
+from atb_py.ops.attention.attending import scoring_of
+from atb_py.ops.attention.paged_attention import PagedAttention
 from atb_py.ops.attention.reshape_and_cache import reshape_and_cache
+from atb_py.ops.attention.sequence_attention import Modes
 
 
 class Batch(NamedTuple):
@@ -65,8 +68,18 @@ class Step(NamedTuple):
         keys, values = self.kv[layer]
         return reshape_and_cache(k, v, keys, values, self.places(window)[1])
 
-    def attend(self, q: Tensor, keys: Tensor, values: Tensor, window: int | None, **scoring: Any) -> Tensor:
-        table, starts = self.places(window)[0], self.batch.query_start_loc
-        return paged_attention(
-            q, keys, values, table, self.batch.seq_lens, query_start_loc=starts, window=window, **scoring
-        )
+    def attend(
+        self,
+        q: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        window: int | None,
+        *,
+        scale: float | None = None,
+        soft_cap: float | None = None,
+        **modes: Tensor | None,
+    ) -> Tensor:
+        """`modes` are PagedAttention's optional inputs, such as sinks and ALiBi's slopes."""
+        op = PagedAttention(scoring_of(scale, True, window, soft_cap=soft_cap), may_scale=True)
+        places = (self.places(window)[0], self.batch.seq_lens, None, self.batch.query_start_loc)
+        return record(op, q, keys, values, *places, *Modes(**modes))[0]

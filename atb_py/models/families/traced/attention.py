@@ -1,7 +1,7 @@
 """Our side of transformers' interfaces for attention and for its masks."""
 
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from torch import Tensor
@@ -24,6 +24,9 @@ class Mask:
 
     def __init__(self, window: int | None, is_causal: bool) -> None:
         self.window, self.is_causal = window, is_causal
+
+    def to(self, _dtype: torch.dtype) -> Self:
+        return self
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(OWN_ATTENTION)
@@ -56,6 +59,7 @@ def attention(
     scaling: float | None = None,
     softcap: float | None = None,
     s_aux: Tensor | None = None,
+    alibi_slopes: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """From [T, heads, 1, width] to [T, 1, heads, width]."""
@@ -70,7 +74,8 @@ def attention(
     entry = run.cache.entry_of(key, value)
     q, k, v = (x.flatten(1, 2) for x in (query, key, value))
     scoring: dict[str, Any] = {"scale": q.shape[2] ** -0.5 if scaling is None else float(scaling)}
-    scoring |= {name: given for name, given in (("soft_cap", softcap), ("sinks", s_aux)) if given is not None}
+    optional = {"soft_cap": softcap, "sinks": s_aux, "slopes": alibi_slopes}
+    scoring |= {name: given for name, given in optional.items() if given is not None}
     if latent.is_absorbed(module):
         entry.stored = [latent.store(k, v, window)]
         return latent.attend(module, q, entry.stored[0], window, **scoring).unsqueeze(1), None

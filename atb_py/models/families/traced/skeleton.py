@@ -9,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedC
 from transformers.integrations.moe import ExpertsInterface
 
 from atb_py.errors import AtbError
-from atb_py.models.families.traced import attention, experts, latent, recurrent, ropes, text_rope
+from atb_py.models.families.traced import attention, experts, latent, older_attention, recurrent, ropes, text_rope
 from atb_py.models.families.traced.config import model_class
 from atb_py.models.families.traced.derived import Derived
 
@@ -17,6 +17,7 @@ from atb_py.models.families.traced.derived import Derived
 _PARTS: tuple[Callable[[Any], Mapping[str, Derived]], ...] = (
     experts.install,
     latent.install,
+    older_attention.install,
     recurrent.install,
     text_rope.install,
 )
