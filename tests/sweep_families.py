@@ -49,8 +49,8 @@ def outcome(family):
             assert_matches(loaded(model, folder), model)
         except AssertionError:
             return MISREAD
-        except atb.AtbError as error:
-            return f"Refused once saved: {error}"
+        except atb.AtbError:
+            return "Refused once it is saved"
     return MATCHES
 
 

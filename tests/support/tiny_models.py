@@ -29,7 +29,8 @@ _SMALL = {
     "num_experts_per_tok top_k_experts moe_k moe_topk topk_group": 2,
     "n_group": 4,
     "first_k_dense_replace n_shared_experts": 1,
-    "sliding_window": WINDOW,
+    "sliding_window window_size": WINDOW,
+    "attention_types": [[["global", "local"], 2]],
     "sliding_window_pattern": 2,
     "max_position_embeddings": 256,
     "pad_token_id": 1,
@@ -38,6 +39,16 @@ _SMALL = {
     "is_encoder_decoder": False,
 }
 _LATENT = {"qk_nope_head_dim": 16, "qk_rope_head_dim": 8, "v_head_dim": 24, "num_key_value_heads": 4, "head_dim": 8}
+_HYBRID = {"layer_types": ["conv", "full_attention"] * 2}
+_OWN = {
+    "lfm2": _HYBRID,
+    "lfm2_moe": _HYBRID,
+    "gemma3n_text": {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0],
+    },
+}
 
 
 def small_config(family, **options):
@@ -51,13 +62,13 @@ def small_config(family, **options):
         part = getattr(kind(), name)
         if part is not None and part.model_type in transformers.CONFIG_MAPPING:
             fields[name] = small_config(part.model_type, **options.pop(name, {}))
-    return kind(**fields | options)
+    return kind(**fields | _OWN.get(family, {}) | options)
 
 
-def random_model(config):
+def random_model(config, loader=None):
     """transformers starts biases at 0, norms at 1 and attention nearly flat, all of which would hide mistakes."""
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    loader = transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText
+    loader = loader or (transformers.AutoModelForCausalLM if causal else transformers.AutoModelForImageTextToText)
     with torch.device("meta"):
         size = sum(weight.numel() for weight in loader.from_config(config, attn_implementation="eager").parameters())
     if size > 50_000_000:

@@ -37,6 +37,10 @@ def parse(raw: Mapping[str, Any]) -> Any:
     window = unknown.get("sliding_window") if unknown.get("use_sliding_window", True) else None
     idle = not window or window >= getattr(text, "max_position_embeddings", MAX_LENGTH)
     expect(idle, "sliding_window", "none, as the family has no such key", reprlib.repr(window))
+    if getattr(text, "use_bidirectional_attention", None) == "vision":  # within images, of which there are none
+        text.use_bidirectional_attention = None
+    if getattr(config, "tie_word_embeddings", False):  # a wrapper may say so for its text model, which we run alone
+        text.tie_word_embeddings = True
     for part in (config, text):
         part.return_dict = True
         for name in (name for name in _RECORDS if getattr(part, name, False)):

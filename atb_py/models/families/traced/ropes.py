@@ -52,10 +52,8 @@ def _stretched(name: str, module: Any) -> Iterator[Stretched]:
 
 def context_length(config: Any) -> int:
     """A scaled rope may serve more positions than max_position_embeddings says."""
-    stated, given = (
-        getattr(config, "max_position_embeddings", _UNSTATED),
-        getattr(config, "rope_parameters", None) or {},
-    )
+    stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", _UNSTATED)
+    given = getattr(config, "rope_parameters", None) or {}
     lengths = [stated]
     for rope in [given, *(one for one in given.values() if isinstance(one, dict))]:
         trained = {"yarn": rope.get("original_max_position_embeddings"), "dynamic": stated}.get(

@@ -46,6 +46,9 @@ MODELS = {
     "gpt_oss": ("gpt_oss", {"swiglu_limit": 1.0}),
     "deepseek_v2": ("deepseek_v2", {"q_lora_rank": None, "topk_method": "group_limited_greedy"}),
     "deepseek_v3": ("deepseek_v3", rope("yarn", mscale=1.0, mscale_all_dim=1.0, **SHORTER)),
+    "bloom": ("bloom", {"hidden_size": 48, "n_head": 6}),
+    "mpt": ("mpt", {"d_model": 48, "n_heads": 6, "attn_config": {"clip_qkv": 1.0}}),
+    "gpt_neo": ("gpt_neo", {}),
     "a llama with another activation": ("llama", {"hidden_act": "gelu"}),
 }
 
@@ -151,7 +154,8 @@ def test_an_adapter_applies_to_a_traced_family(tmp_path):
         ("t5", {"is_encoder_decoder": True}, "it has an encoder"),
         ("vit", {}, "no causal language model"),
         ("mamba", {}, "'mamba' cannot be run: it keeps a state"),
-        ("bloom", {}, "computes its attention itself"),
+        ("mpt", {"attn_config": {"alibi_bias_max": 16}}, "alibi_bias_max"),
+        ("xglm", {}, "computes its attention itself"),
         ("falcon", {"alibi": True}, "attention"),
         ("bert", {"is_decoder": False}, "'bert' cannot be run"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "neither causal"),
@@ -188,10 +192,19 @@ def test_a_checkpoint_that_does_not_fit_its_config_is_refused(deepseek, changes,
         atb.Decoder(model.config.to_dict(), {name: x for name, x in tensors.items() if x is not None})
 
 
-def test_further_layers_and_towers_are_left_unread(tmp_path, recwarn):
-    model = random_model(small_config("mistral3", text_config={"num_hidden_layers": 2}))
+@pytest.mark.parametrize(
+    ("family", "further"),
+    [
+        ("mistral3", "language_model.model.layers.4.eh_proj.weight"),
+        ("qwen3_5", "mtp.fc.weight"),
+        ("gemma4_unified", "model.language_model.layers.4.eh_proj.weight"),
+    ],
+)
+def test_further_layers_and_towers_are_left_unread(tmp_path, recwarn, family, further):
+    config = small_config(family, tie_word_embeddings=True)
+    model = random_model(config, transformers.AutoModelForImageTextToText)
     model.save_pretrained(tmp_path)
-    tensors = {name: x for name, x in load_file(tmp_path / "model.safetensors").items() if "vision_tower" not in name}
-    save_file(tensors | {"language_model.model.layers.2.eh_proj.weight": torch.ones(1)}, tmp_path / "model.safetensors")
+    tensors = {name: x for name, x in load_file(tmp_path / "model.safetensors").items() if "vision" not in name}
+    save_file(tensors | {further: torch.ones(1)}, tmp_path / "model.safetensors")
     assert_matches(atb.LLM(tmp_path), model)
     assert not [warning for warning in recwarn if "atb-py" in str(warning.message)]
