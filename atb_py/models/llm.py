@@ -39,6 +39,7 @@ Tools = Sequence[Any] | None
 Variables = Mapping[str, Any] | None
 
 _DEFAULT_NEW_TOKENS = 256
+_FIRST_TOKENS = 13  # of the first plan. With one, a view might spare a copy that more need, and tie the program to one
 _PADDING = 0.01  # of a vocabulary: models that share a tokenizer may differ by this much
 
 
@@ -89,7 +90,8 @@ class LLM:
                 self._stepper = stepper_for(self.decoder, self._pool)
                 with naming("speculate"):
                     drafter = self._drafter(speculate, draft)
-                self._stepper.plan(1, *self._own_adapter(1))  # a damaged checkpoint should fail here
+                # A damaged checkpoint should fail here.
+                self._stepper.plan(_FIRST_TOKENS, *self._own_adapter(_FIRST_TOKENS))
         self._turns = Turns(Scheduler(self._stepper, drafter))
 
     @property
