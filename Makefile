@@ -114,6 +114,11 @@ $(VLLM)/.installed:
 	$(VLLM)/bin/pip uninstall --quiet --yes triton
 	touch $@
 
+# vllm-ascend is only read, as it cannot be imported without CANN.
+$(VLLM)/wheels/.downloaded: $(VLLM)/.installed
+	$(VLLM)/bin/pip download --quiet --no-deps --dest $(@D) vllm-ascend==0.35.0rc1
+	touch $@
+
 # The wheel is made in the main environment's build folder, so no kernel is compiled twice.
 $(VLLM)/.built: $(VLLM)/.installed $(VENV)/.built $(shell find atb_py graphs kernels ops tiling -name '*.py')
 	rm -rf build/vllm
@@ -128,8 +133,10 @@ serve test-vllm bench-serve: export PYTHONDONTWRITEBYTECODE =
 serve: $(VLLM)/.built
 	$(VLLM)/bin/atb serve $(MODEL) $(FLAGS)
 
-test-vllm: $(VLLM)/.built
-	$(VLLM)/bin/pytest -q tests/vllm_live
+test-vllm: $(VLLM)/.built $(VLLM)/wheels/.downloaded .venv-triton/.installed
+	PYTHONPATH=.venv-triton TRITON_INTERPRET=1 $(VLLM)/bin/pytest -q tests/vllm_live/test_accelerators.py & \
+	$(VLLM)/bin/pytest -q tests/vllm_live; served=$$?; \
+	wait $$! && exit $$served
 
 bench-serve: $(VLLM)/.built
 	PYTHON=$(BIN)/python benchmarks/peers/llama_cpp.sh $(MODEL)

@@ -38,7 +38,7 @@ def serve(context: typer.Context, model: Model, quantize: Quantize = None, preci
         flags += [f"--additional-config.{vllm.QUANTIZE}", quantize]
     if precision != "fast":
         flags += [f"--additional-config.{vllm.PRECISION}", precision]
-    plugins = ",".join(filter(None, [vllm.NAME, os.environ.get("VLLM_PLUGINS")]))
+    plugins = ",".join(filter(None, [vllm.NAME, *vllm.ascend_plug_ins(), os.environ.get("VLLM_PLUGINS")]))
     environment = {**ENVIRONMENT, **os.environ, "VLLM_PLUGINS": plugins}
     # With this set to cpu, vLLM would not look for a platform plug-in.
     environment.pop("VLLM_TARGET_DEVICE", None)

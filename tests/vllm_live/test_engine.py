@@ -10,12 +10,20 @@ import atb_py as atb
 from atb_py.integrations.vllm.gguf_folder import folder_for
 from atb_py.models.checkpoints.gguf.model import GgufModel
 
+import tiny_models
 from adapters import save_adapter
 from pages import ROOT, blocks
 from quantized_folders import compressed, save_quantized
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL = {"max_model_len": 128, "kv_cache_memory_bytes": 16 << 20}
+ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+TRACED = {
+    "mistral3": {},
+    "gemma4_text": {**ALTERNATING, "num_kv_shared_layers": 2},
+    "gpt_oss": {},
+    "deepseek_v3": {},
+}
 
 
 @pytest.mark.parametrize(
@@ -35,6 +43,34 @@ def test_a_family_matches_transformers(random_model, family, options):
     [result] = engine.generate({"prompt_token_ids": prompt}, SamplingParams(temperature=0, ignore_eos=True))
     new = list(result.outputs[0].token_ids)
     assert new == model(torch.tensor([prompt + new])).logits[0, len(prompt) - 1 : -1].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("family", TRACED)
+def test_a_traced_family_matches_transformers(tmp_path, family):
+    model = tiny_models.random_model(tiny_models.small_config(family, **TRACED[family]))
+    model.save_pretrained(tmp_path)
+    engine = LLM(str(tmp_path), dtype="float32", skip_tokenizer_init=True, max_num_batched_tokens=24, **SMALL)
+    prompts = tiny_models.prompts(37, 1, 7)
+    requests = [{"prompt_token_ids": prompt} for prompt in prompts]
+    for prompt, result in zip(
+        prompts, engine.generate(requests, SamplingParams(temperature=0, ignore_eos=True)), strict=True
+    ):
+        new = list(result.outputs[0].token_ids)
+        assert new == tiny_models.logits_of(model, prompt + new)[len(prompt) - 1 : -1].argmax(-1).tolist()
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "qwen3_5"])
+def test_a_family_with_states_is_refused_by_name(tmp_path, family):
+    tiny_models.random_model(tiny_models.small_config(family)).save_pretrained(tmp_path)
+    with pytest.raises((atb.AtbError, ValueError), match=f"{family}.* cannot be served: .*recurrent states"):
+        EngineArgs(str(tmp_path)).create_engine_config()
+
+
+def test_the_context_ends_where_a_rope_would_change(random_model):
+    folder, _ = random_model("llama", rope_parameters={"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4})
+    assert EngineArgs(folder).create_engine_config().model_config.max_model_len == 128
+    with pytest.raises((atb.AtbError, ValueError), match="--max-model-len: expected at most 128"):
+        EngineArgs(folder, max_model_len=129).create_engine_config()
 
 
 @pytest.mark.parametrize("name", ["gptq-4-ordered", "awq-4"])

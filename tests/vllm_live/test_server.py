@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import atb_py as atb
 
+import tiny_models
 from adapters import save_adapter
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -290,3 +291,17 @@ def test_tensor_parallel(serve, random_model):
     [choice] = complete(client, prompt, extra_body={"return_token_ids": True}).choices
     wanted = model.generate(torch.tensor([prompt]), max_new_tokens=12, do_sample=False)
     assert choice.token_ids == wanted[0, len(prompt) :].tolist()
+
+
+def test_the_text_model_of_a_traced_multimodal_family(serve, tmp_path):
+    layers = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+    model = tiny_models.random_model(tiny_models.small_config("gemma3", text_config=layers))
+    model.save_pretrained(tmp_path)
+    client = serve(tmp_path, "--tokenizer", MODEL, "--dtype", "float32", "--kv-cache-memory-bytes", 16 << 20)
+    for prompt in tiny_models.prompts(37, 1):
+        options = {"return_token_ids": True, "ignore_eos": True}
+        new = complete(client, prompt, extra_body=options).choices[0].token_ids
+        assert new == tiny_models.logits_of(model, prompt + new)[len(prompt) - 1 : -1].argmax(-1).tolist()
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
+    with pytest.raises(openai.BadRequestError, match="not a multimodal model"):
+        client.chat.completions.create(model="m", messages=[{"role": "user", "content": [image]}])

@@ -1,5 +1,6 @@
 """Asks vLLM for KV memory and for each step's block tables. Attention itself is in the decoder's graph."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +9,9 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
-from atb_py.models.decoder import KVSpec
+from atb_py.models.families.step import LayerSpec
+from atb_py.models.generation.layout import Layout
+from atb_py.tiling.base.platform import ceil_div
 
 
 class _MetadataBuilder(AttentionMetadataBuilder):
@@ -21,6 +24,8 @@ class _MetadataBuilder(AttentionMetadataBuilder):
 
 
 class _Backend(AttentionBackend):
+    supports_unified_kv_cache = True  # so vllm-ascend asks for the shapes below, and does not split K from V
+
     @staticmethod
     def get_name() -> str:
         return "CUSTOM"
@@ -33,16 +38,24 @@ class _Backend(AttentionBackend):
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
         return (KVCacheLayout.LBHNC,)
 
+    @classmethod
+    def get_runtime_shapes_and_dtypes(cls, spec: Any, num_blocks: int, **_: Any) -> tuple[Any, Any]:
+        return ((num_blocks, 1, spec.block_size, 2 * spec.head_size),), (spec.dtype,)
+
 
 class Cache(torch.nn.Module, AttentionLayerBase):
-    """The keys and values of every layer, which vLLM takes for the heads of one layer.
+    """All that the layers keep of a token, which vLLM takes for one wide head of one layer.
 
-    Each tensor costs every step some checks, and each layer costs vLLM some bookkeeping.
+    Each tensor costs every step some checks, and each layer costs vLLM some bookkeeping. With one head, a page is the
+    same in any of vLLM's layouts, and its interior is ours to arrange.
     """
 
-    def __init__(self, spec: KVSpec) -> None:
+    binds_materialized_kv_cache = True  # or vllm-ascend would only set `kv_cache`
+
+    def __init__(self, specs: Sequence[LayerSpec]) -> None:
         super().__init__()
-        self._spec = spec
+        self.layout, self._dtype = Layout(specs, context=0), specs[0].dtype  # which no window is shorter than
+        self._width = sum(spec.bytes_per_token for spec in specs) // self._dtype.itemsize
 
     def get_attn_backend(self) -> type:
         return _Backend
@@ -51,13 +64,14 @@ class Cache(torch.nn.Module, AttentionLayerBase):
         """All layers share one block table, so those with a window keep all their blocks too."""
         spec = AttentionSpec(
             block_size=vllm_config.cache_config.block_size,
-            num_kv_heads=self._spec.layers * 2 * self._spec.kv_heads,
-            head_size=self._spec.head_dim // 2,  # vLLM doubles it, to put K and V side by side in a row
-            dtype=self._spec.dtype,
+            num_kv_heads=1,
+            head_size=ceil_div(self._width, 2),  # vLLM doubles it, to put K and V side by side in a row
+            dtype=self._dtype,
         )
         return FullAttentionManager.layer_config(spec)
 
-    def bind_kv_cache(self, kv_cache: torch.Tensor) -> None:
-        """From [blocks, heads, block size, width] to the decoder's [layer][K or V]."""
+    def bind_kv_cache(self, kv_cache: torch.Tensor | tuple[torch.Tensor]) -> None:
+        """Takes [blocks, 1, block size, width], which vllm-ascend gives in a tuple."""
         self.kv_cache = kv_cache
-        self.memory = kv_cache.unflatten(1, (self._spec.layers, 2, -1)).permute(1, 2, 0, 4, 3, 5)
+        pages = kv_cache[0] if isinstance(kv_cache, tuple) else kv_cache
+        self.memory = self.layout.carve_pages(pages.view(len(pages), -1), pages.shape[2])

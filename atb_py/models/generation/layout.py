@@ -107,9 +107,21 @@ class Layout:
             else:  # on CPU, blocks that no sequence has used take no memory. A head's keys lie together
                 stack = values.view(-1, count, *part.shape).permute(1, 0, 3, 2, 4)
             stacks.append(stack)
+        return self._by_layer(stacks), states
+
+    def carve_pages(self, pages: Tensor, block_size: int) -> Any:
+        """A `kv` without states, in another's blocks: [blocks, at least the values of so many tokens in all layers]."""
+        stacks, start = [], 0
+        for part, count in self._stacks.items():
+            shape = (count, part.shape[0], block_size, part.shape[2])
+            stacks.append(pages.narrow(1, start, math.prod(shape)).unflatten(1, shape).permute(1, 0, 3, 2, 4))
+            start += math.prod(shape)
+        return self._by_layer(stacks)
+
+    def _by_layer(self, stacks: list[Tensor]) -> Any:
         if len(stacks) == 1 and len(set(map(len, self.places))) == 1:
-            return stacks[0].unflatten(0, (len(self.places), -1)), states
-        return Stacks(stacks, self), states
+            return stacks[0].unflatten(0, (len(self.places), -1))
+        return Stacks(stacks, self)
 
     def zeros(self, tokens: int, device: torch.device) -> list[list[Tensor]]:
         """A `kv` of its own for one sequence that leaves no block behind."""

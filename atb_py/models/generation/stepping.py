@@ -8,23 +8,19 @@ from torch import Tensor
 
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.running.plan import Plan
-from atb_py.graphs.tracing import nesting
 from atb_py.graphs.tracing.traced import record
 from atb_py.kernels.devices import backend_for
 from atb_py.models.decoder import VARYING, Decoder
 from atb_py.models.families.lora import LoraBatch
 from atb_py.models.families.step import Batch, KVMemory
 from atb_py.models.generation.batching import Columns, Run, columns_of, split
+from atb_py.models.generation.buckets import Buckets
 from atb_py.models.generation.kv_pool import KVPool, layout_of
 from atb_py.models.generation.sampling import Logits
 from atb_py.ops.sampling.choose import Choose, Draw
-from atb_py.tiling.base.platform import power_of_two, round_up
 
 # What a step gives for a run: its next token if it had a Draw, or else the logits to choose that from.
 Outcome = int | Logits
-
-_ALIGNED = 4  # int32 values in 16 bytes: Triton compiles anew for a pointer that is less aligned
-_NOWHERE = ("slots", "window_slots", "state_ids")  # a sequence that only pads has -1 for these
 
 
 class Stepper:
@@ -75,16 +71,14 @@ class DeviceStepper(Stepper):
             return logits, record(Choose(), logits, draws)[0]
 
         self._graph = FunctionGraph(step, logits_of._function.options, {**VARYING, "draws": {0: "sequences"}})
-        self._buckets: dict[tuple[int, int], _Bucket] = {}
-        self._bound_to = pool.units
+        self._buckets = Buckets(self._graph, decoder.device)
 
     def __call__(self, runs: Sequence[Run], lora: LoraBatch | None = None) -> Sequence[Outcome]:
         columns = self._inputs(runs)
         if len(columns["token_ids"]) > len(runs) or lora or not self._replays:
             logits, tokens = self._call(self._graph, columns, lora)
         else:
-            with torch.inference_mode(False):
-                logits, tokens = self._bucket(columns).step(columns)
+            logits, tokens = self._buckets.step(columns, self.pool.memory)
         outcomes = tokens[: len(runs)].tolist()
         # Logits that are not finite give no token, and the host says what is wrong with them.
         if rows := [i for i, run in enumerate(runs) if run.draw is None or outcomes[i] < 0]:
@@ -99,45 +93,6 @@ class DeviceStepper(Stepper):
     def _call(self, graph: Any, columns: Columns, lora: LoraBatch | None) -> Any:
         moved = {name: column.to(self.decoder.device, non_blocking=True) for name, column in columns.items()}
         return super()._call(graph, moved, lora)
-
-    def _bucket(self, columns: Columns) -> "_Bucket":
-        if self._bound_to != self.pool.units:
-            self._buckets, self._bound_to = {}, self.pool.units
-        sequences, width = columns["block_table"].shape
-        key = (power_of_two(sequences), width)
-        if key not in self._buckets:
-            self._buckets[key] = _Bucket(self._graph, self.pool.memory, columns, key[0], self.decoder.device)
-        return self._buckets[key]
-
-
-class _Bucket:
-    """Decode steps, padded to one size. Their columns lie in one tensor, so that one copy brings them to the device."""
-
-    def __init__(self, graph: FunctionGraph, kv: KVMemory, like: Columns, sequences: int, device: torch.device) -> None:
-        more = sequences - len(like["seq_lens"])
-        self._forms = {name: (torch.Size([len(x) + more, *x.shape[1:]]), x.dtype) for name, x in like.items()}
-        self._sizes = [round_up(shape.numel(), _ALIGNED) for shape, _ in self._forms.values()]
-        # A sequence that only pads has one token, no keys and no place.
-        self._padding = torch.zeros(sum(self._sizes), dtype=torch.int32, device="cpu")
-        padding = self._as_columns(self._padding)
-        padding["query_start_loc"].copy_(torch.arange(sequences + 1, device="cpu"))
-        for name in padding.keys() & _NOWHERE:
-            padding[name].fill_(-1)
-        self._on_device, tensors = self._padding.to(device, copy=True), list[Tensor]()
-        batch, extras = split(self._as_columns(self._on_device))
-        nesting.flatten([batch, kv, extras], tensors)
-        self._replay = graph._setup(batch, kv, **extras).bind(tensors)
-
-    def _as_columns(self, flat: Tensor) -> Columns:
-        parts = zip(flat.split(self._sizes), self._forms.items(), strict=True)
-        return {name: part[: shape.numel()].view(dtype).view(shape) for part, (name, (shape, dtype)) in parts}
-
-    def step(self, columns: Columns) -> list[Tensor]:
-        flat = self._padding.clone()
-        for name, place in self._as_columns(flat).items():
-            place[: len(columns[name])] = columns[name]
-        self._on_device.copy_(flat, non_blocking=True)
-        return self._replay()
 
 
 def stepper_for(decoder: Decoder, pool: KVPool) -> Stepper:

@@ -2,6 +2,7 @@
 
 import os
 from importlib import metadata
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -37,11 +38,25 @@ def test_another_version_is_refused(monkeypatch, installed):
         vllm.register()
 
 
-def test_an_accelerator_is_refused(monkeypatch, installed):
+@pytest.mark.parametrize(("kind", "needed"), [("cuda", "CUDA build"), ("npu", "vllm-ascend")])
+def test_an_accelerator_needs_its_own_vllm(monkeypatch, installed, kind, needed):
     installed(vllm.VERSION)
-    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
-    with pytest.raises(atb.AtbError, match="CPU only"):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: SimpleNamespace(type=kind))
+    with pytest.raises(atb.AtbError, match=f"needs .*{needed}"):
         vllm.check_environment()
+
+
+def test_on_ascend_its_platform_serves_with_our_model(monkeypatch, installed):
+    installed(vllm.VERSION)
+    launched, names = [], {"ascend": "register", "ascend_model": "register_model"}
+    points = [metadata.EntryPoint(name, f"vllm_ascend:{to}", "vllm.platform_plugins") for name, to in names.items()]
+    monkeypatch.setattr(metadata, "entry_points", metadata.EntryPoints(points).select)
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: SimpleNamespace(type="npu"))
+    monkeypatch.setattr(os, "execve", lambda *launch: launched.extend(launch))
+    assert CliRunner().invoke(app, ["serve", "model"], env={"VLLM_PLUGINS": None}).exit_code == 0
+    assert launched[-1]["VLLM_PLUGINS"] == "atb,ascend"
+    monkeypatch.setenv("VLLM_PLUGINS", "atb,ascend")
+    assert vllm.platform() is None
 
 
 def test_serve_stays_on_loopback_and_lets_the_users_flags_come_last(monkeypatch, installed):

@@ -13,7 +13,7 @@ from atb_py.bench.workloads import workloads
 from atb_py.check import models, run, suite
 from atb_py.check.case import Tensors, groups
 from atb_py.cli import app
-from atb_py.models.generation import stepping
+from atb_py.models.generation import buckets
 
 from simulated import CPU
 
@@ -65,7 +65,7 @@ def test_check_goes_on_in_new_processes_once_the_device_is_lost(monkeypatch, rep
 
 
 def test_a_wrong_model_fails_the_check(monkeypatch):
-    monkeypatch.setattr(stepping._Bucket, "step", lambda bucket, _columns: bucket._replay())
+    monkeypatch.setattr(buckets._Bucket, "step", lambda bucket, _columns: bucket._replay())
     direct, captured = itertools.islice(models.run_models(CPU), 2)
     assert not direct.problem
     assert captured.error > 10
