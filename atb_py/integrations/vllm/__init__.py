@@ -90,9 +90,11 @@ def register() -> None:
             ModelRegistry.register_model(name, model)
             MODELS_CONFIG_MAP[name] = ConfigCheck
 
-    # To answer this vLLM looks into a multimodal family's processor, which may need torchvision.
-    asks, ours = ModelConfig.using_transformers_backend, writers | embedders
-    ModelConfig.using_transformers_backend = lambda config: config.architecture not in ours and asks(config)
+    # To name its own fallback, vLLM looks into a multimodal family's processor, which may need torchvision.
+    fallback, ours = ModelConfig._get_transformers_backend_cls, writers | embedders
+    ModelConfig._get_transformers_backend_cls = lambda config: (
+        fallback(config) if config.model_impl == "transformers" or ours.isdisjoint(config.architectures) else ""
+    )
 
     lacking = VllmConfig._get_standalone_cpu_model_runner_unsupported_features
     VllmConfig._get_standalone_cpu_model_runner_unsupported_features = lambda config: [
