@@ -50,13 +50,17 @@ def _rounded(values: Tensor, scales: Tensor, lowest: int = -_LARGEST, highest: i
     return ratios.nan_to_num_(0).round_().clamp_(lowest, highest).to(torch.int8)
 
 
-def int4_rows(weight: TensorSpec, device: torch.device) -> Packing:
-    """The CPU's codes: each group's extreme gets the lowest."""
+def to_int4(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Numbers from -8 to 7, and a scale in that dtype for each group. As on CPU, a group's extreme gets the lowest."""
+    groups = pad(rows.float(), (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    scales = (groups.gather(2, groups.abs().argmax(2, keepdim=True))[..., 0] / -8).to(dtype)
+    return _rounded(groups, scales, -8, 7).flatten(1), scales
 
+
+def int4_rows(weight: TensorSpec, device: torch.device) -> Packing:
     def read(values: Tensor, rows: slice) -> list[Tensor | None]:
-        groups = pad(values[rows].to(device).float(), (0, -values.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
-        scales = (groups.gather(2, groups.abs().argmax(2, keepdim=True))[..., 0] / -8).half()
-        return [_rounded(groups, scales, -8, 7).flatten(1) + 8, scales, None, None, None]
+        numbers, scales = to_int4(values[rows].to(device), torch.float16)
+        return [numbers + 8, scales, None, None, None]
 
     return _packing("int4 rows", weight, _INT4, device, lambda values: values.flatten(0, -2), read)
 

@@ -18,7 +18,10 @@ from atb_py.tiling.linear.linear import LinearTiling
 
 @dataclass(frozen=True)
 class PackedLinear(Op):
-    """Linear or, given experts, GroupedLinear. Without a format the weight is plain rows, as a library takes them."""
+    """Linear or, given experts, GroupedLinear.
+
+    Without a format the weight is rows as a library takes them, with a scale for each row or for each group of it.
+    """
 
     inputs = ("x", "weight", "scales", "bias", "residual", "live", "experts")
     optional = inputs[2:]
@@ -49,11 +52,12 @@ class PackedLinear(Op):
         x, weight, scales, bias, residual, live, experts, out = views
         matrices, (outputs, depth) = math.prod(self.shape[:-2]), self.shape[-2:]
         rows = experts.shape if experts else (1, math.prod(x.shape[:-1]))
+        groups = scales.shape[-1:] if scales and not self.format and scales.rank == weight.rank else ()
         emit.launch(
             LinearTiling(
                 x=for_each_choice(emit, x, experts) if experts else emit.rows(x, *rows, depth),
-                weight=weight if self.format else emit.rows(weight, matrices, outputs, depth),
-                scales=emit.rows(scales, matrices, outputs),
+                weight=weight if self.format else emit.rows(weight, matrices, outputs, weight.shape[-1]),
+                scales=emit.rows(scales, matrices, outputs, *groups),
                 bias=emit.rows(bias, matrices, outputs),
                 residual=emit.rows(residual, *rows, out.shape[-1]),
                 live=live and emit.reshape(live, *rows),

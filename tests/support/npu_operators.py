@@ -8,6 +8,7 @@ from torch.nn import functional as F
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 ANY_DISTANCE = 2**31 - 1
+_NIBBLES = torch.tensor([0, 16, 4, 20, 8, 24, 12, 28])
 
 
 def _alike(allowed, *tensors):
@@ -63,13 +64,28 @@ def npu_scatter_nd_update_(target, indices, updates):
     return target
 
 
-def npu_weight_quant_batchmatmul(x, weight, antiquant_scale, _offset=None, _scale=None, _shift=None, bias=None):
-    _alike(HALVES, x, antiquant_scale)
-    assert (x.dim(), weight.dtype, antiquant_scale.shape) == (2, torch.int8, weight.shape[1:])
-    assert 1 <= min(weight.shape) <= max(weight.shape) <= 65535
-    _contiguous(x, weight.T, antiquant_scale, bias)
+def npu_convert_weight_to_int4pack(weight):
+    """The real order within a word is not documented, so this one is unlike any of the library's own."""
+    assert (weight.dtype, weight.dim(), weight.shape[1] % 8) == (torch.int32, 2, 0)
+    assert -8 <= weight.min() <= weight.max() <= 7
+    _contiguous(weight)
+    return ((weight.unflatten(1, (-1, 8)) & 15) << _NIBBLES).sum(2).int()
+
+
+def npu_weight_quant_batchmatmul(x, weight, scale, _offset=None, _scale=None, _shift=None, bias=None, group=0):
+    _alike(HALVES, x, scale)
+    _contiguous(x, weight.t(), scale.t(), bias)
+    (_, depth), columns = x.shape, weight.shape[1]
+    assert max(depth, columns) <= 65535
     assert bias is None or bias.dtype == (torch.float16 if x.dtype == torch.float16 else torch.float32)
-    return F.linear(x.float(), (weight * antiquant_scale.float()).T, None if bias is None else bias.float()).to(x.dtype)
+    if weight.dtype == torch.int32:
+        weight = (((weight.T[..., None] >> _NIBBLES & 15) ^ 8) - 8).flatten(1).T
+    else:
+        assert weight.dtype == torch.int8
+    assert not group or (group % 32 == 0 and 32 <= group < depth)
+    assert scale.shape == ((-(-depth // group), columns) if group else (columns,))
+    weight = weight * (scale.repeat_interleave(group, 0)[:depth] if group else scale).float()
+    return F.linear(x.float(), weight.T, None if bias is None else bias.float()).to(x.dtype)
 
 
 def npu_grouped_matmul(x, weight, *, group_list, split_item, group_type, antiquant_scale=None, antiquant_offset=None):

@@ -1,4 +1,4 @@
-"""Dense, int8 and grouped products, and the layouts that their weights are held in."""
+"""Dense, quantized and grouped products, and the layouts that their weights are held in."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,25 +11,30 @@ from torch import Tensor
 
 from atb_py.kernels.accelerator.ascend.library import HALVES, Enqueuing, torch_npu
 from atb_py.kernels.accelerator.products import activate
-from atb_py.kernels.accelerator.quantizing import int8_rows
+from atb_py.kernels.accelerator.quantizing import int8_rows, to_int4
 from atb_py.kernels.lowering import Lowering
 from atb_py.kernels.packing import Derived, Packing, Wishes
+from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.view import View, is_unit
-from atb_py.tiling.formats import Format
+from atb_py.tiling.formats import GROUP, Format
 
 _FIELDS = ("x", "weight", "scales", "bias", "out", "depth", "matrices", "activation", "gated", "fast")
 _ND, _NZ = 2, 29  # CANN's numbers for plain rows, and for the fractals of 16 by 16 that its cubes read
 _FRACTAL = 16
 _MAX_SIDE, _MAX_GROUPS = 65535, 1024
-_PIECE = 32768  # columns of an int8 product that has too many, such as a head's
+_SLICE = 1024  # rows that are quantized at a time, so that a weight is never whole in fp32
+_PIECE = 32768  # columns of a quantized product that has too many, such as a head's
 
 
 def packing(weight: TensorSpec, x: DType, wishes: Wishes, device: torch.device) -> Packing | None:
     """Outside its own graph compiler, torch_npu takes NZ only for a dense product of floats."""
     if x not in HALVES:
         return None
-    if wishes.bits == 8 and _fits(weight):
+    if wishes.bits and _fits(weight):
+        depth = weight.shape[-1]
+        if max(wishes.bits, wishes.least_bits) == 4 and weight.rank == 2 and depth % GROUP == 0 and depth > GROUP:
+            return _int4_rows(weight, x, device)
         return int8_rows(weight, x)
     if wishes.bits or weight.dtype != x:
         return None
@@ -42,6 +47,26 @@ def packing(weight: TensorSpec, x: DType, wishes: Wishes, device: torch.device) 
 
 def _fits(weight: TensorSpec) -> bool:
     return weight.shape[-1] <= _MAX_SIDE and (weight.rank == 2 or weight.shape[0] <= _MAX_GROUPS)
+
+
+def _int4_rows(weight: TensorSpec, x: DType, device: torch.device) -> Packing:
+    """Eight numbers lie in an int32, in an order that only torch_npu knows."""
+
+    def slices(values: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        return (to_int4(part.to(device), TORCH_DTYPES[x]) for part in values.split(_SLICE))
+
+    def words(values: Tensor) -> Tensor:
+        return torch.cat([torch_npu().npu_convert_weight_to_int4pack(numbers.int()) for numbers, _ in slices(values)])
+
+    def scales(values: Tensor) -> Tensor:
+        return torch.cat([part for _, part in slices(values)])
+
+    rows, depth = weight.shape
+    return Packing(
+        Format.NONE,
+        Derived(("int4 words", x), TensorSpec((rows, depth // 8), DType.INT32), words),
+        Derived(("int4 scales", x), TensorSpec((rows, depth // GROUP), x), scales),
+    )
 
 
 def _cast(layout: int, device: torch.device, weight: Tensor) -> Tensor:
@@ -76,7 +101,9 @@ def lower_linear(emit: Lowering, tiling: Any) -> bool:
 def _takes_dtypes(tiling: Any) -> bool:
     x, weight, scales = tiling.x, tiling.weight, tiling.scales
     takes_weight = (
-        weight.dtype == DType.INT8 and scales.dtype == x.dtype in HALVES if scales else weight.dtype in FLOATS
+        weight.dtype in (DType.INT8, DType.INT32) and scales.dtype == x.dtype in HALVES
+        if scales
+        else weight.dtype in FLOATS
     )
     return takes_weight and all(spec.dtype in FLOATS for spec in (x, tiling.bias, tiling.out) if spec)
 
@@ -100,22 +127,29 @@ def _takes_grouped(tiling: Any) -> bool:
 def _emit_dense(emit: Lowering, tiling: Any, out: View) -> None:
     views = (tiling.x, tiling.weight, tiling.scales, tiling.bias, tiling.residual, out)
     operands = (view and view.strided(view.shape[1:], view.strides[1:]) for view in views)
-    emit.call("npu: int8 matmul" if tiling.scales else "torch: matmul", _Dense(), *operands)
+    emit.call("npu: quantized matmul" if tiling.scales else "torch: matmul", _Dense(), *operands)
 
 
 @dataclass(frozen=True)
 class _Dense(Enqueuing):
     def __call__(self, *tensors: Any) -> None:
         x, weight, scales, bias, residual, out = tensors
-        if not (out.numel() and x.numel() and scales is not None):
-            self._of_floats(x, weight if scales is None else weight * scales[:, None], bias, residual, out)
-            return
+        if scales is None:
+            self._of_floats(x, weight, bias, residual, out)
+        elif len(x):
+            self._of_integers(*tensors)
+
+    def _of_integers(self, *tensors: Any) -> None:
+        x, weight, scales, bias, residual, out = tensors
+        group = GROUP if weight.dtype == torch.int32 else 0
         x, step = x.contiguous(), len(weight) if len(weight) <= _MAX_SIDE else _PIECE
         bias = None if bias is None else bias.to(torch.float16 if x.dtype == torch.float16 else torch.float32)
         for first in range(0, len(weight), step):
             part = slice(first, first + step)
             shift = None if bias is None else bias[part].contiguous()
-            y = torch_npu().npu_weight_quant_batchmatmul(x, weight[part].t(), scales[part], bias=shift)
+            y = torch_npu().npu_weight_quant_batchmatmul(
+                x, weight[part].t(), scales[part].t(), bias=shift, antiquant_group_size=group
+            )
             out[:, part] = y if residual is None else y + residual[:, part]
 
     def _of_floats(self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None, out: Tensor) -> None:

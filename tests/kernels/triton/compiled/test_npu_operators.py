@@ -158,7 +158,18 @@ def test_an_int8_product_with_too_many_columns_goes_in_pieces(vendor):
     assert (result - truth).norm() < 0.01 * truth.norm()
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize(("depth", "bits"), [(96, 4), (32, 8), (72, 8)])
+def test_int4_rounds_each_group_and_else_keeps_eight_bits(vendor, depth, bits):
+    """Each group of 32 holds multiples of a power of two of its own, down to -8 of them, so 4 bits lose nothing."""
+    steps = 2.0 ** -(torch.arange(1100)[:, None] % 3 + torch.arange(depth) // 32 + 3)
+    numbers = (randn(1100, depth) * 3).round().clamp(-7, 7).index_fill(1, torch.arange(0, depth, 32), -8)
+    x, weight = bf16(3, depth), (numbers * steps).bfloat16()
+    result, truth = atb.graph(lambda x: atb.linear(x, weight), quantize="int4")(x), x.double() @ weight.double().T
+    assert bool(vendor.called["npu_convert_weight_to_int4pack"]) == (bits == 4)
+    assert torch.equal(result, truth.bfloat16()) if bits == 4 else (result - truth).norm() < 0.02 * truth.norm()
+
+
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
 def test_experts_are_sorted_once_and_a_bad_one_gives_zeros(quantize):
     gate_up, down, bias = bf16(4, 48, 32) / 6, bf16(4, 32, 24) / 5, bf16(4, 32)
 
