@@ -5,15 +5,9 @@ A block with a title is a script for several processes, which tests/distributed 
 
 import pytest
 
-from pages import ROOT, blocks
+from pages import ROOT, blocks, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def run(page):
-    namespace = {"__name__": "__main__"}
-    for block in blocks(page):
-        exec(compile(block, page, "exec"), namespace)
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page))], ids=lambda page: page.name)

@@ -13,3 +13,9 @@ def blocks(page, title=None):
     for token in MarkdownIt().parse(page.read_text("utf-8")):
         if token.type == "fence" and token.info == info:
             yield "\n" * (token.map[0] + 1) + token.content
+
+
+def run(page):
+    namespace = {"__name__": "__main__"}
+    for block in blocks(page):
+        exec(compile(block, page, "exec"), namespace)

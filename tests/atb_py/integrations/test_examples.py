@@ -1,4 +1,4 @@
-"""Runs the examples of the integrations."""
+"""Runs the demo, and the examples of the integrations."""
 
 import runpy
 from pathlib import Path
@@ -14,6 +14,7 @@ EXAMPLES = Path(__file__).parents[3] / "examples"
     [
         ("accelerate_transformers", "The capital of France is Paris"),
         ("accelerate_diffusers", "stock model: "),
+        ("five_operators", "The fused graph agrees"),
         ("torch_ops", "torch.ops.atb_py.pad.default"),
         ("torch_compile", "left to torch: cumprod"),
     ],
