@@ -4,13 +4,23 @@ import re
 
 
 class AtbError(RuntimeError):
-    """A call that atb-py cannot carry out. The message names the cause."""
+    """A call that atb-py cannot carry out. The message names the cause.
+
+    >>> atb.linear(ones(2, 8), ones(4, 7))
+    Traceback (most recent call last):
+    atb_py.AtbError: Linear (node 'Linear_0'): weight: expected shape [outputs, 8], got float32[4, 7]
+    """
 
     __module__ = "atb_py"
 
 
 def expect(holds: object, argument: str, expected: object, got: object) -> None:
-    """Refuse `argument` unless `holds`. Callers further up add the op's and the node's names."""
+    """Refuse `argument` unless `holds`. Callers further up add the op's and the node's names.
+
+    >>> expect(7 % 2 == 0, "x", "an even width", 7)
+    Traceback (most recent call last):
+    atb_py.AtbError: x: expected an even width, got 7
+    """
     if not holds:
         raise AtbError(f"{argument}: expected {expected}, got {got}")
 

@@ -27,7 +27,12 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 class Operation:
-    """One operator, or a graph of them. It plans on the first call with given shapes, and keeps the plan."""
+    """One operator, or a graph of them. It plans on the first call with given shapes, and keeps the plan.
+
+    >>> linear = atb.Operation(atb.LinearParam(has_bias=False))
+    >>> linear.forward([ones(1, 8), ones(2, 8)])
+    [tensor([[8., 8.]])]
+    """
 
     def __init__(self, param: Param) -> None:
         """Takes a frozen copy of the Param, and checks the combination of its fields."""

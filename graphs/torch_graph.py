@@ -117,6 +117,12 @@ def graph(
 
     The graph follows changes to a module's weights. Tensors that a plain function captures are constants, copied at
     the first call, unless the graph writes them.
+
+    >>> fast = atb.graph(torch.nn.Sequential(torch.nn.Linear(8, 4), torch.nn.GELU()), strict=True)
+    >>> fast(ones(2, 8)).shape
+    torch.Size([2, 4])
+    >>> [launch.kernel for launch in fast.setup([ones(2, 8)]).launches]
+    ['linear']
     """
     options = Options(fuse=fuse, weights=wishes_for(quantize, precision), max_nodes=max_nodes, strict=strict)
     if function is None:

@@ -11,7 +11,11 @@ _T = TypeVar("_T")
 
 
 class Lowering(Protocol):
-    """Handed to `Op.lower`. Whatever must copy a tensor adds the launch that does so."""
+    """Handed to `Op.lower`. Whatever must copy a tensor adds the launch that does so.
+
+    >>> def lower(self, emit: Lowering, x: View, out: View) -> None:
+    ...     emit.copy(emit.reshape(x, *out.shape), out)
+    """
 
     def launch(self, tiling: Tiling) -> None:
         """Adds a kernel launch. The tiling's tensors are views."""

@@ -10,7 +10,11 @@ from atb_py.tiling.colwise_mul import ColwiseMulTiling
 
 
 class ColwiseMulParam(Param):
-    """mat [m, n], vec [m] -> [m, n]."""
+    """mat [m, n], vec [m] -> [m, n]: row i of mat times vec[i], in complex64.
+
+    >>> atb.Operation(atb.ColwiseMulParam()).forward([tensor([[1 + 1j, 2]]), tensor([2j])])
+    [tensor([[-2.+2.j,  0.+4.j]])]
+    """
 
     def _bind(self) -> Binding:
         return Binding(ColwiseMul(), ColwiseMul.inputs)
@@ -36,5 +40,9 @@ class ColwiseMul(Op):
 
 @unit_call()
 def colwise_mul(mat: Tensor, vec: Tensor, *, out: Tensor | None = None) -> Call[Tensor]:
-    """vec[i] * mat[i, j], for complex64 mat [m, n] and vec [m]."""
+    """vec[i] * mat[i, j], for complex64 mat [m, n] and vec [m].
+
+    >>> atb.colwise_mul(tensor([[1 + 1j, 2]]), tensor([2j]))
+    tensor([[-2.+2.j,  0.+4.j]])
+    """
     return Call(ColwiseMul, mat, vec, out=out)

@@ -29,6 +29,11 @@ from atb_py.tiling.norm_rope_concat import NormRopeConcatTiling
 
 
 class NormType(Choice):
+    """NormRopeConcat's norms: over a head [D], or across a token's heads [N * D]. AFFINE ones take weights.
+
+    >>> flux = atb.NormRopeConcatParam(norm_type=atb.NormType.RMS_NORM_AFFINE)
+    """
+
     NONE = 0
     LAYER_NORM = 1
     LAYER_NORM_AFFINE = 2
@@ -42,18 +47,33 @@ class NormType(Choice):
 
 
 class RopeType(Choice):
+    """Which values NormRopeConcat rotates into each other: neighbours, or the two halves of a head.
+
+    >>> flux = atb.NormRopeConcatParam(rope_type=atb.RopeType.INTERLEAVE)
+    """
+
     NONE = 0
     INTERLEAVE = 1
     HALF = 2
 
 
 class ConcatOrder(Choice):
+    """Whether NormRopeConcat puts the main stream's tokens before or after the encoder's.
+
+    >>> flux = atb.NormRopeConcatParam(concat_order=atb.ConcatOrder.AFTER_ENCODER)  # the text comes first
+    """
+
     BEFORE_ENCODER = 0
     AFTER_ENCODER = 1
 
 
 class NormRopeConcatParam(Param):
-    """The 16 tensors of `norm_rope_concat`, with None for absent ones -> Q, K, V, and statistics if training."""
+    """The 16 tensors of `norm_rope_concat`, with None for absent ones -> Q, K, V, and statistics if training.
+
+    >>> image, text = ones(3, 1, 6, 2, 8), ones(3, 1, 4, 2, 8)  # Q, K and V of each stream
+    >>> atb.Operation(atb.NormRopeConcatParam("rms_norm", "rms_norm")).forward([*image, *text])[0].shape
+    torch.Size([1, 2, 10, 8])
+    """
 
     norm_type: NormType = NormType.NONE
     norm_added_type: NormType = NormType.NONE
@@ -282,6 +302,11 @@ def norm_rope_concat(
     weights and biases. Tables need a `rope_type`. A type that is given is obeyed, even if it leaves tensors unused.
     With `is_training`, the mean and rstd of the query, key, added query and added key follow. Those of a stream
     that has no layer norm are empty.
+
+    >>> image, text = ones(3, 1, 6, 2, 8), ones(3, 1, 4, 2, 8)  # Q, K and V of each stream
+    >>> q, k, v = atb.norm_rope_concat(*image, *text, norm_type="rms_norm", norm_added_type="rms_norm")
+    >>> q.shape
+    torch.Size([1, 2, 10, 8])
     """
     main = (norm_query_weight, norm_query_bias, norm_key_weight, norm_key_bias)
     added = (norm_added_query_weight, norm_added_query_bias, norm_added_key_weight, norm_added_key_bias)

@@ -11,7 +11,12 @@ from atb_py.tiling.pad import PadTiling
 
 
 class PadParam(Param):
-    """tmp_out [T, H], padding_offset [1, T], seq_len [B, 1], input_ids [B, L] -> [B, H]."""
+    """tmp_out [T, H], padding_offset [1, T], seq_len [B, 1], input_ids [B, L] -> [B, H]: each sequence's last row.
+
+    >>> inputs = [tensor([[1.0], [2.0], [3.0]]), zeros(1, 3).int(), tensor([[2], [1]]), zeros(2, 2).long()]
+    >>> atb.Operation(atb.PadParam()).forward(inputs)[0].tolist()
+    [[2.0], [3.0]]
+    """
 
     def _bind(self) -> Binding:
         return Binding(Pad(), ("tmp_out", "padding_offset", "seq_len", "input_ids"))
@@ -48,5 +53,9 @@ class Pad(Op):
 
 @unit_call()
 def pad(tmp_out: Tensor, seq_len: Tensor, *, out: Tensor | None = None) -> Call[Tensor]:
-    """Each sequence's last row of a ragged [T, H], given lengths [B] or [B, 1]. An empty sequence gives zeros."""
+    """Each sequence's last row of a ragged [T, H], given lengths [B] or [B, 1]. An empty sequence gives zeros.
+
+    >>> atb.pad(tensor([[1.0], [2.0], [3.0], [4.0], [5.0]]), tensor([2, 0, 3])).tolist()
+    [[2.0], [0.0], [5.0]]
+    """
     return Call(Pad, tmp_out, seq_len, out=out)

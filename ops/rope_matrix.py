@@ -10,7 +10,12 @@ from atb_py.tiling.rope_matrix import RopeMatrixTiling
 
 
 class RopeMatrixParam(Param):
-    """x [B, N, S, D], y [D, D], sin and cos [1, 1, S, D] or [S, D] -> x * cos + (x @ y) * sin."""
+    """x [B, N, S, D], y [D, D], sin and cos [1, 1, S, D] or [S, D] -> x * cos + (x @ y) * sin.
+
+    >>> x, y = tensor([[[[1.0, 2.0]]]]), tensor([[0.0, 1.0], [-1.0, 0.0]])
+    >>> atb.Operation(atb.RopeMatrixParam()).forward([x, y, ones(1, 2), zeros(1, 2)])  # a quarter turn
+    [tensor([[[[-2.,  1.]]]])]
+    """
 
     def _bind(self) -> Binding:
         return Binding(RopeMatrix(), RopeMatrix.inputs)
@@ -43,5 +48,10 @@ class RopeMatrix(Op):
 
 @unit_call()
 def rope_matrix(x: Tensor, y: Tensor, sin: Tensor, cos: Tensor, *, out: Tensor | None = None) -> Call[Tensor]:
-    """x * cos + (x @ y) * sin, for x [B, N, S, D], y [D, D] and tables that broadcast to x."""
+    """x * cos + (x @ y) * sin, for x [B, N, S, D], y [D, D] and tables that broadcast to x.
+
+    >>> x, y = tensor([[[[1.0, 2.0]]]]), tensor([[0.0, 1.0], [-1.0, 0.0]])
+    >>> atb.rope_matrix(x, y, sin=ones(1, 2), cos=zeros(1, 2))  # a quarter turn
+    tensor([[[[-2.,  1.]]]])
+    """
     return Call(RopeMatrix, x, y, sin, cos, out=out)

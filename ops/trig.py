@@ -11,7 +11,11 @@ from atb_py.tiling.trig import TrigTiling
 
 
 class TrigParam(Param):
-    """x -> sin, cos, tan."""
+    """x -> sin, cos, tan.
+
+    >>> atb.Operation(atb.TrigParam()).forward([zeros(1)])
+    [tensor([0.]), tensor([1.]), tensor([0.])]
+    """
 
     def _bind(self) -> Binding:
         return Binding(Trig(), Trig.inputs)
@@ -43,5 +47,9 @@ class Trig(Op):
 
 @unit_call(Operator("sin_cos_tan"), Operator("trig", into=("out_sin", "out_cos")))
 def trig(x: Tensor, *, out: Outputs = None) -> Call[tuple[Tensor, Tensor, Tensor]]:
-    """sin, cos and tan of x. In `out`, None stands for a new tensor."""
+    """sin, cos and tan of x, in radians and of any shape. In `out`, None stands for a new tensor.
+
+    >>> atb.trig(tensor([0.5]))
+    (tensor([0.4794]), tensor([0.8776]), tensor([0.5463]))
+    """
     return Call(Trig, x, out=out)

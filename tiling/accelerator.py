@@ -28,7 +28,11 @@ def programs(platform: Platform, blocks: int, *, cube: bool = False) -> int:
 
 
 def capacity(platform: Platform, arrays: int) -> int:
-    """The values in a tile, for a kernel that holds this many fp32 arrays of that size at once."""
+    """The values in a tile, for a kernel that holds this many fp32 arrays of that size at once.
+
+    >>> capacity(Platform("npu", 40, 192 << 10), arrays=12)
+    4096
+    """
     if platform.kind == "cuda":
         return _CUDA_TILE
     return power_of_two(platform.local_bytes // (4 * arrays) + 1) // 2
@@ -40,27 +44,43 @@ def _padded(platform: Platform, width: int, itemsize: int = 2) -> int:
 
 
 def tile_shape(platform: Platform, width: int, arrays: int, itemsize: int = 2) -> tuple[int, int]:
-    """Rows and columns: as much of a row as fits, and then as many rows."""
+    """Rows and columns: as much of a row as fits, and then as many rows.
+
+    >>> tile_shape(Platform("npu", 40, 192 << 10), width=1000, arrays=12)
+    (4, 1024)
+    """
     values = capacity(platform, arrays)
     columns = min(_padded(platform, width, itemsize), values)
     return values // columns, columns
 
 
 def alignment(platform: Platform, *specs: TensorSpec | None) -> int:
-    """A number that divides every width and row stride. Told of it, CUDA moves whole vectors."""
+    """A number that divides every width and row stride. Told of it, CUDA moves whole vectors.
+
+    >>> alignment(Platform("cuda", 132, 228 << 10), TensorSpec([4, 12], "float16"))
+    4
+    """
     numbers = [n for spec in specs if spec for n in (spec.shape[-1], *spec.strides[:-1])]
     return math.gcd(_CUDA_VECTOR, *numbers) if platform.kind == "cuda" else 1
 
 
 def head_tile(platform: Platform, *specs: TensorSpec | None) -> dict[str, int]:
-    """The variant's HEADS and COLUMNS, for tensors that end in [heads, width]."""
+    """The variant's HEADS and COLUMNS, for tensors that end in [heads, width].
+
+    >>> head_tile(Platform("npu", 40, 192 << 10), TensorSpec([5, 24, 128], "float16"))
+    {'HEADS': 16, 'COLUMNS': 128}
+    """
     heads, width = (max(spec.shape[axis] for spec in specs if spec) for axis in (-2, -1))
     columns = _padded(platform, max(width, 2))
     return {"HEADS": min(power_of_two(heads), max(capacity(platform, arrays=24) // columns, 1)), "COLUMNS": columns}
 
 
 def rotation_variant(platform: Platform, chunk: int) -> dict[str, int]:
-    """CUDA swaps chunks of a power of two by reshaping. Ascend cannot align the buffers of that form."""
+    """CUDA swaps chunks of a power of two by reshaping. Ascend cannot align the buffers of that form.
+
+    >>> rotation_variant(Platform("cuda", 132, 228 << 10), chunk=64)
+    {'CHUNK': 64, 'GATHER': False}
+    """
     return {"CHUNK": chunk, "GATHER": platform.kind == "npu" or chunk != power_of_two(chunk)}
 
 

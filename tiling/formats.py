@@ -25,7 +25,11 @@ class Scales(Enum):
 
 
 class Format(IntEnum):
-    """Each row gives the dtype of the values, their bits, the values of a column in a step, and the scales."""
+    """Each row gives the dtype of the values, their bits, the values of a column in a step, and the scales.
+
+    >>> Format.holding(DType.BFLOAT16).bits
+    16
+    """
 
     dtype: DType
     bits: int

@@ -33,7 +33,11 @@ _MATRIX_TILE_ROWS = 32
 
 @dataclass(frozen=True)
 class Multiplier:
-    """How one launch multiplies."""
+    """How one launch multiplies.
+
+    >>> Platform("cpu", 2, 1 << 20).processor.multiplier(DType.FLOAT32, Format.FLOAT32).dot.name
+    'FLOAT32'
+    """
 
     dot: Dot = Dot.FLOAT32
     tile_rows: int = 1

@@ -24,7 +24,10 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def publish(declared: UnitCall[_P, _R]) -> Callable[_P, _R]:
-    """Defines the call's torch operators, and gives its function. As a decorator, it goes above `@unit_call()`."""
+    """Defines the call's torch operators, and gives its function. As a decorator, it goes above `@unit_call()`.
+
+    >>> my_gate = publish(op.my_gate)  # needs a package of your own, whose __init__.py this is
+    """
     describe, shaped = declared.describe, declared.shaped
 
     @functools.wraps(describe)

@@ -26,6 +26,8 @@ class Case:
 
     `quantized` allows an int8 result to be one step off, as a value next to a tie may round either way.
     `written` numbers the tensors that a Param writes and does not give, so that they are compared too.
+
+    >>> case = Case("an odd width", atb.rms_norm, ones(3, 7), ones(7), eps=1e-6)
     """
 
     def __init__(
@@ -52,7 +54,12 @@ def _forward(param: Param, written: Sequence[int]) -> Callable[..., Any]:
 
 @dataclass
 class Tensors:
-    """Makes a case's seeded tensors, in the dtype and the layout under test."""
+    """Makes a case's seeded tensors, in the dtype and the layout under test.
+
+    >>> t = Tensors(torch.float16, torch.device("cpu"), "reversed")
+    >>> t(2, 3).dtype, t(2, 3).stride()
+    (torch.float16, (1, 2))
+    """
 
     dtype: torch.dtype
     device: torch.device
@@ -103,7 +110,12 @@ class Group(NamedTuple):
 
 
 def group(*dtypes: torch.dtype) -> Callable[[Make], Group]:
-    """Declares a function that yields cases, for these dtypes or for all the float ones."""
+    """Declares a function that yields cases, for these dtypes or for all the float ones.
+
+    >>> @group(torch.float32)
+    ... def waves(t):
+    ...     yield Case("a row", atb.trig, t(9))
+    """
     return lambda make: Group(make.__name__, dtypes or FLOATS, make)
 
 

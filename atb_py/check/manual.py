@@ -17,7 +17,8 @@ Each operation is a Param, for `Operation(param).forward(inputs)` or for a node 
 the order of the constructor. An enum field takes a member, its value or its name. Braces mark an input that only some
 modes take. The modes listed are those in the case list; [Coming from ATB](coming-from-atb.md) lists the refused ones.
 
-The common operations are also [unit calls](#unit-calls).
+The common operations are also [unit calls](#unit-calls). The examples assume `import torch`,
+`from torch import ones, tensor, zeros` and `import atb_py as atb`.
 `atb ops --markdown > docs/operators.md` generates this page."""
 _UNIT_CALLS = """\
 These have torch's defaults, not ATB's. Each gives new tensors, or writes `out=`; inside `@atb.graph`, it adds a node.
@@ -32,7 +33,7 @@ def markdown(entries: Sequence[Entry]) -> str:
     rows = ([f"[{entry.name}](#{entry.name.lower()})", *map(entry.ways, DEVICES)] for entry in entries)
     parts = [_INTRODUCTION, "\n".join(f"- **{way}**: {meaning}." for way, meaning in WAYS.items()), CAVEAT]
     parts.append(_table(["Operation", *DEVICES], rows))
-    parts += ["## Unit calls", _UNIT_CALLS, f"```text\n{_unit_calls()}\n```"]
+    parts += ["## Unit calls", _UNIT_CALLS, *_unit_calls()]
     for entry in entries:
         parts += _section(entry)
     shared = [value for name in sorted(atb_py.__all__) if _is_enum(value := getattr(atb_py, name))]
@@ -40,9 +41,19 @@ def markdown(entries: Sequence[Entry]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _unit_calls() -> str:
-    calls = [call for _, call in sorted(PUBLISHED.items()) if call.__module__ == "atb_py"]
-    return "\n\n".join(f"{_signature(call)}\n{textwrap.indent(inspect.getdoc(call) or '', '    ')}" for call in calls)
+def _unit_calls() -> Iterator[str]:
+    for name, call in sorted(PUBLISHED.items()):
+        if call.__module__ == "atb_py":
+            yield f"### atb.{name}"
+            yield from _described(call, heading=f"{_signature(call)}\n\n")
+
+
+def _described(value: object, heading: str = "") -> Iterator[str]:
+    """Its docstring, with the example in a block of its own."""
+    text, prompt, example = (inspect.getdoc(value) or "").partition(">>> ")
+    yield f"```text\n{heading}{text.rstrip()}\n```"
+    if example:
+        yield f"```pycon\n{prompt}{example}\n```"
 
 
 def _signature(function: Callable[..., object]) -> str:
@@ -52,7 +63,7 @@ def _signature(function: Callable[..., object]) -> str:
 
 def _section(entry: Entry) -> Iterator[str]:
     yield f"## {entry.name}"
-    yield f"```text\n{inspect.getdoc(entry.param)}\n```"
+    yield from _described(entry.param)
     if fields := list(_fields(entry.param())):
         yield _table(["Field", "Default", "Values"], fields)
     if entry.modes:

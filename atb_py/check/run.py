@@ -39,7 +39,11 @@ def run_group(group: Group, device: torch.device, *, turn: int | None = None) ->
 
 
 def failures(group: Group, device: str | torch.device = "cpu") -> list[str]:
-    """Runs a group's cases in every dtype and layout, and describes those that miss their float64 references."""
+    """Runs a group's cases in every dtype and layout, and describes those that miss their float64 references.
+
+    >>> failures(group(torch.float32)(lambda t: [Case("a row", atb.softmax, t(9))]))
+    []
+    """
     outcomes = run_group(group, find_device(device))
     return [f"{outcome.case}: {outcome.problem}" for outcome in outcomes if outcome.problem]
 

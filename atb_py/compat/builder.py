@@ -10,7 +10,14 @@ from atb_py.ops.base.param import Param, ParamError
 
 
 class Node(core.Node):
-    """What `Builder.add_node` gives."""
+    """What `Builder.add_node` gives: one step of the graph, which names its results.
+
+    >>> builder = atb.Builder("waves")
+    >>> node = builder.add_node([builder.add_input("x")], atb.TrigParam())
+    >>> builder.mark_output(node.get_output(1))  # the cosine
+    >>> builder.build().forward([zeros(2)])
+    [tensor([1., 1.])]
+    """
 
     _builder: "Builder"
     _stream_id = 0
@@ -44,7 +51,14 @@ class Node(core.Node):
 
 
 class Builder(core.Builder):
-    """Describes a graph, with tensors named by strings. `build` gives an Operation."""
+    """Describes a graph, with tensors named by strings. `build` gives an Operation.
+
+    >>> builder = atb.Builder("double")
+    >>> x = builder.add_input("x")
+    >>> builder.mark_output(builder.add_node([x, x], atb.ElewiseParam("elewise_add")).get_output(0))
+    >>> builder.build().forward([ones(2)])
+    [tensor([2., 2.])]
+    """
 
     _node_type = Node
 

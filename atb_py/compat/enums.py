@@ -6,7 +6,11 @@ from atb_py.ops.elementwise.activation import ActivationType
 
 
 class AclFormat(Choice):
-    """No Param takes one: tensors here are always in ND."""
+    """Ascend's tensor layouts, by their ACL numbers. No Param takes one: tensors here are always in ND.
+
+    >>> int(atb.ACL_FORMAT_ND)
+    2
+    """
 
     ACL_FORMAT_UNDEFINED = -1
     ACL_FORMAT_NCHW = 0

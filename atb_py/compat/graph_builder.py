@@ -15,7 +15,13 @@ from atb_py.ops.movement.copy import Assign
 
 
 class GraphBuilder:
-    """Operations run in the order in which they are added. Each method but `build` returns the builder."""
+    """Operations run in the order in which they are added. Each method but `build` returns the builder.
+
+    >>> add = atb.Operation(atb.ElewiseParam("elewise_add"))
+    >>> builder = atb.GraphBuilder("double").set_input_output(["x"], ["y"]).add_operation(add, ["x", "x"], ["y"])
+    >>> builder.build().forward([ones(2)])
+    [tensor([2., 2.])]
+    """
 
     def __init__(self, name: str = "") -> None:
         self._name = Builder(name)._name

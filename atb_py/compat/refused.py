@@ -14,7 +14,12 @@ class RefusedParam(Param):
 
 
 class LinearSparseParam(RefusedParam):
-    """A matrix product with an int8 weight in the compressed format of the Ascend 310P."""
+    """A matrix product with an int8 weight in the compressed format of the Ascend 310P.
+
+    >>> atb.Operation(atb.LinearSparseParam())
+    Traceback (most recent call last):
+    atb_py.AtbError: LinearSparseParam: LinearSparse is not supported: ...
+    """
 
     _reason: ClassVar = "only the Ascend 310P reads its compressed weights, whose format ATB does not describe"
 

@@ -7,7 +7,12 @@ from atb_py.ops.base.param import ParamError
 
 
 class Prof:
-    """`Prof.get_prof_stats().get_run_time_stats(operation.name)`."""
+    """The times of an operation's latest calls, as torch_atb reports them.
+
+    >>> trig = atb.Operation(atb.TrigParam())
+    >>> results = trig.forward([ones(8)])
+    >>> microseconds = atb.Prof.get_prof_stats().get_run_time_stats(trig.name)[-1]
+    """
 
     @staticmethod
     def get_prof_stats() -> "Prof":
@@ -24,7 +29,10 @@ class Prof:
 
 
 def set_buffer_size(size: int) -> None:
-    """The least size, in bytes, of the workspaces that threads allocate on the CPU from now on. They grow on demand."""
+    """The least size, in bytes, of the workspaces that threads allocate on the CPU from now on. They grow on demand.
+
+    >>> atb.set_buffer_size(100 << 20)  # as much as ATB starts with
+    """
     if not isinstance(size, int):
         raise ParamError(f"set_buffer_size: size: expected an int, got {size!r}")
     expect(0 <= size < 2**63, "set_buffer_size: size", "from 0 to 2^63 - 1 bytes", size)

@@ -22,13 +22,19 @@ def accelerate(model: _Model) -> _Model:
 
     Only this instance changes, and its parameters stay as they are. Later changes to them are followed. Call it again
     after editing a few values of a weight through `.data`, which torch gives no way to notice.
+
+    >>> model = atb.accelerate(transformers.AutoModelForCausalLM.from_pretrained(name))  # needs a model
+    >>> tokens = model.generate(tensor([[504, 3575, 282]]), max_new_tokens=8)
     """
     _integration("accelerate", model).accelerate(model)
     return model
 
 
 def restore(model: _Model) -> _Model:
-    """Undoes `accelerate`, frees what it held, and gives the model back."""
+    """Undoes `accelerate`, frees what it held, and gives the model back.
+
+    >>> model = atb.restore(atb.accelerate(model))  # needs a model
+    """
     _integration("restore", model).restore(model)
     return model
 

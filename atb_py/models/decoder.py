@@ -65,13 +65,21 @@ class KVSpec(NamedTuple):
 
 
 class Decoder:
-    """Three graphs that share one copy of the weights, and can be called or nested in others:
+    """A language model's step, as three graphs that share one copy of the weights, and can be nested in others.
 
-    body(batch, kv) -> hidden [T, hidden size], and writes the new tokens' K and V
-    head(hidden)    -> logits [rows, vocabulary], by way of the final norm
-    step(batch, kv) -> the logits of each sequence's last token
+    - `body(batch, kv)` gives the hidden states [T, hidden size], and writes the new tokens' K and V.
+    - `head(hidden)` gives the logits [rows, vocabulary], by way of the final norm.
+    - `step(batch, kv)` gives the logits of each sequence's last token, [B, vocabulary].
 
     `kv` holds what `layer_specs` lists. Where that includes states, `body` and `step` also need `state_ids`.
+
+    >>> decoder = atb.Decoder.load("HuggingFaceTB/SmolLM2-135M-Instruct")  # needs a model
+    >>> layers, heads, width, dtype = decoder.kv_spec
+    >>> kv = [tuple(layer) for layer in zeros(layers, 2, 1, 16, heads, width, dtype=dtype)]  # one block of 16 tokens
+    >>> places = tensor([0, 1])
+    >>> batch = atb.Batch(tensor([504, 3575]), places, tensor([0, 2]), tensor([2]), tensor([[0]]), places)
+    >>> decoder.step(batch, kv).shape
+    torch.Size([1, 49152])
     """
 
     _weight_bytes = 0  # about what the weights take once they are packed

@@ -44,6 +44,15 @@ _PADDING = 0.01  # of a vocabulary: models that share a tokenizer may differ by 
 
 
 class LLM:
+    """A language model with its tokenizer, its KV memory and a scheduler, which batches the prompts of all threads.
+
+    >>> llm = atb.LLM("HuggingFaceTB/SmolLM2-135M-Instruct")  # needs a model
+    >>> llm.chat("What is the capital of France?").text
+    'The capital of France is Paris.'
+    >>> llm.logits([504, 3575, 282]).shape
+    torch.Size([3, 49152])
+    """
+
     def __init__(
         self,
         model: str | os.PathLike[str],

@@ -14,6 +14,13 @@ from atb_py.tiling.base.spec import MAX_RANK, DType, Shape, TensorSpec
 
 @dataclass(eq=False)
 class Value:
+    """A tensor in a graph: its `shape` and `dtype`, the node that is its `producer`, if any, and its `users`.
+
+    >>> x = Value(TensorSpec([2, 8], "float32"))
+    >>> x.shape, x.dtype, x.producer
+    ((2, 8), float32, None)
+    """
+
     spec: TensorSpec
     producer: "Node | None" = None
     constant: Constant | None = None
@@ -64,7 +71,12 @@ _serials = itertools.count()
 
 
 class Node:
-    """Made unattached, with its shapes checked. `Graph.add` links it in."""
+    """An op in a graph, with the Values that it reads (`inputs`, or `given` without the absent ones) and its `outputs`.
+
+    >>> node = Node(Linear(), [Value(TensorSpec([2, 8], "float32")), Value(TensorSpec([4, 8], "float32"))], "head")
+    >>> node.outputs[0].shape
+    (2, 4)
+    """
 
     def __init__(self, op: Op, inputs: Sequence[Value | None], name: str) -> None:
         self.op, self.name = op, name

@@ -17,7 +17,12 @@ _O = TypeVar("_O", bound=Op)
 
 
 def made_by(value: Value | None, op: Op | type[Op]) -> Node | None:
-    """The node that makes the value, if it is that op, or of that class."""
+    """The node that makes the value, if it is that op, or of that class.
+
+    >>> [y] = Node(plain(Opcode.EXP), [Value(TensorSpec([8], "float32"))], "exp").outputs
+    >>> made_by(y, plain(Opcode.EXP)).name, made_by(y, Linear)
+    ('exp', None)
+    """
     node = value and value.producer
     return node if node and (isinstance(node.op, op) if isinstance(op, type) else node.op == op) else None
 
@@ -49,7 +54,12 @@ def before_regrouping(value: Value) -> tuple[Value, list[Node]]:
 
 
 def either_way(node: Node) -> list[tuple[Value, Value]]:
-    """The two inputs of a commutative node, in both orders."""
+    """The two inputs of a commutative node, in both orders.
+
+    >>> x, y = Value(TensorSpec([8], "float32")), Value(TensorSpec([1], "float32"))
+    >>> [(a.shape, b.shape) for a, b in either_way(Node(plain(Opcode.MUL), [x, y], "product"))]
+    [((8,), (1,)), ((1,), (8,))]
+    """
     a, b = node.given
     return [(a, b), (b, a)]
 

@@ -13,11 +13,24 @@ from atb_py.ops.base.op import Op, ViewOp
 
 
 class Decline(AtbError):
-    """The pattern is there, but is not to be fused. `explain` shows the message."""
+    """The pattern is there, but is not to be fused. `explain` shows the message.
+
+    >>> @rule("my product", Linear)
+    ... def my_product(node, rewrite):
+    ...     if node.outputs[0].shape[-1] % 2:
+    ...         raise Decline("the width is odd")
+    """
 
 
 class Rewrite:
-    """A rule fills this in: the nodes to take out, those to put in, and which new value stands for which old."""
+    """A rule fills this in: the nodes to take out, those to put in, and which new value stands for which old.
+
+    >>> @rule("relu twice", Elementwise)
+    ... def relu_twice(node, rewrite):
+    ...     if node.op == plain(Opcode.RELU) and (inner := made_by(node.inputs[0], node.op)):
+    ...         rewrite.take(inner)
+    ...         rewrite.replace(node.outputs, rewrite.emit(node.op, *inner.inputs))
+    """
 
     def __init__(self, graph: Graph, roots: Sequence[Node], place: int) -> None:
         self.graph, self._roots, self._place = graph, roots, place
@@ -58,6 +71,14 @@ class Rule(NamedTuple):
 
 
 def rule(title: str, root: type[Op], *, backwards: bool = False) -> Callable[[Callable[[Node, Rewrite], None]], Rule]:
+    """Declares a function as a rule, which is called for each node whose op is a `root`. `explain` shows the title.
+
+    >>> @rule("abs of a negation", Elementwise)
+    ... def abs_of_negation(node, rewrite):
+    ...     if node.op == plain(Opcode.ABS) and (negation := made_by(node.inputs[0], plain(Opcode.NEG))):
+    ...         rewrite.take(negation)
+    ...         rewrite.replace(node.outputs, rewrite.emit(node.op, *negation.inputs))
+    """
     return lambda propose: Rule(title, root, propose, backwards)
 
 

@@ -27,7 +27,14 @@ class Launch:
 
 
 class Plan:
-    """An operation, planned for inputs of given shapes and dtypes. Safe to keep, and to share between threads."""
+    """An operation, planned for inputs of given shapes and dtypes. Safe to keep, and to share between threads.
+
+    >>> plan = atb.Operation(atb.SoftmaxParam(axes=[-1])).setup([atb.TensorSpec([1, 2], "float32")])
+    >>> [launch.kernel for launch in plan.launches]
+    ['softmax']
+    >>> plan.execute([ones(1, 2)])
+    [tensor([[0.5000, 0.5000]])]
+    """
 
     def __init__(
         self,

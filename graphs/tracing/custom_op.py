@@ -91,6 +91,10 @@ def custom_op(function: Callable[..., Any] | None = None, *, infer: Callable[...
     To learn the shapes of its results, planning calls it once on zeros. `infer` avoids that: it takes the same
     arguments with a TensorSpec for each tensor, and returns specs. The function must not write or keep its inputs,
     nor write a tensor that the rest of the graph captures.
+
+    >>> clipped = atb.custom_op(lambda x: x / x.max() if x.max() > 1 else x)
+    >>> atb.graph(lambda x: clipped(x * 2) + 1)(tensor([1.0, 2.0]))
+    tensor([1.5000, 2.0000])
     """
     if function is None:
         return functools.partial(custom_op, infer=infer)

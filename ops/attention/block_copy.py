@@ -19,6 +19,11 @@ class BlockCopyParam(Param):
 
     Block src[i] goes to each block of dst[cum_sum[i - 1] : cum_sum[i]], the first range starting at 0.
     No block may be written twice, or be both read and written.
+
+    >>> keys, values = tensor([1.0, 2.0, 3.0]).view(3, 1, 1, 1), zeros(3, 1, 1, 1)
+    >>> copy = atb.Operation(atb.BlockCopyParam())
+    >>> copy.forward([keys, values, tensor([0]), tensor([2]), tensor([1])])[0].flatten()
+    tensor([1., 2., 1.])
     """
 
     def _bind(self) -> Binding:

@@ -65,7 +65,14 @@ def attention(
     sinks: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Call[Tensor]:
-    """Dense attention on [B, H, S, D]. A float mask is added; in a boolean one, False hides."""
+    """Dense attention of q [B, H, S, D] over k and v [B, G, Sk, D]. Gives [B, H, S, D].
+
+    A float mask is added to the scores [B, H, S, Sk]; in a boolean one, False hides.
+
+    >>> q, kv = ones(1, 4, 5, 16), ones(1, 2, 5, 16)
+    >>> atb.attention(q, kv, kv, causal=True).shape
+    torch.Size([1, 4, 5, 16])
+    """
     return Call(
         _called,
         q,

@@ -24,6 +24,10 @@ class DynamicNTKParam(Param):
     """positions [T], inv_freq [B, D/2], lengths [B] -> sin, cos [T, D] of position * inv_freq, tiled twice.
 
     The angle is rounded to fp32, as it is in the models that were trained with such tables.
+
+    >>> tables = atb.Operation(atb.DynamicNTKParam("acl_float16"))
+    >>> tables.forward([tensor([0, 1, 2]), ones(1, 4), tensor([3])])[0].shape
+    torch.Size([3, 8])
     """
 
     out_data_type: AclDataType = AclDataType.ACL_DT_UNDEFINED

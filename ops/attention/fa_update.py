@@ -14,7 +14,11 @@ from atb_py.tiling.base.spec import DType
 
 
 class FaUpdateParam(Param):
-    """lse fp32 [sp, N], partial [sp, N, D] -> [N, D]: the parts' sum, weighted by the softmax of lse over them."""
+    """lse fp32 [sp, N], partial [sp, N, D] -> [N, D]: the parts' sum, weighted by the softmax of lse over them.
+
+    >>> atb.Operation(atb.FaUpdateParam(sp=2)).forward([zeros(2, 1), tensor([[[1.0]], [[3.0]]])])
+    [tensor([[2.]])]
+    """
 
     class FaUpdateType(Choice):
         DECODE_UPDATE = 0

@@ -13,6 +13,12 @@ class KvCacheParam(Param):
     """new [T, n], layer_id [1], cache [layers, B, S, n], token_offset [B], seq_len [B] -> nothing.
 
     In place, sequence s fills the seq_len[s] rows that end at token_offset[s].
+
+    >>> cache = zeros(1, 1, 4, 1)
+    >>> atb.Operation(atb.KvCacheParam()).forward([ones(2, 1), tensor([0]), cache, tensor([3]), tensor([2])])
+    []
+    >>> cache.flatten()
+    tensor([0., 1., 1., 0.])
     """
 
     def _bind(self) -> Binding:

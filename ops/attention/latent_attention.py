@@ -53,6 +53,10 @@ def latent_attention(
 
     The values are the cache's first `value_width` columns, so the result is [T, H, value_width]. The other arguments
     are those of `paged_attention`.
+
+    >>> q, cache = ones(1, 4, 24), ones(3, 16, 1, 24)
+    >>> atb.latent_attention(q, cache, tensor([[2, 0]]), tensor([20]), value_width=16, scale=0.2).shape
+    torch.Size([1, 4, 16])
     """
     tensors = (q, cache, block_table, seq_lens, query_start_loc)
     return Call(LatentAttention, *tensors, out=out, value_width=value_width, scale=scale, window=window)

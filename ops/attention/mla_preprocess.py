@@ -36,6 +36,14 @@ class MlaPreprocessParam(Param):
     Each int8 product follows an RmsNorm and a quantization. The first gives the latent, its rotary key and the
     second's input. KVCACHE joins each pair: q [T, H, C + R], kv_cache. Inputs that a mode does not read may be empty.
     As in ATB, only the last two fields are read: epsilon is 1e-6, and the rotation is by halves.
+
+    >>> def projection(n, k):  # its norm, its quantization and its int8 product
+    ...     return ones(k), zeros(k), ones(1), zeros(1).char(), ones(n, k).char(), ones(n), zeros(n).int()
+    >>> inputs = [ones(3, 8), *projection(32 + 16 + 4, 8), *projection(2 * (8 + 16), 4), ones(32), *ones(2, 3, 16)]
+    >>> inputs += [ones(2, 8, 32), zeros(1, 4, 1, 48), zeros(0), tensor([0, 1, 2]), ones(1), ones(2)]
+    >>> q, kv_cache = atb.Operation(atb.MlaPreprocessParam()).forward(inputs)
+    >>> q.shape
+    torch.Size([3, 2, 48])
     """
 
     class QuantMode(Choice):

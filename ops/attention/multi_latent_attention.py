@@ -27,6 +27,11 @@ class MultiLatentAttentionParam(Param):
 
     out = softmax(qk_scale * (q_nope @ ctkv^T + q_rope @ k_rope^T) + mask) @ ctkv. The RING types give the lse too.
     CALC_TYPE_PREFILL has no cache: q_nope, q_rope, k_nope, k_rope, v, q_lens, kv_lens, {mask} -> like q_nope.
+
+    >>> attend = atb.Operation(atb.MultiLatentAttentionParam(4, 0.2, 1, cache_mode="krope_ctkv"))
+    >>> q, caches = (ones(1, 4, 32), ones(1, 4, 8)), (ones(2, 16, 1, 32), ones(2, 16, 1, 8))
+    >>> attend.forward([*q, *caches, tensor([[1, 0]]), tensor([20])])[0].shape
+    torch.Size([1, 4, 32])
     """
 
     class MaskType(Choice):

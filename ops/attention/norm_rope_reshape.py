@@ -15,6 +15,10 @@ from atb_py.ops.norms.rms_norm import RmsNorm
 class NormRopeReshapeParam(Param):
     """x [T, 1, C], gamma [C], key_rope [T, R], cos and sin [T, R], slots [T], cache [blocks, block size, 1, C + R]
     -> the cache, written. A negative slot is skipped.
+
+    >>> inputs = [ones(1, 1, 2), ones(2), tensor([[3.0, 4.0]]), ones(1, 2), zeros(1, 2), tensor([0]), zeros(1, 1, 1, 4)]
+    >>> atb.Operation(atb.NormRopeReshapeParam()).forward(inputs)
+    [tensor([[[[1.0000, 1.0000, 3.0000, 4.0000]]]])]
     """
 
     precision_mode: int = 0

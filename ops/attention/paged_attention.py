@@ -109,6 +109,10 @@ def paged_attention(
     Each sequence has one query, unless query_start_loc [B + 1] says where each one's queries begin.
     int8 caches hold heads with their scales, in D + 4 columns, as `reshape_and_cache` writes them.
     Entries of block_table that lie wholly before every query's window are not read, and may hold anything.
+
+    >>> q, cache = ones(1, 4, 8), ones(3, 16, 2, 8)  # one sequence of 20 tokens, in blocks 2 and 0
+    >>> atb.paged_attention(q, cache, cache, tensor([[2, 0]]), tensor([20])).shape
+    torch.Size([1, 4, 8])
     """
     tensors = (q, key_cache, value_cache, block_table, seq_lens, None, query_start_loc, sinks)
     return Call(

@@ -34,6 +34,11 @@ class PagedAttentionParam(Param):
     As in ATB, there is no implicit 1/sqrt(D) and no implicit causality. The caches are [blocks, block size, G, D], or
     [blocks, G, block size, D] with TYPE_BNSD. With `mla_v_head_size`, the values are the start of the keys. Masks are
     added to the scores: NORM [B, 1, S], [1, S] or [S, S], ALIBI [B, H, 1, S] or [H, 1, S], SPEC [T, S].
+
+    >>> attend = atb.Operation(atb.PagedAttentionParam(head_num=4, qk_scale=0.25, kv_head_num=2))
+    >>> cache = ones(3, 16, 2, 8)
+    >>> attend.forward([ones(1, 4, 8), cache, cache, tensor([[2, 0]]), tensor([20])])[0].shape
+    torch.Size([1, 4, 8])
     """
 
     class MaskType(Choice):

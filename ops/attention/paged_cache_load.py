@@ -23,6 +23,11 @@ class PagedCacheLoadParam(Param):
     ND: the caches are [blocks, block size, G, D], key and value [T, G, D], and seq_starts is always there. With
     `has_seq_starts`, a sequence begins at the block that holds its start. In cumsum mode, lens is [B + 1] from 0.
     NZ: the caches are [blocks, G*D / w, block size, w], and key and value [T, G*D].
+
+    >>> cache, load = torch.arange(4.0).view(2, 2, 1, 1), atb.Operation(atb.PagedCacheLoadParam(kv_cache_cfg=1))
+    >>> inputs = [cache, cache, tensor([[1, 0]]), tensor([3]), zeros(3, 1, 1), zeros(3, 1, 1), tensor([0])]
+    >>> load.forward(inputs)[0].flatten()
+    tensor([2., 3., 0.])
     """
 
     class KvCacheCfg(Choice):

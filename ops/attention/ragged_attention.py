@@ -77,7 +77,12 @@ def self_attention(
     sinks: Tensor | None = None,
     out: Tensor | None = None,
 ) -> Call[Tensor]:
-    """Attention within each sequence of a ragged batch [T, H, D]. seq_len is [B], or [2, B] for queries and keys."""
+    """Attention within each sequence of a ragged batch [T, H, D]. seq_len is [B], or [2, B] for queries and keys.
+
+    >>> q, kv = ones(5, 4, 16), ones(5, 2, 16)
+    >>> atb.self_attention(q, kv, kv, tensor([3, 2]), causal=True).shape
+    torch.Size([5, 4, 16])
+    """
     return Call(
         _called,
         q,

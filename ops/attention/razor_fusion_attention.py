@@ -26,6 +26,10 @@ class RazorFusionAttentionParam(Param):
     A sequence has `tile_q` tiles of `razor_len` image queries and then `text_q_len` of text, and its keys likewise.
     Text sees all, and is seen by all. A tile goes in steps of 128: an image query in step a sees the image keys, of
     every tile, in the steps above a - pre_tokens / 128 and below a + next_tokens / 128.
+
+    >>> param = atb.RazorFusionAttentionParam(1, 1, 0.25, 128, 128, 128, 1, 1, text_q_len=4, text_kv_len=4)
+    >>> atb.Operation(param).forward([*ones(3, 128 + 4, 16)])[0].shape
+    torch.Size([132, 16])
     """
 
     head_num: int = 1

@@ -27,6 +27,12 @@ class RelayAttentionParam(Param):
 
     Sequence s sees the keys of prefix share_map[s], unless that is -1, and then its own; kv_len counts both. Each
     seq_len is 1, and the mask is not read.
+
+    >>> own, shared = ones(1, 4, 16), ones(1, 9, 16)
+    >>> sizes = tensor([1]), tensor([9 + 2]), tensor([0]), tensor([9])
+    >>> attend = atb.Operation(atb.RelayAttentionParam(head_num=4, qk_scale=0.25, kv_head_num=2))
+    >>> attend.forward([ones(1, 32), own, own, shared, shared, ones(1), *sizes])[0].shape
+    torch.Size([1, 32])
     """
 
     class MaskType(Choice):

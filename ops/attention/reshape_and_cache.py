@@ -97,5 +97,10 @@ def reshape_and_cache(
 
     Floats go into an int8 cache of D + 4 columns: each head is rounded to bytes, and followed by its fp32 scale.
     With None for value and value_cache, as for a latent, it gives `(key_cache,)`.
+
+    >>> new = ones(1, 1, 1)
+    >>> keys, values = atb.reshape_and_cache(new, new, zeros(2, 2, 1, 1), zeros(2, 2, 1, 1), tensor([2]))
+    >>> keys.flatten()
+    tensor([0., 0., 1., 0.])
     """
     return Call(ReshapeAndCache, key, value, key_cache, value_cache, slots, may_scale=True)

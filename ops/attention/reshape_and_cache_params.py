@@ -16,6 +16,10 @@ class ReshapeAndCacheParam(Param):
     With compression the caches have one head, and wins, seq_len [B] and {offset_index} follow. Each head of each
     sequence then has a slot, a win and an offset, and fills rows from its slot on: KVHEAD its last `wins` tokens,
     KVHEAD_ROPE all of them, but with one mean row for the `wins` from its offset on, unless that is -1.
+
+    >>> new, write = ones(1, 1, 1), atb.Operation(atb.ReshapeAndCacheParam())
+    >>> write.forward([new, new, zeros(2, 2, 1, 1), zeros(2, 2, 1, 1), tensor([2])])[0].flatten()
+    tensor([0., 0., 1., 0.])
     """
 
     class CompressType(Choice):
@@ -47,6 +51,11 @@ class ReshapeAndCacheWithStrideParam(ReshapeAndCacheParam):
     """The inputs of ReshapeAndCache, then the strides [3] of key and {value}, and their offsets [1] -> the caches.
 
     They are the views that these describe. Strides that are neither their own nor a contiguous tensor's are refused.
+
+    >>> new, write = ones(1, 1, 1), atb.Operation(atb.ReshapeAndCacheWithStrideParam())
+    >>> layout = [tensor(new.stride())] * 2 + [tensor([0])] * 2
+    >>> write.forward([new, new, zeros(2, 2, 1, 1), zeros(2, 2, 1, 1), tensor([2]), *layout])[0].flatten()
+    tensor([0., 0., 1., 0.])
     """
 
     def _bind(self) -> Binding:
@@ -57,6 +66,11 @@ class ReshapeAndCacheOmniParam(Param):
     """key, value, their caches, slots, wins, seq_len, offset_index -> the caches, written.
 
     As ReshapeAndCache's COMPRESS_TYPE_KVHEAD_ROPE, but no row stands for the tokens that are dropped.
+
+    >>> new, runs = torch.arange(1.0, 5.0).view(4, 1, 1), [tensor([0]), tensor([2]), tensor([4]), tensor([1])]
+    >>> write = atb.Operation(atb.ReshapeAndCacheOmniParam())
+    >>> write.forward([new, new, zeros(1, 4, 1, 1), zeros(1, 4, 1, 1), *runs])[0].flatten()
+    tensor([1., 4., 0., 0.])
     """
 
     def _bind(self) -> Binding:

@@ -21,6 +21,12 @@ class RingMLAParam(Param):
 
     CALC_TYPE_DEFAULT merges with an earlier result over other keys. With MASK_TYPE_TRIU, query i sees the keys up to
     i, however many there are; the mask is a fixed tile, and is not read. Without keys, the lse is -inf or prev_lse.
+
+    >>> first = atb.Operation(atb.RingMLAParam(calc_type=1, head_num=2, kv_head_num=1, qk_scale=0.25))
+    >>> q, keys = (ones(3, 2, 8), ones(3, 2, 4)), (ones(3, 1, 8), ones(3, 1, 4), ones(3, 1, 6))
+    >>> out, lse = first.forward([*q, *keys, ones(1), tensor([3])])
+    >>> out.shape, lse.shape
+    (torch.Size([3, 2, 6]), torch.Size([2, 3]))
     """
 
     class CalcType(Choice):

@@ -26,6 +26,10 @@ class RopeParam(Param):
     """q [T, H*D] or [B, S, H, D], k likewise, cos and sin [T, D], seqlen [B] -> q, k.
 
     With `cos_format=1` the tables have a row for each position, and each sequence of seqlen starts again at row 0.
+
+    >>> q, rope = tensor([[1.0, 2.0, 3.0, 4.0]]), atb.Operation(atb.RopeParam(rotary_coeff=2))
+    >>> rope.forward([q, q, zeros(1, 4), ones(1, 4), tensor([1])])[0]  # a quarter turn
+    tensor([[-3., -4.,  1.,  2.]])
     """
 
     rotary_coeff: int = 4
@@ -162,5 +166,8 @@ def rope(
     """Rotates q and k, [T, H*D], [T, H, D] or [B, S, H, D], by tables with a row for each token or position.
 
     Tables narrower than the head rotate its first values. Gives q and k, or q alone if k is None.
+
+    >>> atb.rope(tensor([[[1.0, 2.0, 3.0, 4.0]]]), None, cos=zeros(1, 4), sin=ones(1, 4))  # a quarter turn
+    tensor([[[-3., -4.,  1.,  2.]]])
     """
     return Call(Rope, q, k, cos, sin, out=out, rotary_coeff=None if interleave else 2, with_k=k is not None)

@@ -11,7 +11,11 @@ from atb_py.ops.movement.views import reshaped
 
 
 class RopeQConcatParam(Param):
-    """q [T, H*D], cos and sin [T, D], rest [T, H, n] -> [T, H, D + n]: q, rotated by halves, and then the rest."""
+    """q [T, H*D], cos and sin [T, D], rest [T, H, n] -> [T, H, D + n]: q, rotated by halves, and then the rest.
+
+    >>> atb.Operation(atb.RopeQConcatParam()).forward([tensor([[1.0, 2.0]]), zeros(1, 2), ones(1, 2), zeros(1, 1, 1)])
+    [tensor([[[-2.,  1.,  0.]]])]
+    """
 
     def _bind(self) -> Binding:
         return Binding(RopeQConcat(), RopeQConcat.inputs)

@@ -26,6 +26,10 @@ class SelfAttentionParam(Param):
 
     As in ATB, there is no implicit 1/sqrt(D) and no implicit causality. In bf16, a mask other than ALiBi's holds
     flags, of which 1 hides; all other masks are added.
+
+    >>> param = atb.SelfAttentionParam(head_num=4, kv_head_num=2, qk_scale=0.25, calc_type="pa_encoder", causal=True)
+    >>> atb.Operation(param).forward([ones(5, 4, 16), ones(5, 2, 16), ones(5, 2, 16), tensor([3, 2])])[0].shape
+    torch.Size([5, 4, 16])
     """
 
     class CalcType(Choice):

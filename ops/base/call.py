@@ -25,6 +25,9 @@ class Call(Generic[_R]):
 
     `make` is an op's class, or a function that gives an op. A call that finds its plan never makes the op, so the
     attributes are part of the plan's key, and must be hashable. Absent tensors at the end may be left out.
+
+    >>> Call(Transpose, ones(2, 8), perm=(1, 0)).op()
+    Transpose(perm=(1, 0))
     """
 
     __slots__ = ("attributes", "make", "out", "tensors")
@@ -53,7 +56,10 @@ def frozen(values: Any) -> Any:
 
 @dataclass(frozen=True)
 class Operator:
-    """A `torch.ops.atb_py` operator that differs from its unit call. What is left out here is as in the call."""
+    """A `torch.ops.atb_py` operator that differs from its unit call. What is left out here is as in the call.
+
+    >>> declare = unit_call(Operator("sin_cos_tan"), Operator("trig", into=("out_sin", "out_cos")))
+    """
 
     name: str
     arguments: str = ""  # as in torch's schemas, under the call's names
@@ -92,5 +98,11 @@ def unit_call(*operators: Operator) -> Callable[[Callable[_P, Call[_R]]], UnitCa
 
     It gets one torch operator of its own name, unless others are given. Of those, torch.compile and torch.export
     record the first whose fixed arguments match.
+
+    >>> @unit_call()
+    ... def flip(x: torch.Tensor, *, out: torch.Tensor | None = None) -> Call[torch.Tensor]:
+    ...     return Call(Transpose, x, out=out, perm=(1, 0))
+    >>> atb.graph(lambda x: flip(x))(ones(2, 8)).shape
+    torch.Size([8, 2])
     """
     return lambda describe: UnitCall(describe, operators)

@@ -1,4 +1,9 @@
-"""The checks that shape inference is made of. An absent tensor passes them all."""
+"""The checks that shape inference is made of. An absent tensor passes them all.
+
+>>> checks.shape("x", TensorSpec([4, 7], "float32"), "rows", 8)
+Traceback (most recent call last):
+atb_py.AtbError: x: expected shape [rows, 8], got float32[4, 7]
+"""
 
 from collections.abc import Sequence
 

@@ -5,6 +5,12 @@ from atb_py.tiling.base.spec import FLOATS, DType
 
 
 class AclDataType(Choice):
+    """Ascend's element types, by their ACL numbers, for fields such as `out_data_type`. Each is also in `atb_py`.
+
+    >>> atb.LinearParam(out_data_type="acl_bf16").out_data_type is atb.ACL_BF16
+    True
+    """
+
     ACL_DT_UNDEFINED = -1
     ACL_FLOAT = 0
     ACL_FLOAT16 = 1
@@ -47,11 +53,23 @@ def prefixed(prefix: str, member: int | str) -> int | str:
 
 
 class InputLayout(Choice):
+    """The order of attention's axes: batch, tokens, heads and width (BSND), or with the heads before the tokens.
+
+    >>> atb.SelfAttentionParam(input_layout="type_bnsd").input_layout.name
+    'TYPE_BNSD'
+    """
+
     TYPE_BSND = 0
     TYPE_BNSD = 1
 
 
 class QuantType(Choice):
+    """What a norm quantizes its result to. As in ATB, only int8 is accepted.
+
+    >>> param = atb.RmsNormParam("rms_norm_norm")
+    >>> param.norm_param.quant_type = atb.QuantType.QUANT_INT8
+    """
+
     QUANT_UNQUANT = 0
     QUANT_INT4 = 1
     QUANT_INT8 = 2
@@ -61,12 +79,24 @@ class QuantType(Choice):
 
 
 class DynamicQuantType(Choice):
+    """How a norm finds each row's int8 scale from its values, if it does.
+
+    >>> atb.RmsNormParam().norm_param.dynamic_quant_type.name
+    'DYNAMIC_QUANT_UNDEFINED'
+    """
+
     DYNAMIC_QUANT_UNDEFINED = 0
     DYNAMIC_QUANT_SYMMETRIC = 1
     DYNAMIC_QUANT_ASYMMETRIC = 2
 
 
 class CommMode(Choice):
+    """Whether a collective's ranks are processes or threads. Threads are refused.
+
+    >>> atb.AllReduceParam().comm_mode.name
+    'COMM_MULTI_PROCESS'
+    """
+
     COMM_UNDEFINED = -1
     COMM_MULTI_PROCESS = 0
     COMM_MULTI_THREAD = 1

@@ -14,7 +14,17 @@ from atb_py.tiling.base.view import View
 
 @dataclass(frozen=True)
 class Op:
-    """The methods take the inputs in order, with None for an absent one. `lower` takes the outputs after them."""
+    """What a node computes: its shape checks, its reference in torch, and its launches.
+
+    The methods take the inputs in order, with None for an absent one. `lower` takes the outputs after them.
+
+    >>> class Double(Op):
+    ...     inputs = ("x",)
+    ...     def infer(self, x): return [x]
+    ...     def reference(self, x): return [2 * wide(x)]
+    >>> Double().reference(ones(2))
+    [tensor([2., 2.])]
+    """
 
     inputs: ClassVar[tuple[str, ...]]
     optional: ClassVar[tuple[str, ...]] = ()  # the inputs that may be absent
@@ -91,5 +101,9 @@ class Composed(Op):
 
 
 def wide(x: torch.Tensor) -> torch.Tensor:
-    """For references: `x` in fp32, unless it is in fp64."""
+    """For references: `x` in fp32, unless it is in fp64.
+
+    >>> wide(ones(1).half()).dtype, wide(ones(1).double()).dtype
+    (torch.float32, torch.float64)
+    """
     return x if x.dtype == torch.float64 else x.float()

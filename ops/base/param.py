@@ -27,7 +27,14 @@ def validating(owner: str) -> Iterator[None]:
 
 
 class Choice(IntEnum):
-    """An enum that also takes a member's name, in any case."""
+    """An enum that also takes a member's name, in any case.
+
+    >>> class Rounding(Choice):
+    ...     NEAREST = 0
+    ...     DOWN = 1
+    >>> Rounding("down")
+    <Rounding.DOWN: 1>
+    """
 
     @classmethod
     def _missing_(cls, value: object) -> Self | None:
@@ -133,6 +140,12 @@ def _items(value: Any) -> Any:
 
 
 class Binding(NamedTuple):
+    """What a Param's `_bind` gives: the op, and the order in which `Operation.forward` takes its tensors.
+
+    >>> Binding(Linear(), ("weight", "x")).result_count
+    1
+    """
+
     op: Op
     inputs: tuple[str, ...]  # the op's inputs that this mode takes, in ATB's order
     required: int | None = None  # if set, inputs past these may be None or left out
@@ -145,6 +158,15 @@ class Binding(NamedTuple):
 
 
 class Param(Fields):
+    """The base of an operation's description, as ATB has it: typed fields, which `_bind` turns into an op.
+
+    >>> class FlipParam(Param):
+    ...     def _bind(self):
+    ...         return Binding(Transpose((1, 0)), ("x",))
+    >>> atb.Operation(FlipParam()).forward([ones(2, 8)])[0].shape
+    torch.Size([8, 2])
+    """
+
     def _bind(self) -> Binding:
         """Checks the combination of fields, and freezes it."""
         raise NotImplementedError

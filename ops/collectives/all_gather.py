@@ -13,7 +13,11 @@ from atb_py.tiling.base.spec import MAX_RANK, TensorSpec
 
 
 class AllGatherParam(CollectiveParam):
-    """x -> [rank_size, *x.shape]."""
+    """x -> [rank_size, *x.shape].
+
+    >>> atb.Operation(atb.AllGatherParam(rank, rank_size=2)).forward([ones(3)])[0].shape  # needs 2 processes
+    torch.Size([2, 3])
+    """
 
     rank: int = 0
     rank_size: int = 0

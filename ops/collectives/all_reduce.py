@@ -21,6 +21,9 @@ class AllReduceParam(CollectiveParam):
     """x -> a tensor of its shape, the same on every rank.
 
     With `quant_type`: int8 x, scale [1] or [n], offset [1] -> the sum of (x + offset) * scale, as `out_data_type`.
+
+    >>> atb.Operation(atb.AllReduceParam(rank, rank_size=2)).forward([ones(3)])  # needs 2 processes
+    [tensor([2., 2., 2.])]
     """
 
     class QuantType(Choice):

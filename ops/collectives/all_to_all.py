@@ -17,6 +17,9 @@ class AllToAllParam(CollectiveParam):
     """x -> a tensor of its shape, whose share i, in row-major order, came from rank i.
 
     With `transpose` the shares are blocks of columns: x [m, n] -> [m * rank_size, n / rank_size].
+
+    >>> atb.Operation(atb.AllToAllParam(rank, rank_size=2)).forward([ones(4) * rank])  # needs 2 processes
+    [tensor([0., 0., 1., 1.])]
     """
 
     rank: int = 0

@@ -11,7 +11,11 @@ from atb_py.ops.collectives.collective import Collective, CollectiveParam, Commu
 
 
 class BroadcastParam(CollectiveParam):
-    """x -> the x of rank_root. The others' gives only the shape and the dtype."""
+    """x -> the x of rank_root. The others' gives only the shape and the dtype.
+
+    >>> atb.Operation(atb.BroadcastParam(rank, rank_size=2, rank_root=1)).forward([ones(2) * rank])  # needs 2 processes
+    [tensor([1., 1.])]
+    """
 
     rank: int = 0
     rank_size: int = 0

@@ -27,6 +27,10 @@ class LinearParallelParam(CollectiveParam):
 
     A reduce-scatter divides m by rank_size, and an all-gather multiplies it; together, they go by `two_dim_TP_info`.
     With `quant_type`, the product is Linear's in int8. Its bias may be empty, and PER_TENSOR has one scale.
+
+    >>> project = atb.Operation(atb.LinearParallelParam(rank=rank, rank_size=2))  # needs 2 processes
+    >>> project.forward([ones(1, 8), ones(3, 8)])  # each has half of k, and their products are summed
+    [tensor([[16., 16., 16.]])]
     """
 
     class ParallelType(Choice):

@@ -14,7 +14,11 @@ from atb_py.tiling.base.spec import DType, TensorSpec
 
 
 class SendParam(CollectiveParam):
-    """x -> nothing. It returns once `dest_rank` has run the matching Recv."""
+    """x -> nothing. It returns once `dest_rank` has run the matching Recv.
+
+    >>> atb.Operation(atb.SendParam(rank=0, rank_size=2, dest_rank=1)).forward([ones(2)])  # needs 2 processes
+    []
+    """
 
     rank: int = 0
     rank_size: int = 0
@@ -32,7 +36,10 @@ class SendParam(CollectiveParam):
 
 
 class RecvParam(CollectiveParam):
-    """x, which gives only the shape and the dtype -> what `src_rank` sent."""
+    """x, which gives only the shape and the dtype -> what `src_rank` sent.
+
+    >>> [x] = atb.Operation(atb.RecvParam(rank=1, rank_size=2, src_rank=0)).forward([zeros(2)])  # needs 2 processes
+    """
 
     rank: int = 0
     rank_size: int = 0

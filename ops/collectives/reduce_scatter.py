@@ -12,7 +12,11 @@ from atb_py.tiling.base.spec import TensorSpec
 
 
 class ReduceScatterParam(CollectiveParam):
-    """x [n, ...] -> [n / rank_size, ...]."""
+    """x [n, ...] -> [n / rank_size, ...].
+
+    >>> atb.Operation(atb.ReduceScatterParam(rank, rank_size=2)).forward([ones(4)])  # needs 2 processes
+    [tensor([2., 2.])]
+    """
 
     rank: int = 0
     rank_size: int = 0

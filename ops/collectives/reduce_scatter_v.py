@@ -18,6 +18,11 @@ class ReduceScatterVParam(CollectiveParam):
 
     Counts and displacements are in elements, as in HCCL, and are read from the tensors, not from the fields.
     Only the length of `rows` matters. The result starts with this rank's share, and zeros follow.
+
+    >>> scatter = atb.Operation(atb.ReduceScatterVParam(rank, rank_size=2))  # needs 2 processes
+    >>> counts = tensor([1, 2])
+    >>> scatter.forward([ones(3, 1), counts, tensor([0, 1]), counts[[rank]], zeros(2)])[0].flatten()  # on rank 0
+    tensor([2., 0.])
     """
 
     rank: int = 0

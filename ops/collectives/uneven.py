@@ -21,6 +21,10 @@ from atb_py.tiling.base.spec import TensorSpec
 class AllToAllVParam(CollectiveParam):
     """x -> [1, sum(recv_counts)]. Rank i gets send_counts[i] elements of x from sdispls[i] on, and the recv_counts[i]
     that come from it land at rdispls[i].
+
+    >>> shares = {"send_counts": [1, 1], "sdispls": [0, 1], "recv_counts": [1, 1], "rdispls": [0, 1]}
+    >>> atb.Operation(atb.AllToAllVParam(rank, rank_size=2, **shares)).forward([ones(2) * rank])  # needs 2 processes
+    [tensor([[0., 1.]])]
     """
 
     rank: int = 0
@@ -58,6 +62,11 @@ class AllToAllVV2Param(_ByTensors):
     """x, send_counts, sdispls, recv_counts, rdispls, each [ranks], and room [n] -> [1, n], as in AllToAllV.
 
     Only the length of `room` matters. What no rank fills is zero.
+
+    >>> exchange = atb.Operation(atb.AllToAllVV2Param(rank, rank_size=2))  # needs 2 processes
+    >>> counts, starts = tensor([1, 1]), tensor([0, 1])
+    >>> exchange.forward([ones(2) * rank, counts, starts, counts, starts, zeros(2)])
+    [tensor([[0., 1.]])]
     """
 
     def _bind(self) -> Binding:
@@ -70,6 +79,11 @@ class AllGatherVParam(_ByTensors):
 
     The first send_count elements of rank i's x land at rdispls[i]. Only the length of `rows` matters. What no rank
     fills is zero.
+
+    >>> gather = atb.Operation(atb.AllGatherVParam(rank, rank_size=2))  # needs 2 processes
+    >>> counts = tensor([1, 2])
+    >>> gather.forward([ones(2) + rank, counts[[rank]], counts, tensor([0, 1]), zeros(3)])
+    [tensor([1., 2., 2.])]
     """
 
     def _bind(self) -> Binding:

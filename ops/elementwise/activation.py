@@ -12,6 +12,12 @@ from atb_py.tiling.elementwise.elementwise import Instruction, Opcode
 
 
 class ActivationType(Choice):
+    """The functions of `ActivationParam` and `activation`.
+
+    >>> atb.activation(tensor([-1.0, 2.0]), atb.ActivationType.ACTIVATION_RELU)
+    tensor([0., 2.])
+    """
+
     ACTIVATION_UNDEFINED = 0
     ACTIVATION_RELU = 1
     ACTIVATION_GELU = 2
@@ -26,7 +32,11 @@ class ActivationType(Choice):
 
 
 class ActivationParam(Param):
-    """x -> the same shape; SWIGLU_FORWARD halves the last axis, and SWIGLU_BACKWARD takes dy, x and gives dx."""
+    """x -> the same shape; SWIGLU_FORWARD halves the last axis, and SWIGLU_BACKWARD takes dy, x and gives dx.
+
+    >>> atb.Operation(atb.ActivationParam("activation_relu")).forward([tensor([-1.0, 2.0])])
+    [tensor([0., 2.])]
+    """
 
     class GeLUMode(Choice):
         TANH_MODE = 0
@@ -66,7 +76,11 @@ def _swish(scale: float) -> Elementwise:
 
 @unit_call()
 def activation(x: Tensor, activation_type: str | ActivationType | int, *, out: Tensor | None = None) -> Call[Tensor]:
-    """One of ATB's ActivationType, with or without its prefix: "relu", "gelu" (exact), "swish", "sigmoid"..."""
+    """Applies an ActivationType to each value of x, of any shape. The prefix may be left out: "relu", "gelu" (exact)...
+
+    >>> atb.activation(tensor([-1.0, 2.0]), "relu")
+    tensor([0., 2.])
+    """
     return Call(activation_of_type, x, out=out, kind=activation_type)
 
 

@@ -17,7 +17,11 @@ from atb_py.tiling.elementwise.reduce import ReduceTiling, Reduction
 
 
 class CumsumParam(Param):
-    """x -> the same shape. As in ATB, neither `exclusive` nor `reverse` can be set."""
+    """x -> the same shape. As in ATB, neither `exclusive` nor `reverse` can be set.
+
+    >>> atb.Operation(atb.CumsumParam(axes=[0])).forward([ones(3)])
+    [tensor([1., 2., 3.])]
+    """
 
     axes: list[int] = Field(default_factory=list)
     exclusive: bool = False

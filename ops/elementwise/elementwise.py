@@ -37,6 +37,13 @@ REAL = [dtype for dtype in DType if dtype not in (DType.NONE, DType.COMPLEX64, D
 
 @dataclass(frozen=True)
 class Elementwise(Op):
+    """A small program on `arity` tensors that broadcast. Torch's element-wise functions are traced to it.
+
+    >>> add = plain(Opcode.ADD)
+    >>> isinstance(add, Elementwise), add.infer(TensorSpec([4, 1], "float32"), TensorSpec([8], "float32"))
+    (True, [float32[4, 8]])
+    """
+
     kernel = ElementwiseTiling
     only_enqueues = True
 
@@ -133,7 +140,11 @@ class ProgramWriter:
 
 
 def plain(opcode: Opcode, dtype: DType | None = None) -> Elementwise:
-    """One instruction, on as many tensors as it reads."""
+    """One instruction, on as many tensors as it reads.
+
+    >>> plain(Opcode.MUL).reference(tensor([2.0]), tensor([3.0]))
+    [tensor([6.])]
+    """
     return Elementwise(opcode.arity, (Instruction(opcode, *range(opcode.arity)),), dtype)
 
 

@@ -20,6 +20,9 @@ class ElewiseParam(Param):
     """x, or x and y, which broadcast -> one tensor. Comparisons and logic give int8.
 
     The PER_CHANNEL modes take x, scale, offset, and the offset may be empty. DYNAMIC_QUANT gives int8 and the scales.
+
+    >>> atb.Operation(atb.ElewiseParam("elewise_add")).forward([tensor([1.0, 2.0]), tensor([10.0])])
+    [tensor([11., 12.])]
     """
 
     class ElewiseType(Choice):
@@ -99,7 +102,13 @@ class DefaultCast(Composed):
 def elewise(
     x: Tensor, y: Tensor | None, elewise_type: str | ElewiseParam.ElewiseType | int, *, out: Tensor | None = None
 ) -> Call[Tensor]:
-    """One of ATB's ElewiseType, with or without its prefix: "add", "less"... For "sin" and its like, y=None."""
+    """Applies one of ATB's ElewiseType to x and y, which broadcast. The prefix may be left out: "add", "less"...
+
+    For "sin" and its like, y is None.
+
+    >>> atb.elewise(tensor([1.0, 2.0]), tensor([10.0]), "add")
+    tensor([11., 12.])
+    """
     tensors = (x,) if y is None else (x, y)
     return Call(_of_type, *tensors, out=out, kind=elewise_type, count=len(tensors))
 

@@ -16,7 +16,11 @@ from atb_py.tiling.base.spec import FLOATS, DType, Shape, TensorSpec
 
 
 class FillParam(Param):
-    """x, mask -> x with `value[0]` where the mask is set. Without a mask: no inputs -> float16 of shape `out_dim`."""
+    """x, mask -> x with `value[0]` where the mask is set. Without a mask: no inputs -> float16 of shape `out_dim`.
+
+    >>> atb.Operation(atb.FillParam(with_mask=True, value=[9])).forward([ones(2), tensor([True, False])])
+    [tensor([9., 1.])]
+    """
 
     with_mask: bool = True
     value: list[float] = Field(default_factory=list)

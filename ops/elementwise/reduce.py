@@ -20,7 +20,11 @@ from atb_py.tiling.elementwise.reduce import ReduceTiling, Reduction
 
 
 class ReduceParam(Param):
-    """x -> x without the axes in `axis`."""
+    """x -> x without the axes in `axis`.
+
+    >>> atb.Operation(atb.ReduceParam("reduce_sum", axis=[1])).forward([ones(2, 3)])
+    [tensor([3., 3.])]
+    """
 
     class ReduceType(Choice):
         REDUCE_UNDEFINED = 0

@@ -62,5 +62,9 @@ class SwigluBackward(Composed):
 
 @unit_call()
 def swiglu(x: Tensor, *, out: Tensor | None = None) -> Call[Tensor]:
-    """silu(gate) * up, where gate and up are the halves of the last axis."""
+    """silu(gate) * up, where gate and up are the halves of x [..., 2n]. Gives [..., n].
+
+    >>> atb.swiglu(tensor([0.0, 20.0, 3.0, 3.0]))
+    tensor([ 0., 60.])
+    """
     return Call(Swiglu, x, out=out)

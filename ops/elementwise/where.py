@@ -14,7 +14,11 @@ NUMBERS = (*FLOATS, DType.INT8, DType.INT32, DType.INT64)
 
 
 class WhereParam(Param):
-    """cond, x, y, which broadcast -> x where cond is set, else y."""
+    """cond, x, y, which broadcast -> x where cond is set, else y.
+
+    >>> atb.Operation(atb.WhereParam()).forward([tensor([True, False]), ones(2), zeros(2)])
+    [tensor([1., 0.])]
+    """
 
     def _bind(self) -> Binding:
         return Binding(Where(), Where.inputs)

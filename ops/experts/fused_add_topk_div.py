@@ -13,6 +13,11 @@ class FusedAddTopkDivParam(Param):
     The experts are ranked by sigmoid(x) + bias. Each of `group_num` groups counts its `n` largest, and outside the
     best `group_topk` that score is 0. The weights are the sigmoids alone; `is_norm` makes them sum to `scale`.
     With `enable_expert_mapping`, an id e becomes one of the first mapping_num[e] in its row of the table.
+
+    >>> choose = atb.Operation(atb.FusedAddTopkDivParam(group_num=2, group_topk=1, n=1, k=2))
+    >>> weights, ids = choose.forward([zeros(1, 4), tensor([0.0, 0.0, 1.0, 2.0])])
+    >>> weights.tolist(), ids.tolist()
+    ([[0.5, 0.5]], [[3, 2]])
     """
 
     group_num: int = 1

@@ -22,6 +22,10 @@ class GatingParam(Param):
     cum_sum [`cum_sum_num`] counts the choices up to and including each expert. With `device_expert`, only those
     experts are kept and counted, in ascending order; valid_count [1] says how many choices remain, and zeros follow.
     With `cum_sum_num=0` nothing is counted, and cum_sum is one value without a meaning.
+
+    >>> sort = atb.Operation(atb.GatingParam(topk_expert_num=2, cum_sum_num=3))
+    >>> [result.tolist() for result in sort.forward([tensor([2, 0, 0, 1]).int(), torch.arange(4).int()])]
+    [[0, 1, 1, 0], [2, 3, 4], [1, 2, 3, 0]]
     """
 
     topk_expert_num: int = 1

@@ -19,6 +19,9 @@ class GroupTopkParam(Param):
 
     Zeroes all but the best `k` of `group_num` equal groups. A group counts its largest score or, with
     SUM_MULTI_MAX, the sum of its `n` largest. Ties go to the first group.
+
+    >>> atb.Operation(atb.GroupTopkParam(2, k=1)).forward([tensor([[1.0, 5.0, 3.0, 4.0]]), torch.arange(1024)])
+    [tensor([[1., 5., 0., 0.]])]
     """
 
     class GroupMultiFlag(Choice):

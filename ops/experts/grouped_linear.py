@@ -110,6 +110,10 @@ def grouped_linear(
     With `swiglu` an expert's rows are its gate and then its up, and N halves: y = f(gate) * (up + up_offset), where
     f is the activation, or SiLU. First, `limit` clamps the gate from above, and up on both sides.
     Given `weights` [T, k], gives the weighted sum over the choices, [T, N].
+
+    >>> weight = tensor([[[1.0, 1.0]], [[10.0, 10.0]]])  # two experts, with one output each
+    >>> atb.grouped_linear(ones(1, 2), weight, tensor([[1, 0]])).tolist()
+    [[[20.0], [2.0]]]
     """
     epilogue = {"swiglu": swiglu, "activation": activation, "limit": limit, "up_offset": up_offset}
     if weights is None:

@@ -20,6 +20,10 @@ class GroupedMatmulInplaceAddParam(Param):
     """x [m, k], weight [k, n], ends [E], accum fp32 [E * m, n] or any shape of that size -> accum, written.
 
     Block e of accum gains x[:, lo:hi] @ weight[lo:hi], where hi is ends[e] and lo is the end before it.
+
+    >>> add = atb.Operation(atb.GroupedMatmulInplaceAddParam())
+    >>> add.forward([ones(1, 5), ones(5, 1), tensor([2, 5]), zeros(2, 1)])[0].flatten()
+    tensor([2., 3.])
     """
 
     transpose_a: bool = False

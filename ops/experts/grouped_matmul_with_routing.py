@@ -22,6 +22,10 @@ class GroupedMatmulWithRoutingParam(Param):
     Row r belongs to the expert that cum_sum gives it, and to token token_index[r]. UP takes x [T, k], and gives each
     row's product, [T * top_k, n]. DOWN takes x [T * top_k, k], and gives each token's sum of them, [T, n].
     With `out_data_type`, x and the weight are int8, and x_scale has a value for each row of x.
+
+    >>> up, weight = atb.Operation(atb.GroupedMatmulWithRoutingParam(top_k=2)), ones(3, 16, 8)
+    >>> up.forward([ones(2, 8), weight, tensor([2, 3, 4]), tensor([0, 1, 1, 0])])[0].shape
+    torch.Size([4, 16])
     """
 
     class GroupedMatmulType(Choice):

@@ -34,6 +34,10 @@ class MmDeqSwigluQuantMmDeqParam(Param):
 
     x and the weights are int8, and so is the SwiGLU between the products, with a scale for each row. The columns of
     weight_up and scale_up come in runs of 256 or 128, each of which is half gate and then half up.
+
+    >>> up, down = (ones(8, 256).char(), ones(256)), (ones(8, 128).char(), ones(8))
+    >>> atb.Operation(atb.MmDeqSwigluQuantMmDeqParam()).forward([ones(3, 8).char(), *up, ones(3), *down])[0].shape
+    torch.Size([3, 8])
     """
 
     OutputType: ClassVar = MlpOutputType
@@ -53,6 +57,11 @@ class GmmDeqSwigluQuantGmmDeqParam(Param):
     scale_down [E, k] -> [m, k].
 
     MmDeqSwigluQuantMmDeq for each expert's rows, which end at its entry of group_list.
+
+    >>> up, down = (ones(2, 8, 256).char(), ones(2, 256)), (ones(2, 8, 128).char(), ones(2, 8))
+    >>> mlps = atb.Operation(atb.GmmDeqSwigluQuantGmmDeqParam())
+    >>> mlps.forward([ones(3, 8).char(), *up, ones(3), tensor([1, 3]), *down])[0].shape
+    torch.Size([3, 8])
     """
 
     class GroupListType(Choice):

@@ -128,6 +128,9 @@ def route(
     `scores` are the "softmax" of the logits, their "sigmoid", or "given" as they are. The weights are the chosen
     scores, over their sum with `normalize`, times `scale`. The experts are ranked by score + `bias` [E], within the
     best `kept_groups` of `groups` equal groups, where a group counts its `group_top` largest. Ties go to the lower id.
+
+    >>> atb.route(tensor([[1.0, 3.0, 6.0]]).log(), k=2, normalize=False)
+    (tensor([[0.6000, 0.3000]]), tensor([[2, 1]], dtype=torch.int32))
     """
     choice = {"k": k, "groups": groups, "kept_groups": kept_groups, "group_top": group_top}
     return Call(_route, logits, bias, out=out, normalize=normalize, scores=scores, scale=scale, **choice)

@@ -25,6 +25,9 @@ class LinearParam(Param):
 
     With `out_data_type`, x and the weight are int8 and the bias int32, and deq_scale [n] follows: fp32, or its bits
     in 64-bit integers. PER_TOKEN takes token_scale [m] after that, and no bias.
+
+    >>> atb.Operation(atb.LinearParam()).forward([ones(1, 8), ones(2, 8), tensor([0.0, 1.0])])
+    [tensor([[8., 9.]])]
     """
 
     class MatmulType(Choice):
@@ -101,7 +104,11 @@ class Matmul(Composed):
 
 @dataclass(frozen=True)
 class Linear(Projection):
-    """activation(x @ weight^T + bias) + residual. A weight with batch axes shares them with x."""
+    """activation(x @ weight^T + bias) + residual. A weight with batch axes shares them with x.
+
+    >>> Linear().infer(TensorSpec([2, 8], "float32"), TensorSpec([4, 8], "float32"), None, None)
+    [float32[2, 4]]
+    """
 
     inputs = ("x", "weight", "bias", "residual")
     optional = inputs[2:]
@@ -181,5 +188,11 @@ class AccumulateLinear(Op):
 
 @unit_call()
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, out: Tensor | None = None) -> Call[Tensor]:
-    """x @ weight^T + bias, in x's dtype. A weight that a graph captures is packed once, and runs faster."""
+    """x [..., k] @ weight [n, k]^T + bias [n]. Gives [..., n], in x's dtype.
+
+    A weight that a graph captures is packed once, and runs faster.
+
+    >>> atb.linear(ones(1, 8), ones(2, 8), tensor([0.0, 1.0]))
+    tensor([[8., 9.]])
+    """
     return Call(Linear, x, weight, bias, out=out)

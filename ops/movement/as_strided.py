@@ -15,7 +15,11 @@ from atb_py.tiling.movement.strided_copy import StridedCopyTiling
 
 
 class AsStridedParam(Param):
-    """x -> a copy of shape `size`. The strides and `offset[0]` count the values of x in order, whatever its layout."""
+    """x -> a copy of shape `size`. The strides and `offset[0]` count the values of x in order, whatever its layout.
+
+    >>> atb.Operation(atb.AsStridedParam(size=[2], stride=[2], offset=[1])).forward([torch.arange(4.0)])
+    [tensor([1., 3.])]
+    """
 
     size: list[int] = Field(default_factory=list)
     stride: list[int] = Field(default_factory=list)

@@ -18,7 +18,11 @@ from atb_py.tiling.movement.strided_copy import StridedCopyTiling
 
 
 class ConcatParam(Param):
-    """x0, x1 -> the two, joined."""
+    """x0, x1 -> the two, joined.
+
+    >>> atb.Operation(atb.ConcatParam(concat_dim=0)).forward([ones(2), zeros(1)])
+    [tensor([1., 1., 0.])]
+    """
 
     concat_dim: int = 0
 
@@ -65,5 +69,9 @@ class Concat(Op):
 
 @unit_call()
 def concat(tensors: Sequence[Tensor], dim: int = 0, *, out: Tensor | None = None) -> Call[Tensor]:
-    """Joins tensors of one dtype."""
+    """Joins tensors of one dtype, whose shapes differ only along `dim`.
+
+    >>> atb.concat([ones(2, 3), ones(2, 4)], dim=1).shape
+    torch.Size([2, 7])
+    """
     return Call(Concat, *tensors, out=out, axis=dim, count=len(tensors))

@@ -18,7 +18,11 @@ from atb_py.tiling.movement.gather import GatherTiling
 
 
 class GatherParam(Param):
-    """x, indices -> shape x[:axis] + indices[batch_dims:] + x[axis + 1:]."""
+    """x, indices -> shape x[:axis] + indices[batch_dims:] + x[axis + 1:].
+
+    >>> atb.Operation(atb.GatherParam()).forward([tensor([10.0, 11.0, 12.0]), tensor([2, 0])])
+    [tensor([12., 10.])]
+    """
 
     axis: int = 0
     batch_dims: int = 0
@@ -71,5 +75,11 @@ class Gather(Op):
 def gather(
     x: Tensor, indices: Tensor, axis: int = 0, batch_dims: int = 0, *, out: Tensor | None = None
 ) -> Call[Tensor]:
-    """Takes entries along `axis`, as numpy.take does. The first `batch_dims` axes are shared with the indices."""
+    """Takes entries along `axis`, as numpy.take does. The first `batch_dims` axes are shared with the indices.
+
+    The result's shape is x[:axis] + indices[batch_dims:] + x[axis + 1:].
+
+    >>> atb.gather(tensor([10.0, 11.0, 12.0]), tensor([2, 0]))
+    tensor([12., 10.])
+    """
     return Call(Gather, x, indices, out=out, axis=axis, batch_dims=batch_dims)

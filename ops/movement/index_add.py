@@ -12,6 +12,9 @@ class IndexAddParam(Param):
     """var, indices [N], updates, then alpha [1] or, with INDEX_ADD_VALID, count [1] -> var, written.
 
     var.index_add_(axis, indices, updates, alpha=alpha). INDEX_ADD_VALID reads only the first `count` indices.
+
+    >>> atb.Operation(atb.IndexAddParam("index_add")).forward([zeros(3), tensor([2, 2]), ones(2), tensor([5.0])])
+    [tensor([ 0.,  0., 10.])]
     """
 
     class IndexType(Choice):

@@ -15,7 +15,11 @@ from atb_py.tiling.movement.nonzero_indices import NonzeroIndicesTiling
 
 
 class NonzeroParam(Param):
-    """x, of integers -> int64 [x's rank, x's size], the indices as columns and then zeros; and their count [1]."""
+    """x, of integers -> int64 [x's rank, x's size], the indices as columns and then zeros; and their count [1].
+
+    >>> atb.Operation(atb.NonzeroParam()).forward([tensor([0, 7, 7])])
+    [tensor([[1, 2, 0]]), tensor([2])]
+    """
 
     def _bind(self) -> Binding:
         return Binding(Nonzero(), Nonzero.inputs)

@@ -17,6 +17,9 @@ class OnehotParam(Param):
     """x, one [1], zero [1], all integers -> x's shape, with an axis of `depth` inserted at `axis`.
 
     It holds `one` at the place that x names, and `zero` elsewhere. An index out of range marks nothing.
+
+    >>> atb.Operation(atb.OnehotParam(axis=-1, depth=3)).forward([tensor([2]), tensor([1]), tensor([0])])
+    [tensor([[0, 0, 1]])]
     """
 
     axis: int = 0

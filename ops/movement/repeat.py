@@ -13,7 +13,11 @@ from atb_py.ops.movement.views import reshaped
 
 
 class RepeatParam(Param):
-    """x -> x.repeat(multiples), which may add axes at the front."""
+    """x -> x.repeat(multiples), which may add axes at the front.
+
+    >>> atb.Operation(atb.RepeatParam(multiples=[2])).forward([tensor([1.0, 2.0])])
+    [tensor([1., 2., 1., 2.])]
+    """
 
     multiples: list[int] = Field(default_factory=list)
 

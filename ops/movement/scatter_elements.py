@@ -11,7 +11,14 @@ from atb_py.ops.movement.slice import Narrow
 
 
 class ScatterElementsV2Param(Param):
-    """x, indices, updates -> nothing. x.scatter_(-1, indices, updates), or scatter_add_; the last write stays."""
+    """x, indices, updates -> nothing. x.scatter_(-1, indices, updates), or scatter_add_; the last write stays.
+
+    >>> x = zeros(3)
+    >>> atb.Operation(atb.ScatterElementsV2Param()).forward([x, tensor([2]), tensor([7.0])])
+    []
+    >>> x
+    tensor([0., 0., 7.])
+    """
 
     class ReductionType(Choice):
         NONE = 0

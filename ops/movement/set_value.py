@@ -13,7 +13,14 @@ from atb_py.ops.movement.slice import Narrow
 
 
 class SetValueParam(Param):
-    """dst, src -> nothing. dst[starts:ends:strides] = src, in place."""
+    """dst, src -> nothing. dst[starts:ends:strides] = src, in place.
+
+    >>> x = zeros(4)
+    >>> atb.Operation(atb.SetValueParam(starts=[1], ends=[3], strides=[1])).forward([x, ones(2)])
+    []
+    >>> x
+    tensor([0., 1., 1., 0.])
+    """
 
     starts: list[int] = Field(default_factory=list)
     ends: list[int] = Field(default_factory=list)

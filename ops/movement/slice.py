@@ -15,7 +15,11 @@ from atb_py.tiling.base.view import View
 
 
 class SliceParam(Param):
-    """x -> the box. A negative offset counts from the end, and a size of -1 runs to the end."""
+    """x -> the box. A negative offset counts from the end, and a size of -1 runs to the end.
+
+    >>> atb.Operation(atb.SliceParam(offsets=[1], size=[2])).forward([torch.arange(4.0)])
+    [tensor([1., 2.])]
+    """
 
     offsets: list[int] = Field(default_factory=list)
     size: list[int] = Field(default_factory=list)
@@ -71,5 +75,9 @@ class Narrow(ViewOp):
 
 @unit_call()
 def slice(x: Tensor, offsets: Sequence[int], size: Sequence[int], *, out: Tensor | None = None) -> Call[Tensor]:
-    """A box. A negative offset counts from the end, and a size of -1 runs to the end."""
+    """The box of shape `size` at `offsets`. A negative offset counts from the end, and a size of -1 runs to the end.
+
+    >>> atb.slice(ones(4, 6), offsets=[1, -2], size=[2, -1]).shape
+    torch.Size([2, 2])
+    """
     return Call(Slice, x, out=out, offsets=frozen(offsets), size=frozen(size))

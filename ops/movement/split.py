@@ -16,7 +16,11 @@ from atb_py.ops.movement.slice import Narrow
 
 
 class SplitParam(Param):
-    """x -> `split_num` parts: equal ones, or those of `split_sizes`."""
+    """x -> `split_num` parts: equal ones, or those of `split_sizes`.
+
+    >>> atb.Operation(atb.SplitParam(split_dim=0, split_num=2)).forward([torch.arange(4.0)])
+    [tensor([0., 1.]), tensor([2., 3.])]
+    """
 
     split_dim: int = 0
     split_num: int = 2
@@ -62,5 +66,9 @@ def _as_sizes(x: Tensor, parts: int | Sequence[int], dim: int, **_: object) -> d
 def split(
     x: Tensor, parts: int | Sequence[int], dim: int = 0, *, out: Sequence[Tensor] | None = None
 ) -> Call[tuple[Tensor, ...]]:
-    """Into a number of equal parts, or into parts of the given sizes."""
+    """Cuts x along `dim` into a number of equal parts, or into parts of the given sizes.
+
+    >>> atb.split(tensor([1.0, 2.0, 3.0]), [1, 2])
+    (tensor([1.]), tensor([2., 3.]))
+    """
     return Call(Split, x, out=out, parts=frozen(parts), axis=dim)

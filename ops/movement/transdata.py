@@ -25,6 +25,9 @@ class TransdataParam(Param):
     """x [m, n] or [b, m, n] -> [b, ceil(n / w), m rounded up to 16, w], padded with zeros; w is 16, or 32 for int8.
 
     nz[b, j // w, i, j % w] = x[b, i, j]. On the way back, `out_crops` gives m and n, and the result is [b, m, n].
+
+    >>> atb.Operation(atb.TransdataParam("nd_to_fractal_nz")).forward([ones(3, 20).half()])[0].shape
+    torch.Size([1, 2, 16, 16])
     """
 
     class TransdataType(Choice):

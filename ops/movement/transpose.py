@@ -16,7 +16,11 @@ from atb_py.tiling.base.view import View
 
 
 class TransposeParam(Param):
-    """x -> x.permute(perm)."""
+    """x -> x.permute(perm).
+
+    >>> atb.Operation(atb.TransposeParam(perm=[2, 0, 1])).forward([ones(2, 3, 4)])[0].shape
+    torch.Size([4, 2, 3])
+    """
 
     perm: list[int] = Field(default_factory=list)
 
@@ -26,6 +30,12 @@ class TransposeParam(Param):
 
 @dataclass(frozen=True)
 class Transpose(ViewOp):
+    """x.permute(perm), as a view.
+
+    >>> Transpose((1, 0)).infer(TensorSpec([2, 8], "float32"))
+    [float32[8, 2]]
+    """
+
     perm: tuple[int, ...]
 
     def __post_init__(self) -> None:
@@ -54,5 +64,9 @@ class Transpose(ViewOp):
 
 @unit_call(Operator("transpose", "Tensor x, int[] perm"))
 def transpose(x: Tensor, perm: Sequence[int], *, out: Tensor | None = None) -> Call[Tensor]:
-    """x.permute(perm), made contiguous."""
+    """x.permute(perm), made contiguous.
+
+    >>> atb.transpose(ones(2, 3, 4), [2, 0, 1]).shape
+    torch.Size([4, 2, 3])
+    """
     return Call(Transpose, x, out=out, perm=frozen(perm))

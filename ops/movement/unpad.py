@@ -17,7 +17,12 @@ from atb_py.tiling.movement.unpad import UnpadTiling
 
 
 class UnpadParam(Param):
-    """input_ids [B, L], cum_offsets_now [B, 1], token_num [1, 1], seq_len [B, 1] -> ids, cum_offsets, offsets."""
+    """input_ids [B, L], cum_offsets_now [B, 1], token_num [1, 1], seq_len [B, 1] -> ids, cum_offsets, offsets.
+
+    >>> inputs = [tensor([[7, 0], [4, 5]]), tensor([[1], [1]]), tensor([[3]]), tensor([[1], [2]])]
+    >>> atb.Operation(atb.UnpadParam()).forward(inputs)[0]
+    tensor([[7, 4, 5, 0]])
+    """
 
     def _bind(self) -> Binding:
         return Binding(Unpad(), Unpad.inputs)
@@ -81,5 +86,9 @@ def unpad(
     """Joins right-padded ids [B, L].
 
     Gives the ids [1, B*L], the padding before each sequence [B, 1], and the padding before each token [1, B*L].
+
+    >>> ids, padding_so_far = tensor([[7, 0], [4, 5]]), tensor([[1], [1]])
+    >>> atb.unpad(ids, padding_so_far, token_num=tensor([[3]]), seq_len=tensor([1, 2]))[0]
+    tensor([[7, 4, 5, 0]])
     """
     return Call(Unpad, input_ids, cum_offsets_now, token_num, seq_len, out=out)

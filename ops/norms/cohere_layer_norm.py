@@ -12,7 +12,11 @@ from atb_py.tiling.elementwise.elementwise import Opcode
 
 
 class CohereLayerNormParam(Param):
-    """x [..., H, D], gamma [H, D] -> like x."""
+    """x [..., H, D], gamma [H, D] -> like x.
+
+    >>> atb.Operation(atb.CohereLayerNormParam()).forward([ones(5, 2, 8), ones(2, 8)])[0].shape
+    torch.Size([5, 2, 8])
+    """
 
     epsilon: float = 1e-5
 

@@ -11,7 +11,13 @@ from atb_py.tiling.base.spec import DType
 
 
 class GatherPreRmsNormParam(Param):
-    """x [T, n], residual [N, n], indices [T], gamma [1, n] -> the norm of s in fp32, and s = x + residual[indices]."""
+    """x [T, n], residual [N, n], indices [T], gamma [1, n] -> the norm of s in fp32, and s = x + residual[indices].
+
+    >>> residual, norm = tensor([[0.0, 0.0], [9.0, -11.0]]), atb.Operation(atb.GatherPreRmsNormParam())
+    >>> normed, total = norm.forward([ones(1, 2), residual, tensor([1]), ones(1, 2)])
+    >>> total
+    tensor([[ 10., -10.]])
+    """
 
     epsilon: float = 1e-5
 

@@ -27,6 +27,10 @@ class LayerNormParam(Param):
 
     With QUANT_INT8, q is int8. NORM: x, gamma, beta, scale, offset -> q, or if dynamic x, gamma, beta -> q, scale.
     POSTNORM: x, residual, gamma, beta, scale, offset -> y, q; as in ATB, it has no zoom.
+
+    >>> param = atb.LayerNormParam("layer_norm_norm", {"begin_norm_axis": 1})
+    >>> atb.Operation(param).forward([tensor([[10.0, 30.0]]), ones(2), zeros(2)])[0].round()
+    tensor([[-1.,  1.]])
     """
 
     class LayerNormType(Choice):
@@ -171,5 +175,11 @@ def layer_norm(
     residual: Tensor | None = None,
     out: Any = None,
 ) -> Call[Any]:
-    """Norms over the axes that gamma covers. Given a residual, gives the norm of x + residual, and that sum."""
+    """Norms x [..., n] over the axes that gamma and beta [n] cover, and keeps its shape.
+
+    Given a residual, gives the norm of x + residual, and that sum.
+
+    >>> atb.layer_norm(tensor([[1.0, 3.0]]), ones(2), zeros(2), eps=0)
+    tensor([[-1.,  1.]])
+    """
     return Call(LayerNorm, x, gamma, beta, residual, out=out, eps=eps, keep_sum=residual is not None)

@@ -28,6 +28,9 @@ class RmsNormParam(Param):
 
     With QUANT_INT8, q is int8. NORM: x, gamma, beta, scale, offset -> q, or if dynamic x, gamma, beta -> q, scale.
     PRENORM: x, residual, gamma, beta, scale, offset -> q, sum. POSTNORM: the same without beta -> q, y.
+
+    >>> atb.Operation(atb.RmsNormParam("rms_norm_norm")).forward([tensor([[3.0, -3.0]]), tensor([1.0, 2.0])])[0].round()
+    tensor([[ 1., -2.]])
     """
 
     class RmsNormType(Choice):
@@ -184,5 +187,11 @@ def rms_norm(
     residual: Tensor | None = None,
     out: Any = None,
 ) -> Call[Any]:
-    """Norms over the axes that gamma covers. Given a residual, gives the norm of x + residual, and that sum."""
+    """Norms x [..., n] over the axes that gamma [n] covers, and keeps its shape.
+
+    Given a residual, gives the norm of x + residual, and that sum.
+
+    >>> atb.rms_norm(tensor([[3.0, -3.0]]), gamma=tensor([1.0, 2.0]), eps=0)
+    tensor([[ 1., -2.]])
+    """
     return Call(RmsNorm, x, gamma, residual, out=out, eps=eps, keep_sum=residual is not None)

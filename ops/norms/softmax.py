@@ -19,7 +19,11 @@ from atb_py.tiling.norms.softmax import SoftmaxTiling
 
 
 class SoftmaxParam(Param):
-    """x -> the same shape."""
+    """x -> the same shape.
+
+    >>> atb.Operation(atb.SoftmaxParam(axes=[-1])).forward([tensor([1.0, 3.0]).log()])
+    [tensor([0.2500, 0.7500])]
+    """
 
     axes: list[int] = Field(default_factory=list)
 
@@ -62,5 +66,9 @@ class Softmax(Op):
 
 @unit_call()
 def softmax(x: Tensor, dim: int | Sequence[int] = -1, *, out: Tensor | None = None) -> Call[Tensor]:
-    """Over one axis, or jointly over consecutive ones."""
+    """The softmax of x over one axis, or jointly over consecutive ones. It keeps its shape.
+
+    >>> atb.softmax(tensor([1.0, 3.0]).log())
+    tensor([0.2500, 0.7500])
+    """
     return Call(Softmax, x, out=out, axes=tuple(dim) if isinstance(dim, Sequence) else (dim,))

@@ -79,5 +79,10 @@ def causal_conv(
     query_start_loc [B + 1] says where each sequence's new tokens begin, and seq_lens [B] counts them too. state_ids [B]
     names its row of the fp32 state [rows, K - 1, C], which keeps its last inputs. A sequence with only new tokens
     starts from zeros, whatever its row holds. Row -1 is padding, which gives zeros.
+
+    >>> x, weight, state = tensor([[1.0], [2.0], [3.0]]), tensor([[10.0], [1.0]]), zeros(1, 1, 1)
+    >>> y, state = atb.causal_conv(x, weight, state, tensor([0, 3]), tensor([3]), tensor([0]))
+    >>> y.flatten(), state.flatten()
+    (tensor([ 1., 12., 23.]), tensor([3.]))
     """
     return Call(CausalConv, x, weight, bias, state, query_start_loc, seq_lens, state_ids, silu=silu)

@@ -109,6 +109,12 @@ def gated_delta_rule(
     [T, H], and a_log and dt_bias [H], each token does this to a head's S in the fp32 state [rows, H, K, V]:
     S *= exp(-exp(a_log) * softplus(a + dt_bias)); S += outer(k, max_beta * sigmoid(b) * (v - k @ S)); out = q @ S.
     The sequences and their rows are given as to `causal_conv`.
+
+    >>> qk, v, ab, heads, state = ones(3, 1, 8), ones(3, 2, 4), ones(3, 2), zeros(2), zeros(1, 2, 8, 4)
+    >>> sequences = tensor([0, 3]), tensor([3]), tensor([0])
+    >>> y, state = atb.gated_delta_rule(qk, qk, v, ab, ab, heads, heads, state, *sequences)
+    >>> y.shape
+    torch.Size([3, 2, 4])
     """
     tensors = (q, k, v, a, b, a_log, dt_bias, state, query_start_loc, seq_lens, state_ids)
     return Call(GatedDeltaRule, *tensors, scale=scale, max_beta=max_beta, eps=eps)

@@ -23,6 +23,9 @@ class MultinomialParam(Param):
 
     As in ATB, sample z of every row is the first index whose running sum reaches the seed's z-th number, or 0 if none
     does: rows are not normalised. A seed gives the same numbers in every call, but 0xffffffff stands for the clock.
+
+    >>> atb.Operation(atb.MultinomialParam(num_samples=2)).forward([tensor([[0.0, 0.0, 1.0]])])
+    [tensor([[2, 2]], dtype=torch.int32)]
     """
 
     num_samples: int = 1

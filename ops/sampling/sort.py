@@ -17,7 +17,11 @@ from atb_py.tiling.sampling.sort import SortTiling
 
 
 class SortParam(Param):
-    """x -> its `num[0]` largest values along the last axis, descending, and their int32 indices."""
+    """x -> its `num[0]` largest values along the last axis, descending, and their int32 indices.
+
+    >>> atb.Operation(atb.SortParam(num=[2])).forward([tensor([1.0, 3.0, 2.0])])
+    [tensor([3., 2.]), tensor([1, 2], dtype=torch.int32)]
+    """
 
     num: list[int] = Field(default_factory=list)
 

@@ -22,6 +22,11 @@ class TopkToppSamplingParam(Param):
 
     As in ATB, the token that crosses p is dropped, the BATCH modes keep k + 1 tokens and their ties, and a seed
     gives the same draws in every call.
+
+    >>> sample = atb.Operation(atb.TopkToppSamplingParam(topk=2))
+    >>> token, probability = sample.forward([tensor([[0.1, 0.7, 0.2]]), tensor([[0.8]])])
+    >>> token.item()
+    1
     """
 
     class TopkToppSamplingType(Choice):

@@ -13,6 +13,12 @@ _BLOCKS_PER_CORE = 4
 
 @dataclass(frozen=True)
 class Platform:
+    """What a tiling knows of the device: its kind, its cores and their local memory.
+
+    >>> Platform("cpu", cores=2, local_bytes=1 << 20).share(items=1000, item_work=1000)
+    500
+    """
+
     kind: Literal["cpu", "cuda", "npu"]
     cores: int
     local_bytes: int  # the fast memory that one core has to itself: L2, shared memory or unified buffer
@@ -31,14 +37,29 @@ class Platform:
 
 
 def ceil_div(value: int, divisor: int) -> int:
+    """The quotient, rounded up.
+
+    >>> ceil_div(10, 4)
+    3
+    """
     return -(-value // divisor)
 
 
 def round_up(value: int, multiple: int) -> int:
+    """To the next multiple, unless it is one.
+
+    >>> round_up(10, 4)
+    12
+    """
     return ceil_div(value, multiple) * multiple
 
 
 def power_of_two(least: int) -> int:
+    """The smallest one that is at least so large.
+
+    >>> power_of_two(96)
+    128
+    """
     return 1 << max(least - 1, 0).bit_length()
 
 

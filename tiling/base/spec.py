@@ -13,7 +13,11 @@ Shape = tuple[int, ...]
 
 
 class DType(IntEnum):
-    """Element types, under torch's names."""
+    """Element types, under torch's names.
+
+    >>> DType.of(torch.bfloat16).itemsize
+    2
+    """
 
     NONE = 0  # marks an absent tensor in a tiling
     FLOAT32 = 1
@@ -65,7 +69,12 @@ def dense_strides(shape: Sequence[int]) -> Shape:
 
 @dataclass(frozen=True, init=False, repr=False)
 class TensorSpec:
-    """A shape, a dtype (torch's, or its name) and strides in elements, contiguous by default."""
+    """A shape, a dtype (torch's, or its name) and strides in elements, contiguous by default.
+
+    >>> spec = atb.TensorSpec([4, 64], torch.bfloat16)
+    >>> spec, spec.strides, spec.nbytes
+    (bfloat16[4, 64], (64, 1), 512)
+    """
 
     shape: Shape
     dtype: DType

@@ -39,6 +39,8 @@ class Scratch:
     """Types for a field that is an array which each core has to itself, and which begins on a cache line.
 
     `tile` sets the field to the number of elements, and the C++ kernel finds a pointer under the field's name.
+
+    >>> row_buffer: Scratch.Float = 0  # a field of a tiling
     """
 
     Float: TypeAlias = Annotated[int, Element("float", 4)]
@@ -69,6 +71,9 @@ class Tiling:
     """A launch's tensors and attributes, as its op gives them, and the split that `tile` adds.
 
     The kernel receives one pointer for each tensor field, in the order of declaration.
+
+    >>> Tiling().with_variant(blocks=4, COLUMNS=128).variant
+    (('COLUMNS', 128),)
     """
 
     kernel: ClassVar[str] = ""  # the name of the module, here and in each back end
@@ -137,7 +142,12 @@ def changed(tiling: _T, **values: Any) -> _T:
 
 @dataclass(frozen=True, kw_only=True)
 class RangeTiling(Tiling):
-    """For kernels whose work is one range of equal items: block b takes the b-th run of `per_block`."""
+    """For kernels whose work is one range of equal items: block b takes the b-th run of `per_block`.
+
+    >>> tiling = RangeTiling().split(Platform("cpu", 2, 1 << 20), items=1000, item_work=100)
+    >>> tiling.blocks, tiling.per_block
+    (2, 500)
+    """
 
     items: int = 0
     per_block: int = 0

@@ -22,6 +22,13 @@ def can_equate(a: int, b: int) -> bool:
 
 
 class View(TensorSpec):
+    """A TensorSpec with a place in memory, which is how `Op.lower` gets its tensors.
+
+    >>> columns = View(TensorSpec([4, 8], "float32"), buffer="x").narrow(1, start=2, size=3)
+    >>> columns.shape, columns.strides, columns.offset
+    ((4, 3), (8, 1), 2)
+    """
+
     buffer: Hashable
     offset: int  # in elements
 

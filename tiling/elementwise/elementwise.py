@@ -17,6 +17,12 @@ _L1_WORDS = 4096  # half of a small L1, for all registers together
 
 
 class Opcode(IntEnum):
+    """What one instruction of an Elementwise op computes.
+
+    >>> Opcode.SIGMOID.arity, Opcode.MUL.arity
+    (1, 2)
+    """
+
     CONSTANT = 0
     COPY = auto()
     ROUND_FLOAT16 = auto()

@@ -16,7 +16,17 @@ from atb_py.ops.attention.sequence_attention import Modes
 
 
 class Batch(NamedTuple):
-    """One step's T tokens of B sequences, end to end, with prefill and decode mixed freely. int32 or int64."""
+    """One step's T tokens of B sequences, end to end, with prefill and decode mixed freely. int32 or int64.
+
+    >>> batch = atb.Batch(  # two new tokens of one sequence, which lies in block 3, with blocks of 16
+    ...     token_ids=tensor([504, 3575]),
+    ...     positions=tensor([0, 1]),
+    ...     query_start_loc=tensor([0, 2]),
+    ...     seq_lens=tensor([2]),
+    ...     block_table=tensor([[3]]),
+    ...     slots=tensor([48, 49]),
+    ... )
+    """
 
     token_ids: Tensor  # [T]
     positions: Tensor  # [T]

@@ -36,7 +36,10 @@ def tanh(x):
 
 @triton.jit
 def turn(x, CHUNK: tl.constexpr):
-    """(a, b) -> (-b, a), for each pair of chunks in a row. CHUNK is a power of two; at 1, this is a product with i."""
+    """(a, b) -> (-b, a), for each pair of chunks in a row. CHUNK is a power of two; at 1, this is a product with i.
+
+    >>> turned = turn(rows, 1)  # needs a kernel around it; rows is [ROWS, COLUMNS]
+    """
     if CHUNK == 1:
         a, b = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
         turned = tl.join(-b, a)
@@ -49,7 +52,10 @@ def turn(x, CHUNK: tl.constexpr):
 
 @triton.jit
 def rotate(x, cos, sin, rotary, CHUNK: tl.constexpr, GATHER: tl.constexpr):
-    """x * cos + turn(x) * sin in the first `rotary` columns. Gathering each value's partner works for any CHUNK."""
+    """x * cos + turn(x) * sin in the first `rotary` columns. Gathering each value's partner works for any CHUNK.
+
+    >>> heads = rotate(heads, cos, sin, rotary, CHUNK, GATHER)  # needs a kernel around it; heads is [HEADS, COLUMNS]
+    """
     columns = tl.arange(0, x.shape[1])[None, :]
     if GATHER:
         leads = columns // CHUNK == columns // (2 * CHUNK) * 2

@@ -12,7 +12,10 @@ MAX_HEAD = 1024  # a tile holds whole heads
 
 
 def offsets(struct: Any, names: str) -> Any:
-    """Where these fields lie, in words. A module, as that is the one namespace that every Triton can read."""
+    """Where these fields lie, in words. A module, as that is the one namespace that every Triton can read.
+
+    >>> T = offsets(PadTiling, "x seq_len out")  # needs Triton
+    """
     table, known = ModuleType(struct.__name__), {field.name: field for field in layout(struct)}
     for field in map(known.__getitem__, names.split()):
         setattr(table, field.name, field.offset)
@@ -26,11 +29,20 @@ def floats(*specs: TensorSpec | None) -> bool:
 
 
 def whole_heads(*specs: TensorSpec | None, limit: int = MAX_HEAD) -> bool:
+    """Whether these tensors hold floats, and a tile can hold their last axis whole.
+
+    >>> KERNEL = Kernel(T, my_rope, accepts=lambda tiling: whole_heads(tiling.q, tiling.k))  # needs Triton
+    """
     return floats(*specs) and all(spec.shape[-1] <= limit for spec in specs if spec)
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """Declares a module's Triton kernel: the fields of the tiling that it reads, its function, and what it accepts.
+
+    >>> KERNEL = Kernel(offsets(PadTiling, "x seq_len out"), pad)  # needs Triton
+    """
+
     fields: Any  # from `offsets`. A launch that sets any other field is in a mode that the kernel does not know
     run: Any  # for `blocks`: a Triton function, or else a plain function that makes one for a tiling
     accepts: Callable[[Any], bool] = lambda _: True

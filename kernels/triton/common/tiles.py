@@ -12,6 +12,10 @@ _RANK, _SHAPE, _STRIDES = tl.constexpr(1), tl.constexpr(2), tl.constexpr(2 + MAX
 
 @triton.jit
 def blocks(t):
+    """The number of blocks in the tiling `t`, which the programs share out.
+
+    >>> mine = range(tl.program_id(0), blocks(t), tl.num_programs(0))  # needs a kernel around it
+    """
     return tl.load(t + _BASE.blocks)
 
 
@@ -22,6 +26,10 @@ def finish_blocks(t):
 
 @triton.jit
 def real(t, FIELD: tl.constexpr):
+    """A float field of the tiling `t`.
+
+    >>> eps = real(t, T.eps)  # needs a kernel around it
+    """
     return tl.load(t + FIELD).to(tl.int32).to(tl.float32, bitcast=True)
 
 
@@ -32,7 +40,10 @@ def rank(t, TENSOR: tl.constexpr):
 
 @triton.jit
 def size(t, TENSOR: tl.constexpr, axis, ALIGN: tl.constexpr = 1):
-    """ALIGN divides the result. Dividing and multiplying by it lets the compiler see so."""
+    """The size of a tensor's axis, which ALIGN divides. Dividing and multiplying by it lets the compiler see so.
+
+    >>> width = size(t, T.x, 1, ALIGN)  # needs a kernel around it
+    """
     return tl.load(t + TENSOR + _SHAPE + axis) // ALIGN * ALIGN
 
 
@@ -43,7 +54,10 @@ def stride(t, TENSOR: tl.constexpr, axis, ALIGN: tl.constexpr = 1):
 
 @triton.jit
 def at(x, t, TENSOR: tl.constexpr, ALIGN: tl.constexpr, i, j=None, k=None):
-    """The address of x[i, j, k]. Each index is a scalar or a tile."""
+    """The address of x[i, j, k]. Each index is a scalar or a tile.
+
+    >>> pointers = at(x, t, T.x, ALIGN, rows) + columns  # needs a kernel around it
+    """
     x += i * stride(t, TENSOR, 0, ALIGN)
     if j is not None:
         x += j * stride(t, TENSOR, 1, ALIGN)
@@ -59,49 +73,77 @@ def clamp(value, least, most):
 
 @triton.jit
 def span(first, end, SIZE: tl.constexpr):
-    """SIZE indices from `first` on, and which of them lie before `end`."""
+    """SIZE indices from `first` on, and which of them lie before `end`.
+
+    >>> columns, inside = span(first, width, COLUMNS)  # needs a kernel around it
+    """
     steps = tl.arange(0, SIZE)
     return tl.cast(first, tl.int64) + steps, steps < clamp(end - first, 0, SIZE).to(tl.int32)
 
 
 @triton.jit
 def row_span(first, end, SIZE: tl.constexpr):
+    """As `span`, shaped [SIZE, 1].
+
+    >>> rows, within_height = row_span(first, height, ROWS)  # needs a kernel around it
+    """
     indices, inside = span(first, end, SIZE)
     return indices[:, None], inside[:, None]
 
 
 @triton.jit
 def column_span(first, end, SIZE: tl.constexpr):
+    """As `span`, shaped [1, SIZE].
+
+    >>> columns, within_width = column_span(first, width, COLUMNS)  # needs a kernel around it
+    """
     indices, inside = span(first, end, SIZE)
     return indices[None, :], inside[None, :]
 
 
 @triton.jit
 def fetch(pointers, inside):
-    """A tile, with zeros outside. Ascend is reported to leave stale values there, so they are selected away."""
+    """A tile, with zeros outside. Ascend is reported to leave stale values there, so they are selected away.
+
+    >>> values = fetch(x + columns, inside)  # needs a kernel around it
+    """
     values = tl.load(pointers, inside)
     return tl.where(inside, values, tl.zeros_like(values))
 
 
 @triton.jit
 def read(pointers, inside):
+    """A tile as fp32, with zeros outside.
+
+    >>> values = read(x + columns, inside)  # needs a kernel around it
+    """
     return tl.where(inside, tl.load(pointers, inside).to(tl.float32), 0.0)
 
 
 @triton.jit
 def write(pointers, values, inside):
+    """Stores the part of a tile that is inside, rounded to the tensor's dtype.
+
+    >>> write(out + columns, values, inside)  # needs a kernel around it
+    """
     tl.store(pointers, values.to(pointers.dtype.element_ty), inside)
 
 
 @triton.jit
 def index(x, t, TENSOR: tl.constexpr, i):
-    """One value of a vector of integers."""
+    """One value of a vector of integers.
+
+    >>> length = index(seq_len, t, T.seq_len, b)  # needs a kernel around it
+    """
     return tl.load(at(x, t, TENSOR, 1, i)).to(tl.int64)
 
 
 @triton.jit
 def copy_row(source, exists, target, first, width, COLUMNS: tl.constexpr):
-    """One tile of a row, or zeros if the source does not exist."""
+    """One tile of a row, or zeros if the source does not exist.
+
+    >>> copy_row(at(x, t, T.x, ALIGN, i), i >= 0, out, first, width, COLUMNS)  # needs a kernel around it
+    """
     columns, readable = span(first, width * exists.to(tl.int64), COLUMNS)
     values = fetch(source + columns, readable)
     columns, inside = span(first, width, COLUMNS)
