@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CXX_SOURCES := $(shell find kernels tests -name '*.cpp' -o -name '*.h')
 
 .PHONY: setup demo bench test test-install test-triton test-ascend test-safety test-sanitize test-aarch64
-.PHONY: serve test-vllm bench-peers bench-serve lint format
+.PHONY: serve test-vllm bench-peers bench-serve docs lint format
 
 setup: $(VENV)/.built
 
@@ -141,6 +141,16 @@ test-vllm: $(VLLM)/.built $(VLLM)/wheels/.downloaded .venv-triton/.installed
 bench-serve: $(VLLM)/.built
 	PYTHON=$(BIN)/python benchmarks/peers/llama_cpp.sh $(MODEL)
 	$(VLLM)/bin/python benchmarks/serving.py $(MODEL) $(FLAGS)
+
+# The site is made from the source alone, so its environment has no torch and no kernels.
+.venv-docs/.installed: pyproject.toml
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile "pip>=25.1"
+	$(@D)/bin/pip install --quiet --no-compile --group docs
+	touch $@
+
+docs: .venv-docs/.installed
+	NO_MKDOCS_2_WARNING=1 .venv-docs/bin/mkdocs build
 
 lint: setup
 	$(BIN)/ruff check .
