@@ -1,8 +1,9 @@
 # `make docs` builds this. The front page, the navigation and the reference come from docs/site/pages.py.
 site_name: atb-py
 site_dir: build/site
-use_directory_urls: false  # so that the site also works from a folder, without a server
-exclude_docs: /site/
+use_directory_urls: false  # so that the pages also open from a folder; only the search needs a server
+exclude_docs: /site/*.py
+extra_css: [site/wide.css]
 hooks: [docs/site/pages.py]
 
 strict: true
@@ -15,7 +16,7 @@ validation:
 theme:
   name: material
   font: false  # the pages fetch nothing from elsewhere
-  features: [content.code.copy, navigation.footer, navigation.top, search.highlight]
+  features: [content.code.copy, navigation.footer, navigation.top, search.highlight, toc.integrate]
   palette:
     - {media: "(prefers-color-scheme: light)", scheme: default}
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
@@ -37,7 +38,7 @@ plugins:
             extensions: [docs/site/docstrings.py]
             filters: ["!^_"]
             inherited_members: true
-            line_length: 88
+            line_length: 110
             members_order: source
             merge_init_into_class: true
             separate_signature: true

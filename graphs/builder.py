@@ -58,6 +58,7 @@ class Node:
 
     @property
     def operation(self) -> Operation:
+        """What the node runs."""
         return self._operation
 
     def get_output(self, index: int) -> str:
@@ -138,6 +139,7 @@ class Builder:
         self._outputs.append(name)
 
     def build(self, *, fuse: bool = True, max_nodes: int = MAX_NODES) -> Operation:
+        """The graph, as one Operation whose results are the marked outputs."""
         with naming(self._name):
             check_size(len(self._steps), max_nodes)
             steps, inputs, outputs = self._sorted_steps(), tuple(self._inputs), tuple(self._outputs)

@@ -71,14 +71,17 @@ class Operation:
 
     @property
     def name(self) -> str:
+        """As errors and `Prof` know it."""
         return self._function.name
 
     @property
     def input_num(self) -> int:
+        """The number of tensors that `forward` takes."""
         return len(self._function.input_names)
 
     @property
     def output_num(self) -> int:
+        """The number of tensors that `forward` gives."""
         return self._output_num
 
     def __repr__(self) -> str:

@@ -30,6 +30,7 @@ class GraphBuilder:
         self._steps: list[Callable[[_Renamer], None]] = []
 
     def set_input_output(self, in_names: Sequence[str], out_names: Sequence[str]) -> Self:
+        """Names the graph's inputs and outputs, in the order of `forward`."""
         self._inputs, self._outputs = self._names("in_names", in_names), self._names("out_names", out_names)
         return self
 
@@ -52,6 +53,7 @@ class GraphBuilder:
         return self
 
     def build(self, *, fuse: bool = True) -> Operation:
+        """The graph, as one Operation."""
         renamer = _Renamer(Builder(self._name), self._inputs)
         with naming(self._name):
             for step in self._steps:

@@ -16,6 +16,7 @@ class Prof:
 
     @staticmethod
     def get_prof_stats() -> "Prof":
+        """The record of times, which is always kept."""
         return Prof()
 
     def get_run_time_stats(self, name: str) -> list[int]:

@@ -54,6 +54,7 @@ class Plan:
 
     @property
     def launches(self) -> list[Launch]:
+        """In order, each with its `kernel`'s name, its `tiling` as bytes, and its `node`."""
         tasks = self._schedule.tasks
         data = [task.to_bytes() if isinstance(task, Tiling) else b"" for task in tasks]
         return [Launch(tasks[step.task].kernel, data[step.task], step.label) for step in self._schedule.steps]

@@ -18,6 +18,12 @@ from atb_py.ops.attention.sequence_attention import Modes
 class Batch(NamedTuple):
     """One step's T tokens of B sequences, end to end, with prefill and decode mixed freely. int32 or int64.
 
+    - `token_ids` and `positions` are [T].
+    - `query_start_loc` [B + 1] says where each sequence's tokens begin, from 0 to T.
+    - `seq_lens` [B] has each sequence's length, the new tokens included.
+    - `block_table` [B, any width] has each sequence's blocks of the KV memory.
+    - `slots` [T] says where each token's K and V go: block * block size + offset, or -1 for nowhere.
+
     >>> batch = atb.Batch(  # two new tokens of one sequence, which lies in block 3, with blocks of 16
     ...     token_ids=tensor([504, 3575]),
     ...     positions=tensor([0, 1]),
@@ -28,12 +34,12 @@ class Batch(NamedTuple):
     ... )
     """
 
-    token_ids: Tensor  # [T]
-    positions: Tensor  # [T]
-    query_start_loc: Tensor  # [B + 1]: where each sequence's tokens begin, from 0 to T
-    seq_lens: Tensor  # [B]: its length, the new tokens included
-    block_table: Tensor  # [B, any width]: its blocks of the KV memory
-    slots: Tensor  # [T]: block * block size + offset, where each token's K and V go; -1 for nowhere
+    token_ids: Tensor
+    positions: Tensor
+    query_start_loc: Tensor
+    seq_lens: Tensor
+    block_table: Tensor
+    slots: Tensor
 
 
 class LayerSpec(NamedTuple):
