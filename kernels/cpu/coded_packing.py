@@ -13,6 +13,7 @@ from atb_py.kernels.coded_formats import Target, targets
 from atb_py.kernels.cpu.panels import by_parts, panel_count
 from atb_py.kernels.packing import Derived, Packing
 from atb_py.tiling.base.spec import DType, TensorSpec
+from atb_py.tiling.factors import Factors
 from atb_py.tiling.formats import GROUP, PANEL, Format
 from atb_py.tiling.linear.pack_codes import PackCodesTiling
 
@@ -23,12 +24,19 @@ def coded_packing(backend: Backend, weight: TensorSpec, coding: Coding, parts: i
     depth = weight.shape[-1]
     spans = [factor.span for factor in coding.factors.all if factor and factor.span < depth]
     target = next((t for t in targets(coding, depth) if all(span % t.format.span == 0 for span in spans)), None)
-    if not target:
+    if not target or not _takes_factors(target.format, coding.factors):
         return None
     size = target.format.panel_bytes(depth) + target.decoding.factor_bytes
     spec = TensorSpec((panel_count(by_parts(weight.shape, parts)) * size,), DType.UINT8)
     packed = Derived(("codes", parts), spec, partial(_pack, backend, target, parts, spec))
     return Packing(target.format, packed, decoding=target.decoding)
+
+
+def _takes_factors(format: Format, factors: Factors) -> bool:
+    """The kernels take floats, with bytes for the fine factors, and no offsets for codes that are floats."""
+    wanted = [(DType.FLOAT32, DType.FLOAT16, DType.BFLOAT16), (DType.INT8, DType.UINT8)] * 2
+    usual = all(not factor or factor.dtype in dtypes for factor, dtypes in zip(factors.all, wanted, strict=True))
+    return usual and not (format is Format.FLOAT8 and (factors.mins or factors.fine_mins))
 
 
 def _pack(backend: Backend, target: Target, parts: int, spec: TensorSpec, weight: Coded) -> torch.Tensor:

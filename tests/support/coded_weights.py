@@ -69,3 +69,11 @@ def quantized(kind, *shape, seed=0):
 
 def graph_of(function, **wishes):
     return FunctionGraph(function, Options(weights=Wishes(**wishes)))
+
+
+def uniform_rows(numbers):
+    """A row for each code, which holds nothing else."""
+    codes, count = Codes.in_order(numbers), len(numbers)
+    flags = (torch.arange(count)[:, None] >> torch.arange(codes.bits) & 1).repeat(1, 64).unflatten(1, (-1, 8))
+    coding, data = Coding(codes, Factors(Factor(DType.FLOAT32, 64))), (flags << torch.arange(8)).sum(2).byte()
+    return CodedConstant(TensorSpec((count, 64), F32), coding, lambda: Coded(coding, 64, data, torch.ones(count, 1)))

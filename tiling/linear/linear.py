@@ -14,14 +14,14 @@ from atb_py.tiling.base.struct import OptionalIndices, Scratch, Tiling, changed
 from atb_py.tiling.elementwise.elementwise import Instruction
 from atb_py.tiling.factors import Decoding
 from atb_py.tiling.formats import GROUP, PANEL, Format
-from atb_py.tiling.processors import Multiplier
+from atb_py.tiling.processors import Dot, Multiplier
 
 MAX_INT8_DEPTH = 2**17 - 1  # one more product of -128 and -128 would overflow int32
 MAX_ACTIVATION = 20  # instructions
 
 _SLAB = 1024
 _STREAMS = 3  # one row reads the panels of up to this many groups at once
-_MAX_ROWS = 256
+_LEAST_ROWS, _MAX_ROWS = 32, 256
 _MAX_GROUPS = 16  # of a block whose sums wait for the next slab, or that takes an expert which most tokens may choose
 
 
@@ -81,6 +81,8 @@ class LinearTiling(Tiling):
         room = platform.local_bytes * 9 // 16
         rows = self.experts.numel if self.experts else self.x.shape[1]
         block_rows = min(even_pieces(rows, min(room // slab_row, _MAX_ROWS)), max(rows, 1))
+        if multiplier.dot == Dot.INT8_PAIRS and _LEAST_ROWS <= room // whole_row < block_rows:
+            block_rows = even_pieces(rows, room // whole_row)  # to read codes again costs less than to round x again
         whole_rows = min(max(room // whole_row, 1), block_rows)
         tiled = changed(self, multiplier=multiplier, slab=_SLAB, block_rows=block_rows, whole_rows=whole_rows)
         tiled = tiled._by_experts(platform) if self.experts else tiled._by_rows(platform)

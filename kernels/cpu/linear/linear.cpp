@@ -80,12 +80,16 @@ struct Linear : Epilogue {
       return multiply(a, plain_panel(rows.matrix, streams.first, part, s * slab, a.depth), target);
     }
     Panel panels[kMaxStreams];
-    for (int64_t i = 0; i < streams.count; ++i) {
-      const int64_t index = (rows.matrix * groups + streams.first + i * streams.gap) * parts + part;
-      panels[i] = span_of(format) ? coded.panel(index, s * slab, a.depth, factor_buffer + i * factor_stride)
+    const int64_t first = (rows.matrix * groups + streams.first) * parts + part, gap = streams.gap * parts;
+    const bool fetches = span_of(format) && streams.count > 1 && onward;  // the next factors, as the tile goes
+    for (int64_t i = 0, index = first; i < streams.count; ++i, index += gap) {
+      panels[i] = span_of(format) ? coded.panel(index, s * slab, a.depth, factor_buffer + i * factor_stride, fetches)
                                   : Panel::packed(weight.row().data, format, depth, index).from(s * slab);
     }
-    if (streams.count > 1) return multiply_streams(a, panels, target);
+    if (streams.count > 1) {
+      const Fetch factors = fetches ? coded.next_factors(first, s * slab, a.depth) : Fetch{panels->data, 0};
+      return multiply_streams(a, panels, target, factors, fetches ? gap * decoding.factor_bytes : 0);
+    }
     const int64_t to_next = onward ? steps_in(format, a.depth) * panels->step_bytes : panel_bytes_of(format, depth);
     multiply(a, *panels, target, panels->data + to_next);
   }

@@ -1,6 +1,7 @@
 #include "matmul/coded.h"
 
 #include "common/row.h"
+#include "matmul/native.h"
 
 namespace atb {
 namespace {
@@ -20,41 +21,95 @@ struct Plane {
   }
 };
 
+// A factor's numbers, a span at a time. It fetches those of the next panel as it goes.
+template <class T>
+struct Cursor {
+  const T* numbers;
+  int64_t end;  // of their span
+  const int64_t span, to_next_panel;
+
+  ATB_INLINE Cursor(const Plane& plane, int64_t k, int64_t panel_bytes)
+      : span(plane.factor.span), to_next_panel(panel_bytes) {
+    const int64_t index = uint32_t(k) / uint32_t(span);
+    numbers = reinterpret_cast<const T*>(plane.first) + index * kPanel, end = (index + 1) * span;
+  }
+
+  ATB_INLINE Vec vector(int v) const {
+    if constexpr (!std::is_same_v<T, uint8_t>) return load(numbers + v * kLanes);
+    return to_float(Ints(Ints::register_type(Native::load_bytes(numbers + v * kLanes))));
+  }
+
+  ATB_INLINE void pass() {
+    __builtin_prefetch(reinterpret_cast<const std::byte*>(numbers) + to_next_panel, 0, 2);
+    numbers += kPanel, end += span;
+  }
+};
+
 // The lines of floats for the values from k to `end`: one for each `span` of them.
 struct FactorLines {
   int64_t k, end, span, to_next_panel;
 
-  // Calls body(place in the lines, the factor's numbers for it).
-  template <class Body>
-  ATB_INLINE void for_each(const Plane& plane, Body body) const {
-    if (plane.factor.dtype == DType::INT8) return for_each<int8_t>(plane, body);
-    if (plane.factor.dtype == DType::UINT8) return for_each<uint8_t>(plane, body);
-    visit({nullptr, plane.factor.dtype}, [&]<class T>(T*) ATB_FORMULA { for_each<T>(plane, body); });
+  // Calls body(place in the lines, a factor's numbers for it).
+  template <class T>
+  ATB_INLINE void for_each(Cursor<T> cursor, auto body) const {
+    walk(cursor, [&](int64_t, int64_t place, const Vec* numbers) ATB_FORMULA {
+      ATB_UNROLL for (int v = 0; v < kVectors; ++v) body(Whole{place + v * kLanes}, numbers[v]);
+    });
   }
 
-  template <class T, class Body>
-  ATB_INLINE void for_each(const Plane& plane, Body body) const {
-    const int64_t wide = plane.factor.span, index = uint32_t(k) / uint32_t(wide);
-    const T* numbers = reinterpret_cast<const T*>(plane.first) + index * kPanel;
-    for (int64_t at = k, place = 0, next = (index + 1) * wide; at < end; next += wide, numbers += kPanel) {
-      __builtin_prefetch(reinterpret_cast<const std::byte*>(numbers) + to_next_panel, 0, 2);
+  // The same for the product of a factor and its fine one.
+  template <class T, class Fine>
+  ATB_INLINE void for_each(Cursor<T> coarse, Cursor<Fine> fine, auto body) const {
+    walk(coarse, [&](int64_t at, int64_t place, const Vec* numbers) ATB_FORMULA {
+      ATB_UNROLL for (int v = 0; v < kVectors; ++v) body(Whole{place + v * kLanes}, numbers[v] * fine.vector(v));
+      if (at + span == fine.end) fine.pass();
+    });
+  }
+
+  // A plane of floats, times one of bytes if there is one.
+  ATB_INLINE void for_each(const Plane& floats, const Plane& bytes, auto body) const {
+    visit({nullptr, floats.factor.dtype}, [&]<class T>(T*) ATB_FORMULA {
+      const Cursor<T> coarse(floats, k, to_next_panel);
+      if (!bytes) return for_each(coarse, body);
+      with_bytes(bytes, [&](auto fine) ATB_FORMULA { for_each(coarse, fine, body); });
+    });
+  }
+
+  ATB_INLINE void with_bytes(const Plane& plane, auto body) const {
+    if (plane.factor.dtype == DType::INT8) return body(Cursor<int8_t>(plane, k, to_next_panel));
+    body(Cursor<uint8_t>(plane, k, to_next_panel));
+  }
+
+  // Calls line(its first value, its place, the cursor's numbers for it).
+  ATB_INLINE void walk(auto cursor, auto line) const {
+    for (int64_t at = k, place = 0; at < end; cursor.pass()) {
       Vec values[kVectors];
-      ATB_UNROLL for (int v = 0; v < kVectors; ++v) values[v] = load(numbers + v * kLanes);
-      for (; at < std::min(next, end); at += span, place += kPanel) {
-        ATB_UNROLL for (int v = 0; v < kVectors; ++v) body(Whole{place + v * kLanes}, values[v]);
+      ATB_UNROLL for (int v = 0; v < kVectors; ++v) values[v] = cursor.vector(v);
+      for (const int64_t stop = std::min(cursor.end, end); at < stop; at += span, place += kPanel) {
+        line(at, place, values);
       }
     }
   }
 };
 
+const std::byte* factors_of(const CodedWeight& weight, int64_t index) {
+  return weight.data + weight.panels * panel_bytes_of(weight.format, weight.depth) +
+         index * weight.decoding.factor_bytes;
+}
+
 }  // namespace
 
-Panel CodedWeight::panel(int64_t index, int64_t k, int64_t n, float* buffer) const {
+Fetch CodedWeight::next_factors(int64_t index, int64_t k, int64_t n) const {
+  const float each = float(decoding.factor_bytes) / std::max<int64_t>(depth, 1);
+  return {factors_of(*this, index + 1) + int64_t(each * k), int64_t(each * n)};
+}
+
+Panel CodedWeight::panel(int64_t index, int64_t k, int64_t n, float* buffer, bool fetches) const {
   const Factors& factors = decoding.factors;
-  const Plane scales{factors.scales, data + panels * panel_bytes_of(format, depth) + index * decoding.factor_bytes};
+  const Plane scales{factors.scales, factors_of(*this, index)};
   const Plane fine_scales{factors.fine_scales, scales.end(depth)}, mins{factors.mins, fine_scales.end(depth)};
   const Plane fine_mins{factors.fine_mins, mins.end(depth)};
-  const FactorLines lines{k, k + n, span_of(format), decoding.factor_bytes};
+  const FactorLines lines{k, k + n, span_of(format), fetches ? 0 : decoding.factor_bytes};
   const int64_t size = steps_in(format, n) * (lines.span < kGroup ? 2 * kPanel : kPanel);
   const bool has_offsets = mins || fine_mins || decoding.shift;
   float* const offsets = buffer + size;
@@ -62,15 +117,16 @@ Panel CodedWeight::panel(int64_t index, int64_t k, int64_t n, float* buffer) con
     std::fill_n(buffer + (i + 1) * size - kPanel, kPanel, 0.f);  // it may lie past the end
 
   const Vec shift(decoding.shift);
-  lines.for_each(scales, [=](Whole at, Vec scale) ATB_FORMULA { at.put(buffer, scale); });
-  if (fine_scales)
-    lines.for_each(fine_scales, [=](Whole at, Vec fine) ATB_FORMULA { at.put(buffer, at(buffer) * fine); });
-  if (mins) lines.for_each(mins, [=](Whole at, Vec min) ATB_FORMULA { at.put(offsets, min); });
-  if (fine_mins) {
-    lines.for_each(fine_mins, [=, coarse = mins ? offsets : buffer](Whole at, Vec fine)
-                                  ATB_FORMULA { at.put(offsets, fnma(shift, at(buffer), at(coarse) * fine)); });
+  const auto put_offset = [=](Whole at, Vec offset) ATB_FORMULA { at.put(offsets, fnma(shift, at(buffer), offset)); };
+  lines.for_each(scales, fine_scales, [=](Whole at, Vec scale) ATB_FORMULA { at.put(buffer, scale); });
+  if (mins) {
+    lines.for_each(mins, fine_mins, put_offset);
+  } else if (fine_mins) {
+    lines.with_bytes(fine_mins, [&](auto zeros) ATB_FORMULA {
+      lines.for_each(zeros, [=](Whole at, Vec zero) ATB_FORMULA { put_offset(at, at(buffer) * zero); });
+    });
   } else if (has_offsets) {
-    write(offsets, size, [&](auto at) ATB_FORMULA { return fnma(shift, at(buffer), mins ? at(offsets) : Vec(0.f)); });
+    write(offsets, size, [&](auto at) ATB_FORMULA { return fnma(shift, at(buffer), Vec(0.f)); });
   }
 
   Panel panel = Panel::packed(data, format, depth, index).from(k);

@@ -13,7 +13,11 @@ struct CodedWeight {
   int64_t panels, depth;
 
   // Panel `index`, for n values from k on. `buffer` has room for two lines of floats to each span of its steps.
-  Panel panel(int64_t index, int64_t k, int64_t n, float* buffer) const;
+  // It asks memory for the same factors of the next panel, unless the caller `fetches` those.
+  Panel panel(int64_t index, int64_t k, int64_t n, float* buffer, bool fetches = false) const;
+
+  // As much of the next panel's factors as those values are of the depth.
+  Fetch next_factors(int64_t index, int64_t k, int64_t n) const;
 };
 
 }  // namespace atb

@@ -10,13 +10,14 @@ template <class L, Dot kDot>
 constexpr void add_integer_rows(Microkernels& table) {
   using enum Format;
   constexpr int kFew = std::is_same_v<L, Twins> ? 0 : 1;
+  constexpr bool kPairs = kDot == Dot::INT8_PAIRS && L::kBytePairs;  // unpacked, these would need their signs moved
   add_row<L, CODES2, kDot, kFew>(table);
   add_row<L, CODES3, kDot, kFew>(table);
-  add_row<L, CODES4, kDot, kDot == Dot::INT8_PAIRS && L::kBytePairs ? kAnyRows : 4 * kFew>(table);
-  add_row<L, CODES5, kDot, kFew>(table);
-  add_row<L, CODES6, kDot, kFew>(table);
+  add_row<L, CODES4, kDot, kPairs ? kAnyRows : 4 * kFew>(table);
+  add_row<L, CODES5, kDot, kPairs ? kAnyRows : kFew>(table);
+  add_row<L, CODES6, kDot, kPairs ? kAnyRows : kFew>(table);
   add_row<L, TABLE4, kDot, kFew>(table);
-  add_row<L, SMALL_TABLE4, kDot, kDot == Dot::INT8_PAIRS && L::kBytePairs ? kAnyRows : kFew>(table);
+  add_row<L, SMALL_TABLE4, kDot, kPairs ? kAnyRows : kFew>(table);
   add_row<L, CODES8, kDot>(table);
   add_row<L, HALVES8, kDot>(table);
 }
@@ -30,7 +31,8 @@ template <class L, class M, bool kDots>
 constexpr Microkernels make_coded_table() {
   using enum Format;
   Microkernels table{};
-  add_float_rows<L, CODES2, CODES3, CODES4, CODES5, CODES6, CODES8, TABLE4, SMALL_TABLE4, FLOAT8>(table);
+  add_float_rows<L, CODES2, CODES3, CODES4, CODES5, CODES6, CODES8, TABLE4, SMALL_TABLE4>(table);
+  add_row<L, FLOAT8, Dot::FLOAT32, std::is_same_v<L, Twins> ? 0 : 1>(table);  // no integers can take its place
   if constexpr (kDots) add_integer_rows<L, Dot::INT8>(table);
   if constexpr (requires { L::add_matrices; }) add_integer_rows<L, Dot::INT8_MATRIX>(table);
   if constexpr (std::is_same_v<L, Twins>) {

@@ -77,21 +77,25 @@ struct DotProduct<Dot::INT8_PAIRS, L, kBits> : Integers<L, int8_t> {
 // Weights of 8 bits give their signs to the activations.
 template <class L, int kBits>
   requires(L::kBytePairs)
-struct DotProduct<Dot::INT8_PAIRS, L, kBits> : Integers<L, int8_t> {
+struct DotProduct<Dot::INT8_PAIRS, L, kBits> : ByRow<L, int8_t> {
   using Words = L::Words;
-  static constexpr uint32_t kOnes = 0x00010001;
+  static constexpr int kRoom = 4 << std::max(7 - kBits, 0);  // in values
+  struct Sum {
+    Words shorts, whole;
+  };
+
+  static ATB_INLINE Sum start(const int32_t&) { return {Words{}, Words{}}; }
   static ATB_INLINE Words right(const auto& step, int k) {
     return kBits < 8 ? step.unsigned_quads(k) : step.int8_quads(k);
   }
-  static ATB_INLINE void add(Words& sum, Words x, Words w) {
-    const Words pairs = kBits < 8 ? L::byte_pairs(w, x) : L::byte_pairs(L::magnitudes(w), L::times_signs(x, w));
-    kBits <= 4 ? L::add_shorts(sum, pairs) : L::add_pairs(sum, pairs, Words{} + kOnes);
+  static ATB_INLINE void add(Sum& sum, Words x, Words w) {
+    L::add_shorts(sum.shorts, kBits < 8 ? L::byte_pairs(w, x) : L::byte_pairs(L::magnitudes(w), L::times_signs(x, w)));
   }
-  static ATB_INLINE Words of_row(Words sum, int, const int32_t& deficit) {
-    Words total = kBits < 8 ? L::broadcast(&deficit) << (kBits - 1) : Words{};
-    if (kBits > 4) return total + sum;
-    L::add_pairs(total, sum, Words{} + kOnes);
-    return total;
+  static ATB_INLINE void carry(Sum& sum) {
+    L::add_words(sum.whole, L::short_pairs(std::exchange(sum.shorts, Words{}), Words{} + 0x00010001));
+  }
+  static ATB_INLINE Words of_row(Sum sum, int, const int32_t& deficit) {
+    return kBits < 8 ? sum.whole + (L::broadcast(&deficit) << (kBits - 1)) : sum.whole;
   }
 };
 

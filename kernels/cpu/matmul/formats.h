@@ -158,20 +158,12 @@ struct Step<kFormat, L> : Lines<L> {
   }
   ATB_INLINE Floats floats(int k) const {
     const Words quads = int8_quads(k / 4 * 4);
-    const Floats number = kFormat == Format::FLOAT8 ? e4m3(quads << (24 - k % 4 * 8)) : L::byte_as_float(quads, k % 4);
     const float* const scale = scales + k / span_of(kFormat) * kPanel;
-    const Floats scaled = number * L::template load<Floats>(scale);
+    if constexpr (kFormat == Format::FLOAT8) {
+      return L::byte_as_e4m3(quads, k % 4) * (L::template load<Floats>(scale) * 256.f);
+    }
+    const Floats scaled = L::byte_as_float(quads, k % 4) * L::template load<Floats>(scale);
     return to_offsets ? scaled - L::template load<Floats>(scale + to_offsets) : scaled;
-  }
-
- private:
-  // From the highest byte. A subnormal is what its bits would mean in a normal number, doubled, less the least of
-  // those.
-  static ATB_INLINE Floats e4m3(Words high) {
-    const Words magnitude = high >> 4 & 0x07f00000;
-    const Floats normal = Floats(magnitude + (120u << 23)), subnormal = normal + normal - 0x1p-6f;
-    return Floats(Words(subnormal < normal ? subnormal : normal) | (high & 0x80000000) |
-                  Words(magnitude == 0x07f00000));
   }
 };
 

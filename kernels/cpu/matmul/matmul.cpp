@@ -76,10 +76,11 @@ void multiply(const Operand& a, const Panel& panel, const Sums& sums, const std:
 
 int64_t streams_for(const Multiplier& multiplier, Format format) { return microkernel(multiplier, format).streams; }
 
-void multiply_streams(const Operand& a, const Panel* panels, const Sums& sums) {
+void multiply_streams(const Operand& a, const Panel* panels, const Sums& sums, Fetch factors, int64_t gap) {
   const auto* const row = static_cast<const std::byte*>(a.data);
   const Format format = panels->format;
-  microkernel(a.multiplier, format).stream({row, 0, panels, steps_in(format, a.depth), 0, sums, nullptr, 0});
+  const int64_t steps = steps_in(format, a.depth), each = factors.bytes ? small_ceil_div(factors.bytes, steps) : 0;
+  microkernel(a.multiplier, format).stream({row, 0, panels, steps, 0, sums, factors.start, each, gap});
 }
 
 }  // namespace atb

@@ -18,7 +18,8 @@ inline constexpr int kMaxStreams = 3;
 int64_t streams_for(const Multiplier& multiplier, Format format);
 
 // One row by that many panels, into a row of sums for each. Bound by memory, not arithmetic.
-void multiply_streams(const Operand& a, const Panel* panels, const Sums& sums);
+// Codes meanwhile fetch their next `factors`, which lie `gap` further on for each stream.
+void multiply_streams(const Operand& a, const Panel* panels, const Sums& sums, Fetch factors, int64_t gap);
 
 // Writes n activations in the form that a dot product takes, and zeros up to a whole group. int8 stays as it is.
 void prepare(Dot dot, std::byte* out, Row in, int64_t n);

@@ -27,12 +27,7 @@ struct Tile {
   Sums sums;               // with several streams, a row for each
   const std::byte* ahead;  // where fetching from memory goes on meanwhile
   int64_t ahead_bytes;     // for each step
-};
-
-// What is to come from memory meanwhile.
-struct Fetch {
-  const std::byte* start;
-  int64_t bytes;
+  int64_t ahead_gap = 0;   // with several streams, from one's `ahead` to the next's
 };
 
 struct Microkernel {

@@ -113,6 +113,12 @@ struct Operand {
   }
 };
 
+// What is to come from memory meanwhile.
+struct Fetch {
+  const std::byte* start;
+  int64_t bytes;
+};
+
 struct Sums {
   float* data;  // kPanel for each row
   int64_t stride;

@@ -28,6 +28,7 @@ constexpr int tile_rows(Dot dot) {
 
 template <class L>
 constexpr int streams(Format format, Dot dot) {
+  if (format == Format::FLOAT8) return 1;  // it is bound by its unpacking
   const int spare = format == Format::BFLOAT12 || dot == Dot::INT8_PAIRS ? 8 : 4,
             each = kPanel / L::kLanes * (dot == Dot::INT8_MATRIX ? 2 : 1);
   return std::is_same_v<L, Twins> && ATB_PLAIN_TILE_ROWS == 1 ? 1 : std::clamp((L::kRegisters - spare) / each, 1, 3);

@@ -75,8 +75,8 @@ class RegisterTile {
   static constexpr bool kCoded = span_of(kFormat) > 0;
   static constexpr int kSpan = kCoded ? span_of(kFormat) : kStep;
   static constexpr int kBands = (kRows + D::kRows - 1) / D::kRows;
-  // A wide tile unpacks two vectors at a time, as it has no registers for the parts of more.
-  static constexpr int kTogether = kRows <= 2 ? 2 : kVectors;
+  // A wide tile unpacks two vectors at a time, as it has no registers for the parts of more. Codes have no parts.
+  static constexpr int kTogether = kRows == 1 && kCoded ? std::min(kWithin, 4) : kRows <= 2 ? 2 : kVectors;
   // A step of integers is many cache lines. Asking for all at once would stall a tile that memory bounds.
   static constexpr bool kFetchesAsItGoes = kRows <= 2 && !std::is_same_v<Sum, Floats>;
   // x86 has too few registers for a pointer to each row, and reaches three rows from one.
@@ -113,52 +113,57 @@ class RegisterTile {
     if (!tile_.sums.resume) each([&](int r, int v) ATB_FORMULA { L::store(place(r, v), Floats{}); });
     for (int64_t left = tile_.steps; left > 0; --left) {
       if (!kFetchesAsItGoes) fetch_ahead<1>(0, 0, 1);
-      multiply_span<0>();
-      if constexpr (kSpan < kStep) multiply_span<1>();
+      ATB_UNROLL for (int s = 0; s < kStreams; ++s) {
+        if constexpr (kCoded && kStreams > 1) fetch_factors(s);
+        multiply_span<0>(s);
+        if constexpr (kSpan < kStep) multiply_span<1>(s);
+      }
       ahead_ += tile_.ahead_bytes;
       advance_panels();
       advance_rows(sizeof(Group<Value>));
     }
   }
 
+  // The sums start anew with each span, so streams take turns in the same registers.
   template <int kPart>
-  ATB_INLINE void multiply_span() {
+  ATB_INLINE void multiply_span(int stream) {
     // A large tile loops where its lines are all alike, so as to stay in the cache of decoded code.
     constexpr int kPiece = kRows <= 2 || kFormatBits[int64_t(kFormat)] < 8 ? kSpan : 8, kFirst = kPart * kSpan;
-    each([&](int r, int v) ATB_FORMULA { sums_[r / D::kRows][v] = D::start(deficit(r, kPart)); });
+    const int first = stream * kWithin;
+    ATB_UNROLL for (int r = 0; r < kRows; ++r) {
+      ATB_UNROLL for (int v = first; v < first + kWithin; ++v) sums_[r / D::kRows][v] = D::start(deficit(r, kPart));
+    }
     _Pragma("GCC unroll 1") for (int k = 0; k < kSpan; k += kPiece) {
-      add_products<kPiece, kFirst>(offsetof(Group<Value>, values), k);
+      add_products<kPiece, kFirst>(offsetof(Group<Value>, values), k, first, first + kWithin);
       advance_rows(kPiece * sizeof(Value));
     }
     advance_rows(-int64_t(kSpan * sizeof(Value)));
-    (kCoded ? panels_[0].to_offsets : tile_.sums.integers) ? settle<true>(kPart) : settle<false>(kPart);
+    const bool other = kCoded ? panels_[0].to_offsets : tile_.sums.integers;
+    other ? settle<true>(stream, kPart) : settle<false>(stream, kPart);
   }
 
   // The exact sums of a span join those in memory. kOther is for codes with offsets, and else for integer sums.
   template <bool kOther>
-  ATB_INLINE void settle(int part) {
-    float* sums = tile_.sums.data + tile_.column;
+  ATB_INLINE void settle(int stream, int part) {
     const int64_t stride = tile_.sums.stride;
+    float* sums = tile_.sums.data + tile_.column + stream * stride;
     ATB_UNROLL for (int r = 0; r < kRows; ++r, sums += stride) {
       asm volatile("" : "+r"(sums));
-      const int32_t own_deficit = deficit(r, part);  // a copy, or each store would have it read and shifted again
-      ATB_UNROLL for (int v = 0; v < kVectors; ++v) {
-        float* const sum = sums + v / kWithin * stride + v % kWithin * L::kLanes;
-        const typename L::Words dots = D::of_row(sums_[r / D::kRows][v], r % D::kRows, own_deficit);
+      Floats totals[kWithin];  // stored together, or what a row's vectors share would be read again for each
+      ATB_UNROLL for (int i = 0, v = stream * kWithin; i < kWithin; ++i, ++v) {
+        const typename L::Words dots = D::of_row(sums_[r / D::kRows][v], r % D::kRows, deficit(r, part));
+        Floats& total = totals[i] = L::template load<Floats>(sums + i * L::kLanes);
         if constexpr (kCoded) {
           const Scaling<L, kOther> scaling(step(v).scales + part * kPanel, panels_[0].to_offsets);
-          Floats total = L::template load<Floats>(sum);
           scaling.add(total, dots, group(r), part_of<kSpan>(part));
-          L::store(sum, total);
         } else if constexpr (kOther) {
-          L::store(sum, L::load(sum) + dots);
+          total = Floats(typename L::Words(total) + dots);
         } else {
-          Floats total = L::template load<Floats>(sum);
           L::add_floats(total, __builtin_convertvector(typename L::Ints(dots), Floats),
                         Floats(L::broadcast(&group(r).scale)));
-          L::store(sum, total);
         }
       }
+      ATB_UNROLL for (int i = 0; i < kWithin; ++i) L::store(sums + i * L::kLanes, totals[i]);
     }
   }
 
@@ -170,12 +175,12 @@ class RegisterTile {
 
   // kCount values of the step from kFirst + first_k on, by those that lie `offset` bytes further along each row.
   template <int kCount, int kFirst = 0>
-  ATB_INLINE void add_products(int64_t offset, int first_k) {
-    ATB_UNROLL for (int first = 0; first < kVectors; first += kTogether) {
+  ATB_INLINE void add_products(int64_t offset, int first_k, int begin = 0, int end = kVectors) {
+    ATB_UNROLL for (int first = begin; first < end; first += kTogether) {
       if (L::kRegisters <= 16 && first) advance_rows(0);  // so that x is read again, and not kept on the stack
       [&]<int... v>(std::integer_sequence<int, v...>) ATB_FORMULA {
         const S steps[] = {step(first + v, first_k)...};
-        ATB_UNROLL for (int k = kFirst; k < kFirst + kCount; k += D::kDepth) {
+        _Pragma("GCC unroll 32") for (int k = kFirst; k < kFirst + kCount; k += D::kDepth) {
           if constexpr (kFetchesAsItGoes) {
             const int part = (first % kWithin / kTogether * kStep + k) / D::kDepth;
             fetch_ahead<1>(first / kWithin, part, kWithin / kTogether * kStep / D::kDepth);
@@ -192,6 +197,9 @@ class RegisterTile {
             }
             const auto x = D::left(place, r + 1 < kRows ? row_bytes_ : 0);
             (D::add(sums_[r / D::kRows][first + v], x, weights[v]), ...);
+            if constexpr (requires { D::kRoom; }) {
+              if ((k + D::kDepth) % std::min(D::kRoom, kCount) == 0) (D::carry(sums_[r][first + v]), ...);
+            }
           }
         }
       }(std::make_integer_sequence<int, kTogether>());
@@ -209,6 +217,11 @@ class RegisterTile {
     _Pragma("GCC unroll 32") for (int i = kLines * part / parts; i < kLines * (part + 1) / parts; ++i) {
       __builtin_prefetch(ahead + 64 * i, 0, kLocality);
     }
+  }
+
+  // A step's factors seldom fill two cache lines.
+  ATB_INLINE void fetch_factors(int stream) {
+    ATB_UNROLL for (int i = 0; i < 2; ++i) __builtin_prefetch(ahead_ + stream * tile_.ahead_gap + 64 * i, 0, 2);
   }
 
   ATB_INLINE void advance_panels() { ATB_UNROLL for (Panel& panel : panels_) advance<kFormat, L>(panel); }
@@ -256,15 +269,21 @@ ATB_INLINE void unpack_steps(Panel& panel, int64_t steps, std::byte* out) {
   using D = DotProduct<kDot, L>;
   constexpr bool kBytes = std::is_same_v<typename D::Value, int8_t>;
   constexpr int kLine = 4 * kPanel, kDepth = 4 / sizeof(typename D::Value), kLines = step_of(kFormat) / kDepth;
+  // The floats of a quad of codes share much of their unpacking, which a store between them would have done again.
+  constexpr int kTogether = span_of(kFormat) && !kBytes ? 4 : 1;
   for (; steps > 0; --steps, out += kLines * kLine) {
     _Pragma("GCC unroll 2") for (int column = 0; column < kPanel; column += L::kLanes) {
       const Step<kFormat, L> step(panel, column);
-      _Pragma("GCC unroll 32") for (int i = 0; i < kLines; ++i) {
-        if constexpr (kBytes) {
-          L::store(out + i * kLine + 4 * column, step.int8_quads(i * kDepth));
-        } else {
-          L::store(out + i * kLine + 4 * column, D::right(step, i * kDepth));
+      _Pragma("GCC unroll 32") for (int first = 0; first < kLines; first += kTogether) {
+        typename L::Words lines[kTogether];
+        ATB_UNROLL for (int i = 0; i < kTogether; ++i) {
+          if constexpr (kBytes) {
+            lines[i] = step.int8_quads((first + i) * kDepth);
+          } else {
+            lines[i] = typename L::Words(D::right(step, (first + i) * kDepth));
+          }
         }
+        ATB_UNROLL for (int i = 0; i < kTogether; ++i) L::store(out + (first + i) * kLine + 4 * column, lines[i]);
       }
     }
     advance<kFormat, L>(panel);

@@ -35,6 +35,9 @@ struct Native : Widest {
     asm volatile("vmovups %1, %0" : "=v"(v) : "m"(*static_cast<const std::byte(*)[kBytes]>(p)));
     return v;
   }
+  static ATB_INLINE Words load_bytes(const void* p) {
+    return Words(ATB_INTRINSIC(cvtepu8_epi32)(kLanes == 8 ? _mm_loadu_si64(p) : load<__m128i>(p)));
+  }
   static ATB_INLINE Words load_halves(const void* p) { return Words(ATB_INTRINSIC(cvtepu16_epi32)(load<Half>(p))); }
   static ATB_INLINE Floats load_f16(const void* p) { return ATB_INTRINSIC(cvtph_ps)(load<Half>(p)); }
   static ATB_INLINE Words even_bytes(Words quads) {
@@ -58,18 +61,36 @@ struct Native : Widest {
   static ATB_INLINE void add_floats_at(Floats& sum, const void* x, Floats w) {
     asm volatile("vfmadd231ps %1%{1to16%}, %2, %0" : "+v"(sum) : "m"(*static_cast<const float*>(x)), "v"(w));
   }
+#else
+  // By way of fp16, two values of a quad at once. The sign's copy becomes the exponent's top bit, which only NaN has.
+  static ATB_INLINE Floats byte_as_e4m3(Words quads, int i) {
+    using Halves = Packed<uint16_t, kBytes>;
+    const Whole by_place = _mm256_broadcastsi128_si256(_mm_setr_epi32(0x0c080400, 0x0d090501, 0x0e0a0602, 0x0f0b0703));
+    const Whole sorted = _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8(Whole(quads), by_place),
+                                                     _mm256_setr_epi32(0, 4, 2, 6, 1, 5, 3, 7));
+    const Whole high = i < 2 ? _mm256_unpacklo_epi8(Whole{}, sorted) : _mm256_unpackhi_epi8(Whole{}, sorted);
+    const Halves moved = Halves(Shorts(high) >> 1), halves = moved ^ ((moved + 0x80) & 0x4000);
+    return _mm256_cvtph_ps(i % 2 ? _mm256_extracti128_si256(Whole(halves), 1) : _mm256_castsi256_si128(Whole(halves)));
+  }
 #endif
   static ATB_INLINE void add_bf16_pairs(Floats& sum, Words x, Words w) { ATB_PRODUCT("vdpbf16ps"); }
+  static ATB_INLINE Words short_pairs(Words x, Words w) { return Words(ATB_INTRINSIC(madd_epi16)(Whole(x), Whole(w))); }
   static ATB_INLINE void add_pairs(Words& sum, Words x, Words w) {
-    asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(ATB_INTRINSIC(madd_epi16)(Whole(x), Whole(w))));
+    asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(short_pairs(x, w)));
   }
   static ATB_INLINE void add_pairs_at_once(Words& sum, Words x, Words w) { ATB_PRODUCT(ATB_VNNI(vpdpwssd)); }
   // Of unsigned by signed bytes, as int16, which saturates.
   static ATB_INLINE Words byte_pairs(Words w, Words x) {
     return Words(ATB_INTRINSIC(maddubs_epi16)(Whole(w), Whole(x)));
   }
+  // These two are not instructions of ours, so that adding to zero costs none. The order is kept all the same.
+  static ATB_INLINE void add_words(Words& sum, Words words) {
+    sum += words;
+    asm volatile("" : "+v"(sum));
+  }
   static ATB_INLINE void add_shorts(Words& sum, Words shorts) {
-    asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(shorts));
+    sum = Words(Packed<uint16_t, kBytes>(sum) + Packed<uint16_t, kBytes>(shorts));
+    asm volatile("" : "+v"(sum));
   }
   static ATB_INLINE Words magnitudes(Words bytes) { return Words(ATB_INTRINSIC(abs_epi8)(Whole(bytes))); }
   static ATB_INLINE Words times_signs(Words bytes, Words signs) {

@@ -2,10 +2,11 @@
 
 import pytest
 import torch
-from coded_weights import BF16, F16, F32, U8, every_kind, graph_of, quantized
+from coded_weights import BF16, F16, F32, U8, every_kind, graph_of, quantized, uniform_rows
 from torch.nn.functional import silu
 
 import atb_py as atb
+from atb_py.kernels.coded import E4M3_NUMBERS, INT8_NUMBERS
 from atb_py.kernels.cpu import isa
 from atb_py.models.checkpoints.schemes import words
 
@@ -37,6 +38,16 @@ def test_against_float64_with_the_same_bits_in_any_batch(kind, fast, columns, de
     whole = graph(x)
     for rows in (1, 2, 3, 4, 7, 8, 17):
         assert bits(graph(x[-rows:])) == bits(whole[-rows:]), rows
+
+
+@pytest.mark.parametrize("numbers", [range(-8, 8), range(-16, 16), range(-32, 32), INT8_NUMBERS, E4M3_NUMBERS], ids=len)
+@pytest.mark.parametrize("rows", [1, 5])
+def test_each_code_by_the_largest_activations(numbers, rows):
+    weight, wanted = uniform_rows(numbers), torch.tensor(numbers, dtype=F32).expand(rows, -1) * 64 * 127
+    graph = graph_of(lambda x: atb.linear(x, weight), fast=True)
+    for sign in (1, -1):
+        found = graph(torch.full((rows, 64), sign * 127.0))
+        torch.testing.assert_close(found, sign * wanted, rtol=0, atol=0, equal_nan=True)
 
 
 @every_kind
