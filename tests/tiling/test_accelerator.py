@@ -37,8 +37,17 @@ def launches(n, width):
     rows, heads, gapped = spec(n, width), spec(n, 3, width), TensorSpec((n, width + 8), "bfloat16", (2 * width + 16, 1))
     norms = {"norm": HeadNorm(), "encoder_norm": HeadNorm(), "rotary_chunk": 1}
     return {
+        "causal_conv": (
+            {"x": rows, "weight": spec(4, width), "seq_lens": spec(n)},
+            {1: n + 1, "COLUMNS": width},
+        ),
+        "choose": ({"logits": rows}, {1: n}),
         "colwise_mul": ({"mat": rows}, {"ROWS": n, "COLUMNS": 2 * width}),
         "elementwise": ({"out": gapped.dense(), "inputs": (gapped,)}, {"ROWS": n, "COLUMNS": width + 8}),
+        "gated_delta_rule": (
+            {"k": spec(n, 1, 96), "v": heads, "seq_lens": spec(n)},
+            {1: 3 * (n + 1), "COLUMNS": width},
+        ),
         "gather": ({"x": spec(1, 2, 5, width), "out": spec(1, 2, n, width)}, {1: 2 * n, "COLUMNS": width}),
         "norm": ({"x": rows}, {"ROWS": n}),
         "norm_rope_concat": ({"streams": (spec(2, n, 3, width), spec(2, 1, 3, width))} | norms, {1: 2 * n}),

@@ -158,12 +158,15 @@ def test_an_int8_product_with_too_many_columns_goes_in_pieces(vendor):
     assert (result - truth).norm() < 0.01 * truth.norm()
 
 
+def in_four_bits(values):
+    """Integers, with -8 in each group of 32. Times a power of two for each group, 4 bits hold them exactly."""
+    return values.round().clamp(-7, 7).index_fill(1, torch.arange(0, values.shape[1], 32), -8)
+
+
 @pytest.mark.parametrize(("depth", "bits"), [(96, 4), (32, 8), (72, 8)])
 def test_int4_rounds_each_group_and_else_keeps_eight_bits(vendor, depth, bits):
-    """Each group of 32 holds multiples of a power of two of its own, down to -8 of them, so 4 bits lose nothing."""
     steps = 2.0 ** -(torch.arange(1100)[:, None] % 3 + torch.arange(depth) // 32 + 3)
-    numbers = (randn(1100, depth) * 3).round().clamp(-7, 7).index_fill(1, torch.arange(0, depth, 32), -8)
-    x, weight = bf16(3, depth), (numbers * steps).bfloat16()
+    x, weight = bf16(3, depth), (in_four_bits(randn(1100, depth) * 3) * steps).bfloat16()
     result, truth = atb.graph(lambda x: atb.linear(x, weight), quantize="int4")(x), x.double() @ weight.double().T
     assert bool(vendor.called["npu_convert_weight_to_int4pack"]) == (bits == 4)
     assert torch.equal(result, truth.bfloat16()) if bits == 4 else (result - truth).norm() < 0.02 * truth.norm()
@@ -225,7 +228,13 @@ def test_a_capture_that_could_not_follow_the_lengths_is_refused(vendor):
 
 @pytest.mark.parametrize(
     ("family", "fields", "quantize"),
-    [("qwen3", {}, None), ("qwen2", {}, "int8"), ("mistral", {}, None), ("mixtral", {"num_experts_per_tok": 8}, None)],
+    [
+        ("qwen3", {}, None),
+        ("qwen2", {}, "int8"),
+        ("mistral", {}, None),
+        ("llama", {}, "int4"),
+        ("mixtral", {"num_experts_per_tok": 8}, None),
+    ],
 )
 def test_a_model_decodes_in_one_graph(vendor, tmp_path, family, fields, quantize):
     model = random_model(
@@ -239,6 +248,9 @@ def test_a_model_decodes_in_one_graph(vendor, tmp_path, family, fields, quantize
             **fields,
         )
     )
+    for name, weight in model.named_parameters():
+        if quantize == "int4" and name.endswith("proj.weight"):
+            weight.copy_(in_four_bits(weight * 16) / 16)
     model.bfloat16().save_pretrained(tmp_path)
     llm, given = atb.LLM(tmp_path, quantize=quantize, kv_cache_bytes=1 << 19), prompts(30, 1, 7)
     results = llm.generate(given, max_new_tokens=6, ignore_eos=True, logprobs=20)

@@ -14,7 +14,12 @@ from atb_py.check.models import SIZES, random_weights
 from atb_py.kernels.accelerator.launching import KernelLaunch
 from atb_py.models.families.choosing import WRITTEN
 
-pytestmark = pytest.mark.filterwarnings("error:atb-py")
+from simulated import ON_ASCEND
+
+pytestmark = [
+    pytest.mark.filterwarnings("error:atb-py"),
+    pytest.mark.skipif(ON_ASCEND, reason="its steps need torch_npu, and test_npu_operators.py has them"),
+]
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
 # What reads a value, or gives a result whose shape depends on values.
