@@ -7,6 +7,8 @@ import torch
 
 import atb_py as atb
 
+from tiny_models import loaded, random_model, small_config
+
 BLOCK_BYTES = 32 * 2 * 2 * 2 * 12 * 4
 OPTIONS = [
     {},
@@ -75,6 +77,25 @@ def test_so_it_does_for_other_models_and_weights(save_model, family, config, wei
     folder, _ = save_model(family, **config)
     plain = atb.LLM(folder, enable_prefix_caching=False, **weights)
     assert_same_series(atb.LLM(folder, speculate=plain, **weights), plain, OPTIONS[:4] * 2, random.Random(family))
+
+
+LONGROPE = {"rope_type": "longrope", "rope_theta": 500.0, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 500.0, "factor": 4.0}
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("qwen3_5_text", {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}),
+        ("phi3", {"num_hidden_layers": 2, "original_max_position_embeddings": 70, "rope_parameters": LONGROPE}),
+        ("llama", {"num_hidden_layers": 2, "max_position_embeddings": 70, "rope_parameters": DYNAMIC}),
+    ],
+    ids=["states", "longrope", "a dynamic rope"],
+)
+def test_so_it_does_where_what_was_read_cannot_always_be_kept(tmp_path, tiny, plain, family, config):
+    own = loaded(random_model(small_config(family, **config)), tmp_path, enable_prefix_caching=False)
+    assert_same_series(atb.LLM(tmp_path, speculate=own), own, OPTIONS[:4] * 2, random.Random(family))
+    assert_same_series(atb.LLM(tiny[0], speculate=own), plain, OPTIONS[:2], random.Random(family))
 
 
 @pytest.mark.parametrize(

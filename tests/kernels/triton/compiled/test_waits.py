@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 import atb_py as atb
 from atb_py.check.models import SIZES, random_weights
+from atb_py.kernels.accelerator.backend import AcceleratorBackend
 from atb_py.kernels.accelerator.launching import KernelLaunch
 from atb_py.models.families.choosing import WRITTEN
 
@@ -41,6 +42,11 @@ class Waits(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
+def save(folder, config):
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(random_weights(config), folder / "model.safetensors")
+
+
 @pytest.fixture
 def waits_in_a_step(vendor, monkeypatch, tmp_path):
     """Kernels never wait, so they are left out, and every token is 0."""
@@ -48,9 +54,7 @@ def waits_in_a_step(vendor, monkeypatch, tmp_path):
     monkeypatch.setattr(torch, "empty", torch.zeros)
 
     def count(family, sampling, **options):
-        config = {"model_type": family, **SIZES, **EXPERTS, "num_hidden_layers": 1}
-        (tmp_path / "config.json").write_text(json.dumps(config))
-        save_file(random_weights(config), tmp_path / "model.safetensors")
+        save(tmp_path, {"model_type": family, **SIZES, **EXPERTS, "num_hidden_layers": 1})
         llm = atb.LLM(tmp_path, dtype="bfloat16", **options)
         requests = llm._requests([[1, 2], [3], [4]], {"max_new_tokens": 9, **sampling})
         with llm._turns.running(requests):
@@ -67,6 +71,17 @@ def waits_in_a_step(vendor, monkeypatch, tmp_path):
 @pytest.mark.parametrize("family", WRITTEN)
 def test_the_host_waits_once_for_the_tokens(waits_in_a_step, family, quantize):
     assert waits_in_a_step(family, {"top_k": 5, "top_p": 0.9, "min_p": 0.1}, quantize=quantize) == {"tolist": 1}
+
+
+def test_the_pool_is_sized_from_what_the_weights_leave(vendor, monkeypatch, tmp_path):
+    """The device has a gibibyte until a plan is made, which is what brings the weights there."""
+    config, free, prepare = {"model_type": "llama", **SIZES}, [1 << 30], AcceleratorBackend.prepare
+    save(tmp_path, config)
+    monkeypatch.setattr(vendor.runtime, "mem_get_info", lambda _: (free[-1], free[0]))
+    monkeypatch.setattr(AcceleratorBackend, "prepare", lambda *arguments: free.append(1 << 20) or prepare(*arguments))
+    assert atb.LLM(tmp_path)._pool.size == 1 << 19
+    with pytest.raises(atb.AtbError, match=f"kv_cache_bytes: .* to {1 << 20}"):
+        atb.LLM(tmp_path, kv_cache_bytes=1 << 21)
 
 
 def test_logprobs_wait_for_the_logits_too(waits_in_a_step):
