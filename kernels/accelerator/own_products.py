@@ -1,5 +1,7 @@
 """Lowers the products that no library has to our own kernel: those by experts, and those by a quantized weight."""
 
+from typing import Any
+
 from atb_py.kernels.lowering import Lowering
 from atb_py.tiling.base.platform import ceil_div
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
@@ -21,7 +23,7 @@ def needs_own_product(tiling: LinearTiling) -> bool:
 
 
 def lower_own_product(emit: Lowering, tiling: LinearTiling) -> None:
-    fields = {name: getattr(tiling, name) for name in _SHARED} | _weight(emit, tiling)
+    fields: dict[str, Any] = {name: getattr(tiling, name) for name in _SHARED} | _weight(emit, tiling)
     if tiling.experts:
         fields["order"], fields["tiles"] = emit.once(_sort_choices, tiling.experts, tiling.matrices)
     product = ProductTiling(column_scales=tiling.scales, **fields)

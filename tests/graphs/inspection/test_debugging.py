@@ -49,7 +49,7 @@ def test_a_fault_in_a_fused_kernel_is_named(monkeypatch):
     @atb.graph
     def mlp(x):
         x = atb.linear(x, first)
-        return (silu(atb.linear(x, gate, bias)) * atb.linear(x, up, bias)).tanh()
+        return (silu(atb.linear(x, gate, bias)) * atb.linear(x, up, bias)).softmax(1)
 
     with refused(r"node 'Mul_4'\): diverges at \d+ of 96 elements, run as Linear \(node 'Linear_1..Mul_4'\)"):
         mlp.debug(randn(3, 23))
