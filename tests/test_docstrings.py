@@ -19,7 +19,7 @@ from atb_py.kernels.cpu.memory import Arena
 EXTEND = [importlib.import_module(f"atb_py.extend.{name}") for name in ("calls", "fusion", "op", "testing", "tiling")]
 EXTEND_NAMES = {name: getattr(module, name) for module in EXTEND for name in module.__all__}
 NAMESPACE = {"atb": atb, "torch": torch, "ones": torch.ones, "tensor": torch.tensor, "zeros": torch.zeros}
-WITHOUT_DOCSTRING = ("Indices", "Outputs", "PANEL")  # two type aliases and a number cannot hold one
+WITHOUT_DOCSTRING = ("Indices", "Outputs", "PANEL")  # two type aliases and a number, which have no __doc__
 
 
 def parsed(module):

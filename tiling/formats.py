@@ -11,6 +11,7 @@ from typing import Self
 from atb_py.tiling.base.spec import DType
 
 PANEL = 32
+"""The output columns in one panel of a packed weight, as in `padded = round_up(width, PANEL)`."""
 MIN_BFLOAT12_LANES = 16  # narrower vectors spend more on unpacking it than memory saves
 GROUP = 32  # values along the reduction that share a scale, in activations and in grouped weights
 PANEL_HEADER_BYTES = 64

@@ -36,7 +36,9 @@ def on_files(files, config):
     pages = {"index.md": _readme().replace("](docs/", "]("), LICENCE: (ROOT / LICENCE).read_text("utf-8")}
     entries = {page: [] for page in REFERENCE} | {"extend": list(_extend_entries())}
     for module, name in sorted(_exports(), key=lambda export: export[1].lower()):
-        entries[_page_of(module, name)].append(f"::: atb_py.{name}")
+        # A Param's constructor is (*values, **named), which tells nothing.
+        options = "merge_init_into_class: false" if name.endswith("Param") else ""
+        entries[_page_of(module, name)].append(_entry(f"atb_py.{name}", options))
     for page, (title, introduction) in REFERENCE.items():
         pages[f"reference/{page}.md"] = "\n\n".join([f"# {title}", introduction, IMPORTS, *entries[page]])
     for path, content in pages.items():
@@ -69,4 +71,10 @@ def _extend_entries():
         module = f"atb_py.extend.{path.stem}"
         yield f"## {module}"
         for name in sorted((alias.name for _, alias in _imports(path)), key=str.lower):
-            yield f"::: {module}.{name}\n    options: {{heading_level: 3, inherited_members: false}}"
+            # Most members of these classes are private; docs/extending.md lists the others.
+            members = "show_if_no_docstring: true" if name == "checks" else "members: false"
+            yield _entry(f"{module}.{name}", f"heading_level: 3, {members}")
+
+
+def _entry(path, options):
+    return f"::: {path}\n    options: {{{options}}}"

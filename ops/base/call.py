@@ -16,7 +16,8 @@ from atb_py.ops.base.param import validating
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
-Outputs = Sequence[Tensor | None] | None  # `out` for several results; None within it stands for a new tensor
+Outputs = Sequence[Tensor | None] | None
+"""The type of `out` for several results, as in `out: Outputs = None`. None within it stands for a new tensor."""
 Written = Annotated[Tensor, "written in place"]
 
 

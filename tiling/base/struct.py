@@ -25,8 +25,8 @@ TENSOR_WORDS = 2 + 2 * MAX_RANK
 _CACHE_LINE = 64
 _HEADER = dict.fromkeys(("blocks", "finish_blocks", "scratch", "workspace"), int)  # TilingHeader, in runtime/abi.h
 
-# A tensor whose values address memory. The kernel's check reads it before the launch.
 Indices = Annotated[TensorSpec, "indices"]
+"""A tensor whose values address memory, as in `seq_len: Indices`. The kernel's check reads it before the launch."""
 OptionalIndices = Annotated[TensorSpec | None, "indices"]
 
 
