@@ -5,7 +5,7 @@ from typing import Self
 
 from atb_py.tiling.base.platform import Platform, ceil_div
 from atb_py.tiling.base.spec import TensorSpec
-from atb_py.tiling.base.struct import RangeTiling
+from atb_py.tiling.base.struct import RangeTiling, Scratch
 
 _STRETCH = 16  # words, which are a cache line
 
@@ -18,9 +18,12 @@ class TransposeCodesTiling(RangeTiling):
     picks: TensorSpec  # int32 [depth, 2]
     fields: TensorSpec  # int32
     out: TensorSpec  # int32 [width * len(fields), words of depth codes]; zeros fill the last
-    bits: int
+    bits: int  # 4 or 8
     stretch: int = 0
+    picked: Scratch.Float = 0  # a vector of words for each code of a stretch
 
     def tile(self, platform: Platform) -> Self:
         rows, length = self.out.shape
-        return self.split(platform, ceil_div(length, _STRETCH), rows * _STRETCH * 32 // self.bits, stretch=_STRETCH)
+        codes = _STRETCH * 32 // self.bits
+        picked = codes * platform.processor.lanes
+        return self.split(platform, ceil_div(length, _STRETCH), rows * codes, stretch=_STRETCH, picked=picked)

@@ -17,31 +17,45 @@ struct TransposeCodes : TransposeCodesArguments {
   void run(Block block) const {
     for (const int64_t item : block.items(tiling)) {
       const int64_t first = item * stretch, end = std::min(first + stretch, length);
-      for_lanes(width, [&](auto at) ATB_FORMULA {
-        for (int64_t f = 0; f < fields.size(0); ++f) {
-          for (int64_t word = first; word < end; word += kLanes) write_square(at, f, word);
-        }
-      });
+      for_lanes(width,
+                [&](auto at) ATB_FORMULA { read_stretch(at, first * per_word), write_stretch(at.index, first, end); });
     }
   }
 
-  ATB_INLINE void write_square(auto at, int64_t f, int64_t first) const {
-    Vec square[kLanes];
-    for (int i = 0; i < kLanes; ++i) square[i] = gather_word(at, fields.row().as<int32_t>()[f], first + i);
-    transpose(square);
-    for (int64_t i = 0; i < std::min<int64_t>(kLanes, width - at.index); ++i) {
-      float* const row = out.row((at.index + i) * fields.size(0) + f, first).template as<float>();
-      length - first < kLanes ? store_few(row, length - first, square[i]) : store(row, square[i]);
-    }
-  }
-
-  ATB_INLINE Vec gather_word(auto at, int32_t field, int64_t word) const {
-    Bits codes(0);
-    for (int64_t k = std::min((word + 1) * per_word, depth) - 1; k >= word * per_word; --k) {
-      const Pick pick = picks.row().as<Pick>()[k];
+  // Into one place, as rows that lie a power of two apart would push one another out of the cache.
+  ATB_INLINE void read_stretch(auto at, int64_t first) const {
+    const int64_t count = std::min(stretch * per_word, depth - first);
+    for (int64_t k = 0; k < count; ++k) {
+      const Pick pick = picks.row().as<Pick>()[first + k];
       const float* const row = source + pick.row * width;
       at.fetch(row + 2 * stretch);  // there are too many rows for the core to follow
-      codes = codes << int32_t(bits) | (as_bits(at(row)) >> (pick.shift + field) & ((1u << bits) - 1));
+      store(picked + k * kLanes, as_floats(as_bits(at(row)) >> pick.shift));
+    }
+    std::fill(picked + count * kLanes, picked + stretch * per_word * kLanes, 0.f);
+  }
+
+  void write_stretch(int64_t column, int64_t first, int64_t end) const {
+    for (int64_t f = 0; f < fields.size(0); ++f) {
+      const int32_t field = fields.row().as<int32_t>()[f];
+      for (int64_t word = first; word < end; word += kLanes) {
+        Vec square[kLanes];
+        for (int i = 0; i < kLanes; ++i) {
+          square[i] = bits == 4 ? join<4>(word - first + i, field) : join<8>(word - first + i, field);
+        }
+        transpose(square);
+        for (int64_t i = 0; i < std::min<int64_t>(kLanes, width - column); ++i) {
+          float* const row = out.row((column + i) * fields.size(0) + f, word).as<float>();
+          end - word < kLanes ? store_few(row, end - word, square[i]) : store(row, square[i]);
+        }
+      }
+    }
+  }
+
+  template <int kBits>
+  ATB_INLINE Vec join(int64_t word, int32_t field) const {
+    Bits codes(0);
+    ATB_UNROLL for (int i = 0; i < 32 / kBits; ++i) {
+      codes |= (as_bits(load(picked + (word * 32 / kBits + i) * kLanes)) >> field & ((1u << kBits) - 1)) << i * kBits;
     }
     return as_floats(codes);
   }
