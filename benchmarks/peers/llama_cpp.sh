@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds llama.cpp for this very CPU, and converts the given models for it.
 # Packaged builds target old instruction sets, and would make an unfair peer.
-# CONVERTED and QUANTIZED may name fewer kinds of file.
+# CONVERTED and QUANTIZED may name fewer kinds of file, and CONVERTER_FLAGS may add flags such as --no-mtp.
 . "$(dirname "$0")/common.sh"
 home=$peers/llama.cpp
 
@@ -29,7 +29,8 @@ for model in "$@"; do
   converted=$home/converted/$(basename "$model")
   for weights in ${CONVERTED:-f16 bf16 q8_0}; do
     convert "$converted/$weights.gguf" \
-      env PYTHONPATH="$home/packages" $python "$home/convert_hf_to_gguf.py" "$folder" --outtype $weights --outfile
+      env PYTHONPATH="$home/packages" $python "$home/convert_hf_to_gguf.py" "$folder" ${CONVERTER_FLAGS-} \
+      --outtype $weights --outfile
   done
   for weights in ${QUANTIZED-q4_0 q4_k_m}; do
     convert "$converted/$weights.gguf" "$home/quantize" $weights "$converted/bf16.gguf"
