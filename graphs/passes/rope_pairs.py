@@ -41,5 +41,6 @@ def _is_alike(other: Node, keys: Node) -> bool:
     if other.op != keys.op or _goes_to_cache(other.outputs[0]):
         return False
     (q, *own), (k, *tables) = other.given, keys.given
-    same = all(before_regrouping(a)[0] is before_regrouping(b)[0] for a, b in zip(own, tables, strict=True))
+    pairs = zip(own, tables, strict=True)
+    same = all(before_regrouping(a)[0] is before_regrouping(b)[0] and a.shape == b.shape for a, b in pairs)
     return same and q.shape[:-2] == k.shape[:-2] == tables[0].shape[:-2] and q.shape[-1] == k.shape[-1]

@@ -156,3 +156,50 @@ def test_attention_keeps_the_meaning_that_torch_gives_it():
     assert kernels(attend, q, k) == ["attention"]
     # With fewer queries, torch aligns the first of them with the first key.
     assert "attention" in kernels(attend, q[:, :, :2], k)
+
+
+def by_halves(x, cos, sin, sign=1):
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin if sign > 0 else a * cos + b * sin], -1)
+
+
+def turned(x, cos, sin):
+    a, b = x.chunk(2, -1)
+    return x * cos + torch.cat([-b, a], -1) * sin
+
+
+@pytest.mark.parametrize(
+    ("function", "fused"),
+    [
+        (lambda x, cos, sin: by_halves(x, cos, sin), True),
+        (lambda x, cos, sin: torch.cat([turned(x[..., :8], cos, sin), x[..., 8:]], -1), True),
+        (lambda x, cos, sin: by_halves(x, cos, sin, -1), False),
+        (lambda x, cos, sin: torch.cat([x[..., 8:], by_halves(x[..., :8], cos[..., :4], sin[..., :4], -1)], -1), False),
+    ],
+    ids=["halves", "a part of each head", "no rotation", "no rotation of a part"],
+)
+def test_ropes_from_halves_and_on_a_part(function, fused):
+    launched = kernels(function, torch.randn(5, 3, 16), *torch.randn(2, 5, 1, 8))
+    assert (launched[-1] == "rope" and "elementwise" not in launched) == fused
+
+
+def test_a_part_that_goes_to_another_place_is_rotated_alone():
+    launched = kernels(
+        lambda x, cos, sin: torch.cat([x[..., 8:], turned(x[..., :8], cos, sin)], -1),
+        torch.randn(5, 3, 16),
+        *torch.randn(2, 5, 1, 8),
+    )
+    assert {"rope", "strided_copy"} == set(launched)
+
+
+def test_a_table_that_is_joined_to_itself_is_made_at_its_full_width():
+    frequencies = torch.rand(4)
+    assert kernels(lambda p: torch.cat([(p * frequencies).cos()] * 2, -1), torch.randn(5, 1)) == ["elementwise"]
+    assert "strided_copy" in kernels(lambda p: torch.cat([(p * frequencies).cos()] * 2, -1), torch.randn(5, 4))
+
+
+def test_a_weight_that_is_widened_is_held_in_16_bits():
+    weight, x = torch.randn(64, 64).bfloat16(), torch.randn(3, 64)
+    assert kernels(lambda x: x @ weight.to(x.dtype), x) == ["linear"]
+    [held] = atb.graph(lambda x: x @ weight.float()).setup([x])._schedule.constants
+    assert held.nbytes == weight.nbytes
