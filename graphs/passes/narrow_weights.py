@@ -1,4 +1,4 @@
-"""A 16-bit weight that is widened on its way to a product or a lookup stays as it is, as the kernels widen it."""
+"""A model's 16-bit weight that is widened on its way to a product or a lookup stays as it is, as the kernels widen it."""
 
 from atb_py.graphs.ir.graph import Node
 from atb_py.graphs.passes.matching import made_by

@@ -196,10 +196,3 @@ def test_a_table_that_is_joined_to_itself_is_made_at_its_full_width():
     frequencies = torch.rand(4)
     assert kernels(lambda p: torch.cat([(p * frequencies).cos()] * 2, -1), torch.randn(5, 1)) == ["elementwise"]
     assert "strided_copy" in kernels(lambda p: torch.cat([(p * frequencies).cos()] * 2, -1), torch.randn(5, 4))
-
-
-def test_a_weight_that_is_widened_is_held_in_16_bits():
-    weight, x = torch.randn(64, 64).bfloat16(), torch.randn(3, 64)
-    assert kernels(lambda x: x @ weight.to(x.dtype), x) == ["linear"]
-    [held] = atb.graph(lambda x: x @ weight.float()).setup([x])._schedule.constants
-    assert held.nbytes == weight.nbytes

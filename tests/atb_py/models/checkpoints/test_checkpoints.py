@@ -96,11 +96,11 @@ def test_any_of_several_end_tokens_ends(folder, edit_json, name):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type: .* got 'gpt2'"),
+        ({"model_type": "llama9"}, "model_type 'llama9' cannot be run"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"hidden_act": "gelu"}, "hidden_act: 'gelu'"),
+        ({"hidden_act": "wiggle"}, "cannot be run: .*wiggle"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type.*dynamic"),
+        ({"rope_scaling": {"type": "cubic", "factor": 2}}, "rope_type.*cubic"),
         ({"rope_scaling": {"type": "default", "mrope_section": [2, 2, 2]}}, "mrope_section"),
         ({"rope_scaling": {"type": "linear", "factor": float("inf")}}, "factor"),
         ({"rope_parameters": 5, "rope_scaling": {"type": "default"}}, "rope_parameters"),

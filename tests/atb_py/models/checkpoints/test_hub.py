@@ -110,8 +110,8 @@ def test_an_adapter_from_the_hub(tiny, folder, hub):
 
 
 def test_an_unsupported_model_is_refused_before_its_weights_are_downloaded(folder, hub):
-    (folder / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
-    with pytest.raises(atb.AtbError, match="gpt2"):
+    (folder / "config.json").write_text(json.dumps({"model_type": "mamba"}))
+    with pytest.raises(atb.AtbError, match="mamba"):
         atb.LLM("me/tiny")
     assert not [name for name in hub() if name.endswith(".safetensors")]
 
