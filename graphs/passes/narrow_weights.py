@@ -1,4 +1,4 @@
-"""A model's 16-bit weight that is widened on its way to a product or a lookup stays as it is, as the kernels widen it."""
+"""A model's 16-bit weight is not widened on its way to a product or a lookup, as those kernels do that themselves."""
 
 from atb_py.graphs.ir.graph import Node
 from atb_py.graphs.passes.matching import made_by
