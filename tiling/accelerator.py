@@ -11,7 +11,9 @@ from atb_py.tiling.base.platform import Platform, ceil_div, power_of_two
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.strided import merge_axes
 
+A100 = Platform("cuda", 108, 163 << 10)
 H100 = Platform("cuda", 132, 227 << 10)
+B200 = Platform("cuda", 148, 227 << 10)
 ASCEND_910B = Platform("npu", 40, 192 << 10, cube_cores=20)
 
 _CUDA_TILE = 2048  # values: 16 to each thread of four warps

@@ -70,4 +70,6 @@ class RopeMatrixTiling(RangeTiling):
         rows, columns = 32, min(max(power_of_two(width), 16), 128)
         blocks = batch * heads * ceil_div(positions, rows) * ceil_div(width, columns)
         align = alignment(platform, self.x, self.y, self.sin, self.cos)
-        return self.with_variant(blocks, ROWS=rows, COLUMNS=columns, DEPTH=min(columns, 64), ALIGN=align)
+        # Without tensor cores, a product's operands pass through registers.
+        depth = 16 if platform.kind == "cuda" and self.x.dtype.itemsize > 2 else min(columns, 64)
+        return self.with_variant(blocks, ROWS=rows, COLUMNS=columns, DEPTH=depth, ALIGN=align)

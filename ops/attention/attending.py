@@ -18,7 +18,7 @@ from atb_py.ops.base.param import validating
 from atb_py.tiling.attention.attention import AttentionTiling
 from atb_py.tiling.attention.scoring import MaskKind, Scoring
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
-from atb_py.tiling.base.view import View
+from atb_py.tiling.base.view import View, can_equate
 
 
 def scoring_of(
@@ -118,10 +118,18 @@ class Attending(Op):
                 mask=mask,
                 out=out,
                 scoring=replace(self.scoring, scale=scale, mask_kind=kind),
+                values_in_keys=_begins(k, v),
                 fast=self.fast,
                 **others,
             )
         )
+
+
+def _begins(whole: View, part: View) -> bool:
+    """Whether `part` is the first columns of `whole`."""
+    places = zip((whole.offset, *whole.strides), (part.offset, *part.strides), strict=False)
+    same_rows = whole.buffer == part.buffer and whole.dtype == part.dtype and all(can_equate(*pair) for pair in places)
+    return same_rows and part.shape[-1] <= whole.shape[-1]
 
 
 def for_each_head(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

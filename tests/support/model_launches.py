@@ -39,6 +39,21 @@ def attention_block(dtype, heads, kv_heads, width, page, tokens=300, sequences=5
     return block, [*floats, *[meta(dtype, 4096, page, kv_heads, width)] * 2, *batch]
 
 
+def decode(heads, kv_heads, width, page, sinks=False, **scoring):
+    def step(q, keys, values, table, lengths, *own_sinks):
+        return atb.paged_attention(q, keys, values, table, lengths, sinks=own_sinks[0] if sinks else None, **scoring)
+
+    caches = [meta(BF16, 4096, page, kv_heads, width)] * 2
+    return step, [meta(BF16, 4, heads, width), *caches, ints(4, 256), ints(4), *[meta(BF16, heads)] * sinks]
+
+
+def latent_attention(heads, tokens):
+    def step(q, cache, table, lengths, starts):
+        return atb.latent_attention(q, cache, table, lengths, value_width=512, scale=0.1, query_start_loc=starts)
+
+    return step, [meta(BF16, tokens, heads, 576), meta(BF16, 4096, 32, 1, 576), ints(4, 256), ints(4), ints(5)]
+
+
 def rows(dtype, hidden, tokens=300):
     def layer(table, ids, residual, gamma, gate_up, starts):
         x = atb.gather(table, ids) + residual
@@ -61,6 +76,12 @@ def masked_attention(dtype, width, mask):
 
 def ragged_attention(dtype, width):
     return partial(atb.self_attention, causal=True), [*[meta(dtype, 900, 8, width)] * 3, ints(7)]
+
+
+def alibi_attention():
+    modes = {"calc_type": "pa_encoder", "mask_type": "mask_type_alibi_compress_sqrt", "clamp_type": 1}
+    param = atb.SelfAttentionParam(head_num=8, **modes)
+    return param, [*[meta(FP16, 900, 8, 128)] * 3, meta(FP16, 256, 256), ints(7), meta(FP32, 8)]
 
 
 def rope_matrix(dtype, width):
@@ -129,7 +150,15 @@ WORKLOADS = {
     "attention, 32/8 heads of 128": attention_block(BF16, 32, 8, 128, 128),
     "attention, 16/8 heads of 256": attention_block(BF16, 16, 8, 256, 128),
     "attention, 16/1 heads of 256, fp32": attention_block(FP32, 16, 1, 256, 128),
+    "decode, 32/8 heads of 128": decode(32, 8, 128, 16),
+    "decode, 64/8 heads of 64, sinks": decode(64, 8, 64, 32, sinks=True, window=128),
+    "decode, 8/4 heads of 256, soft cap": decode(8, 4, 256, 32, soft_cap=50.0),
+    "latent attention, 16 heads": latent_attention(16, 300),
+    "latent decode, 128 heads": latent_attention(128, 4),
+    "block copy": (atb.BlockCopyParam(), [*[meta(BF16, 64, 32, 8, 128)] * 2, ints(3), ints(9), ints(3)]),
     "masked attention": masked_attention(BF16, 128, torch.bool),
+    "masked attention of 64, fp32": masked_attention(FP32, 64, FP32),
+    "attention with ALiBi and a clamp": alibi_attention(),
     "ragged attention": ragged_attention(FP16, 96),
     "ragged attention of 256": ragged_attention(BF16, 256),
     "delta net, 16/32 heads of 128": gated_delta_net(BF16, 16, 32, 128, 128),

@@ -35,8 +35,10 @@ def tiled(kernel, platform, given):
 def launches(n, width):
     """For n tokens: each kernel's fields, and the axes that its blocks step along, by a variant's size or by one."""
     rows, heads, gapped = spec(n, width), spec(n, 3, width), TensorSpec((n, width + 8), "bfloat16", (2 * width + 16, 1))
+    cache = spec(9, 16, 3, width)
     norms = {"norm": HeadNorm(), "encoder_norm": HeadNorm(), "rotary_chunk": 1}
     return {
+        "block_copy": ({"key_cache": cache, "value_cache": cache, "dst": TensorSpec([n], "int32")}, {1: 3 * n}),
         "causal_conv": (
             {"x": rows, "weight": spec(4, width), "seq_lens": spec(n)},
             {1: n + 1, "COLUMNS": width},

@@ -9,6 +9,15 @@ from enum import IntEnum
 from typing import Self
 
 from atb_py.tiling.accelerator import alignment
+from atb_py.tiling.attention.device_tiles import (
+    DeviceTile,
+    HeadParts,
+    ascend_tile,
+    cuda_float32_tile,
+    cuda_tile,
+    head_parts,
+    side,
+)
 from atb_py.tiling.attention.scoring import MaskRows, Scoring
 from atb_py.tiling.base.platform import Platform, ceil_div, even_pieces, power_of_two, round_up
 from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
@@ -26,7 +35,6 @@ _WIDE_CHUNK = 512  # as each chunk leaves a whole head of sums to merge, for eac
 _PIECE = 128  # of a product's reduction, so that its panel stays in L1
 
 # On accelerators.
-_MIN_SIDE = 16  # of an operand of a tensor core or a cube
 _MIN_SPLIT_KEYS = 128
 _MAX_SPLITS = 32
 
@@ -69,6 +77,7 @@ class AttentionTiling(Tiling):
     tables_by_head: bool = False  # block_table and kv_lens have a row for each KV head of each sequence
     running: OptionalIndices = None  # [sequences]: with 0, one has no keys
     masked: OptionalIndices = None  # [sequences]: with 0, one has neither the mask nor causality
+    values_in_keys: bool = False  # v is the first columns of k
     q_rope: TensorSpec | None = None  # more columns of q and of k
     k_rope: TensorSpec | None = None
     key_bias: TensorSpec | None = None  # fp32 [blocks, block size, 1], added before the scale
@@ -208,20 +217,37 @@ class AttentionTiling(Tiling):
         narrow = as_they_lie or self.scaled_heads  # bf16 holds any byte exactly
         return platform.processor.multiplier(x, Format.BFLOAT16 if narrow else Format.FLOAT32, fast=self.fast)
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether an accelerator multiplies in 16 bits."""
+        dtypes = {spec.dtype for spec in (self.q, self.k, self.v, self.q_rope, self.k_rope) if spec}
+        return len(dtypes) == 1 and DType.FLOAT32 not in dtypes
+
+    @property
+    def shares_tiles(self) -> bool:
+        """Whether, on an accelerator, a tile of keys is the tile of values too."""
+        return self.values_in_keys and self.head_parts.columns == side(self.v.shape[3])
+
+    @property
+    def head_parts(self) -> HeadParts:
+        return head_parts(self.q.shape[3], self.q_rope.shape[3] if self.q_rope else 0)
+
     def tile_accelerator(self, platform: Platform) -> Self:
         """A block takes a tile of one sequence's queries, and of the heads that share a KV head.
 
-        Prefill and decode share one variant. With too few blocks to fill the device, as in decode, each is split by
-        keys, and finish blocks merge the parts.
+        With too few blocks to fill the device, as in decode, each is split by keys, and finish blocks merge the parts.
         """
-        batch, tokens, heads, width = self.q.shape
+        batch, tokens, heads, _ = self.q.shape
         _, keys, kv_heads, value_width = self.v.shape
-        columns, value_columns = (max(power_of_two(size), _MIN_SIDE) for size in (width, value_width))
-        narrow = self.q.dtype == self.k.dtype == self.v.dtype != DType.FLOAT32
-        rows, step = _rows_and_keys(platform, max(columns, value_columns), 2 if narrow else 4)
+        (rows, step, warps, stages), page, value_columns = self._device_tile(platform), 0, side(value_width)
         if self.block_table:
-            step = min(step, max(power_of_two(keys), _MIN_SIDE))  # a step stays within one page
+            # Ascend reads a step's keys from one address, and CUDA may gather them from several pages.
+            page = keys if platform.kind == "cuda" and 0 < keys < step and step % keys == 0 else 0
+            step = step if page else min(step, side(keys))
+            stages += (stages - 1) * bool(page)  # the loads of the pages take half of them
             keys *= self.block_table.shape[1]
+        if self.scoring.window:
+            keys = min(keys, self.scoring.window + self.scoring.window_after + rows)
 
         tile_heads = min(power_of_two(heads // kv_heads), rows)
         tile_tokens = rows // tile_heads
@@ -236,15 +262,34 @@ class AttentionTiling(Tiling):
             TOKENS=tile_tokens,
             HEADS=tile_heads,
             KEYS=step,
-            COLUMNS=columns,
+            PAGE=page,
+            COLUMNS=self.head_parts.columns,
+            REST=self.head_parts.rest,
             VALUE_COLUMNS=value_columns,
             SPLITS=_MAX_SPLITS,
-            ALIGN=alignment(platform, self.q, self.k, self.v),
-            NARROW=narrow,
+            ALIGN=alignment(platform, self.q, self.k, self.v, self.q_rope, self.k_rope, self.out),
+            NARROW=self.is_narrow,
+            SHARED=self.shares_tiles,
             MASK_KIND=self.scoring.mask_kind.name,
             CAPPED=bool(self.scoring.soft_cap),
-            num_stages=2,
+            CLAMPED=self.scoring.clamps,
+            SQRT_DISTANCE=self.scoring.sqrt_distance,
+            num_warps=warps,
+            num_stages=stages,
         )
+
+    def _device_tile(self, platform: Platform) -> DeviceTile:
+        (_, tokens, heads, _), (_, _, kv_heads, value_width) = self.q.shape, self.v.shape
+        columns = max(self.head_parts.columns, side(value_width))
+        if platform.kind != "cuda":
+            return ascend_tile(platform, columns + self.head_parts.rest)
+        if not self.is_narrow:
+            return cuda_float32_tile(columns)
+        key_bytes = 2 * (sum(self.head_parts) + (0 if self.shares_tiles else side(value_width)))
+        decodes = tokens <= (self.kv_lens.shape[0] if self.kv_lens else 1)
+        tile = cuda_tile(platform, columns, key_bytes, heads // kv_heads if decodes else None)
+        # Each value of a mask has an address of its own.
+        return tile._replace(keys=side(tile.keys // 2)) if self.mask else tile
 
     def _query_tiles(self, tile_tokens: int) -> int:
         batch, tokens = self.q.shape[:2]
@@ -254,13 +299,3 @@ class AttentionTiling(Tiling):
             return tokens
         # The lengths are on the device. Each sequence may end in a partial tile, as may the tokens that none owns.
         return min(tokens // tile_tokens + self.kv_lens.shape[0] + 1, tokens)
-
-
-def _rows_and_keys(platform: Platform, columns: int, itemsize: int) -> tuple[int, int]:
-    if platform.kind == "cuda":
-        # Shared memory holds the queries, and two stages of keys and of values.
-        side = power_of_two(platform.local_bytes // (6 * columns * itemsize) + 1) // 2
-        side = max(min(side, 64 if itemsize == 2 else 32), _MIN_SIDE)
-        return max(min(side, 8192 // columns), _MIN_SIDE), side  # the sums stay in registers
-    side = power_of_two(platform.local_bytes // (48 * columns) + 1) // 2
-    return _MIN_SIDE, max(min(side, 64), _MIN_SIDE)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from atb_py.tiling.accelerator import alignment, tile_shape
 from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import Indices, RangeTiling, Scratch
@@ -20,3 +21,10 @@ class BlockCopyTiling(RangeTiling):
     def tile(self, platform: Platform) -> Self:
         (count,), (_, lines, heads, width) = self.dst.shape, self.key_cache.shape
         return self.split(platform, count, lines * heads * width // 4, sorted=count)
+
+    def tile_accelerator(self, platform: Platform) -> Self:
+        """A block fills one head of one destination."""
+        caches = self.key_cache, self.value_cache
+        rows, columns = tile_shape(platform, max(cache.shape[3] for cache in caches), arrays=12, itemsize=1)
+        blocks = self.dst.shape[0] * self.key_cache.shape[2]
+        return self.with_variant(blocks, ROWS=rows, COLUMNS=columns, ALIGN=alignment(platform, *caches))

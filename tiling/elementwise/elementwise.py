@@ -121,4 +121,6 @@ class ElementwiseTiling(RangeTiling):
         # The compiler reuses a dead register's buffer, so few but the inputs are live. Integers are twice as wide.
         arrays = (12 + 3 * len(self.inputs)) * (2 if self.integers else 1)
         (out, *inputs), blocks, variant = strided_tiles(platform, [self.out, *self.inputs], arrays)
+        if len(inputs) > 8:  # CUDA loads them all at once, which four warps have too few registers for
+            variant["num_warps"] = 8
         return replace(self, out=out, inputs=tuple(inputs)).with_variant(blocks, **variant)

@@ -128,12 +128,12 @@ def paged_attention(t: Tensors) -> Iterator[Case]:
 
 
 @group()
-def latent_attention(t: Tensors) -> Iterator[Case]:
+def paged_latents(t: Tensors) -> Iterator[Case]:
     def mixed(*tensors: torch.Tensor, **others: Any) -> torch.Tensor:
         return atb.latent_attention(*tensors[:-1], query_start_loc=tensors[-1], **others)
 
-    for width, value_width, window in ((576, 512, None), (40, 32, 20)):
-        cache, _, *pages = paged_cache(t, [530, 0, 17], 16, 1, width)
+    for width, value_width, length, window in ((576, 512, 530, None), (40, 32, 70, 20)):
+        cache, _, *pages = paged_cache(t, [length, 0, 17], 16, 1, width)
         shape: dict[str, Any] = {"value_width": value_width, "scale": 0.1, "window": window}
         q, starts = t(12, 5, width), t.ints([0, 1, 1, 12])
         yield Case(f"mixed, {width} wide", mixed, q, cache, *pages, starts, **shape)

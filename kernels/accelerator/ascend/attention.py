@@ -21,7 +21,7 @@ from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.struct import sets_only
 from atb_py.tiling.base.view import View, can_equate, is_unit
 
-_FIELDS = ("q", "k", "v", "out", "scoring", "fast")
+_FIELDS = ("q", "k", "v", "out", "scoring", "fast", "values_in_keys")
 _PAGED_FIELDS = (*_FIELDS, "q_rope", "k_rope", "q_lens", "query_start_loc", "kv_lens", "block_table")
 _CAUSAL, _BAND = 3, 4  # the operator's sparse modes, in which the last query stands at the last key
 _MAX_BATCH, _MAX_KEYS = 65536, 262144

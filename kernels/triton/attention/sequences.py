@@ -5,10 +5,12 @@ import triton.language as tl
 from atb_py.kernels.triton.common.kernel import offsets
 from atb_py.kernels.triton.common.tiles import at, clamp, fetch, index, size, span
 from atb_py.tiling.attention.attention import AttentionTiling
-from atb_py.tiling.attention.scoring import Scoring
 
-T = offsets(AttentionTiling, "q k v mask q_lens query_start_loc kv_lens block_table out scoring sinks splits")
-S = offsets(Scoring, "scale causal window window_after soft_cap mask_kind")
+T = offsets(
+    AttentionTiling,
+    "q k v mask q_lens query_start_loc kv_lens block_table out "
+    "scoring sinks q_rope k_rope slopes values_in_keys splits",
+)
 _SEQUENCES = tl.constexpr(128)  # searched at a time
 
 
@@ -77,9 +79,9 @@ def find_queries(q_lens, query_start_loc, kv_lens, block_table, t, tile, TOKENS:
 
 
 @triton.jit
-def step_of(position, t, block_table, KEYS: tl.constexpr):
-    """Keys are visited in steps of KEYS positions, which begin afresh in each page."""
-    if block_table is None:
+def step_of(position, t, block_table, KEYS: tl.constexpr, PAGE: tl.constexpr):
+    """Keys are visited in steps of KEYS positions. Those span pages of PAGE keys, or else begin afresh in each page."""
+    if block_table is None or PAGE:
         step = position // KEYS
     else:
         lines = tl.maximum(size(t, T.k, 1), 1)
@@ -88,15 +90,28 @@ def step_of(position, t, block_table, KEYS: tl.constexpr):
 
 
 @triton.jit
-def find_keys(block_table, t, step, batch, sequence, first_key, KEYS: tl.constexpr):
-    """A step's first position, its indices on the first two axes of k and v, and how many keys lie there."""
-    step = tl.cast(step, tl.int64)
+def _between(begin, end, KEYS: tl.constexpr):
+    lines, high = tl.arange(0, KEYS), clamp(end, 0, KEYS).to(tl.int32)
+    return (lines >= clamp(begin, 0, high).to(tl.int32)) & (lines < high)
+
+
+@triton.jit
+def find_keys(block_table, t, step, batch, sequence, first_key, begin, end, KEYS: tl.constexpr, PAGE: tl.constexpr):
+    """A step's first position, its keys' indices on the first two axes of k and v, and which of them are to be read."""
+    step, keys = tl.cast(step, tl.int64), tl.arange(0, KEYS)
     if block_table is None:
-        position, page, line, room = step * KEYS, batch, first_key + step * KEYS, tl.cast(KEYS, tl.int64)
+        position, page = step * KEYS, batch
+        rows, present = first_key + position + keys, _between(begin - position, end - position, KEYS)
+    elif PAGE:
+        position = step * KEYS
+        wanted, rows = _between(begin - position, end - position, KEYS), (keys % PAGE).to(tl.int64)
+        pages = fetch(at(block_table, t, T.block_table, 1, sequence, step * (KEYS // PAGE) + keys // PAGE), wanted)
+        page, present = pages.to(tl.int64)[:, None], wanted & (pages >= 0) & (pages < size(t, T.k, 0))
     else:
         lines = size(t, T.k, 1)
         entry, line = step // tl.cdiv(lines, KEYS), step % tl.cdiv(lines, KEYS) * KEYS
         page = tl.load(at(block_table, t, T.block_table, 1, sequence, entry)).to(tl.int64)
         exists = (page >= 0) & (page < size(t, T.k, 0))
         position, room = entry * lines + line, (lines - line) * exists.to(tl.int64)
-    return position, page, line, room
+        rows, present = line + keys, _between(begin - position, tl.minimum(end - position, room), KEYS)
+    return position, page, rows[:, None], present

@@ -1,10 +1,15 @@
 """Reads the tiling, and moves tiles. Offsets are 64-bit; masks compare in 32 bits, which Ascend vectorizes."""
 
+import importlib.util
+
 import triton
 import triton.language as tl
 from atb_py.kernels.triton.common.kernel import offsets
 from atb_py.tiling.base.spec import MAX_RANK
 from atb_py.tiling.base.struct import Tiling
+
+# The two Tritons cannot share an environment, so the one that is installed says what the kernels compile for.
+FOR_ASCEND = tl.constexpr(importlib.util.find_spec("triton.backends.ascend") is not None)
 
 _BASE = offsets(Tiling, "blocks finish_blocks")
 _RANK, _SHAPE, _STRIDES = tl.constexpr(1), tl.constexpr(2), tl.constexpr(2 + MAX_RANK)
@@ -22,6 +27,15 @@ def blocks(t):
 @triton.jit
 def finish_blocks(t):
     return tl.load(t + _BASE.finish_blocks)
+
+
+@triton.jit
+def turns(t):
+    """How many blocks this program takes: its own, and every `num_programs`-th after it.
+
+    CUDA's takes one, and the compiler then keeps nothing in registers for a next turn.
+    """
+    return tl.cdiv(blocks(t) - tl.program_id(0), tl.num_programs(0)) if FOR_ASCEND else 1
 
 
 @triton.jit
@@ -105,10 +119,16 @@ def column_span(first, end, SIZE: tl.constexpr):
 def fetch(pointers, inside):
     """A tile, with zeros outside. Ascend is reported to leave stale values there, so they are selected away.
 
+    On CUDA that would take the tile through registers, on its way to shared memory.
+
     >>> values = fetch(x + columns, inside)  # needs a kernel around it
     """
-    values = tl.load(pointers, inside)
-    return tl.where(inside, values, tl.zeros_like(values))
+    if FOR_ASCEND:
+        values = tl.load(pointers, inside)
+        values = tl.where(inside, values, tl.zeros_like(values))
+    else:
+        values = tl.load(pointers, inside, other=0)
+    return values
 
 
 @triton.jit
@@ -117,7 +137,11 @@ def read(pointers, inside):
 
     >>> values = read(x + columns, inside)  # needs a kernel around it
     """
-    return tl.where(inside, tl.load(pointers, inside).to(tl.float32), 0.0)
+    if FOR_ASCEND:
+        values = tl.where(inside, tl.load(pointers, inside).to(tl.float32), 0.0)
+    else:
+        values = fetch(pointers, inside).to(tl.float32)
+    return values
 
 
 @triton.jit

@@ -1,47 +1,81 @@
-"""Every kernel compiles to an sm_90 cubin, with the tiles that an H100 gets at the sizes of real models."""
+"""Every kernel compiles for sm_80, sm_90 and sm_100 at the sizes of real models, and uses its GPU well.
+
+A row of WORKLOADS is all that a new kernel needs here.
+"""
+
+import re
 
 import pytest
-import triton
-from triton.backends.compiler import GPUTarget
-
-from atb_py.tiling.accelerator import H100
+from cubins import GPUS, compiled, due_calls
 
 from extending import new_op_installed
-from model_launches import BF16, WORKLOADS, calls, meta, pointer_types
+from model_launches import BF16, WORKLOADS, calls, meta
 from simulated import ON_ASCEND
 
 pytestmark = pytest.mark.skipif(ON_ASCEND, reason="needs upstream Triton")
 
-
-def compile_for_h100(call):
-    names, pointers = call.function.arg_names, pointer_types(call)
-    signature = {name: pointers.get(name, "constexpr") for name in names}
-    constants = {name: value for name, value in call.constants.items() if name in names}
-    options = {name: value for name, value in call.constants.items() if name not in names}
-    aligned = {(names.index(name),): [["tt.divisibility", 16]] for name in pointers}
-    source = triton.compiler.ASTSource(call.function, signature, constants, aligned)
-    return triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+_LOAD_BYTES = {"b8": 1, "b16": 2, "b32": 4, "v2.b16": 4, "v2.b32": 8}  # b64 is left out, as it reads the tiling
+# With registers to spare, the assembler may still choose to spill a few values, so that one more block fits an SM.
+_TRADED_BYTES = 16
 
 
+def reads_rows(call):
+    """A flat kernel does not know its length to be a multiple of anything, and a strided one cannot read vectors."""
+    steps = [value for name, value in call.constants.items() if name.startswith("STEP_")]
+    return "ALIGN" in call.constants and not (steps and (call.constants["ALIGN"] == 1 or "n" in steps))
+
+
+def loads_are_wide(ptx):
+    """Most bytes come 128 bits at a time. The rest are indices, and values that a whole row shares."""
+    loads = re.findall(r"ld\.global\.(?:\S+\.)??((?:v\d\.)?b\d+)\s", ptx)
+    wide = loads.count("v4.b32") + loads.count("v2.b64") + len(re.findall(r"cp\.async\.cg\.", ptx))
+    return 16 * wide > sum(_LOAD_BYTES.get(load, 0) for load in loads)
+
+
+def faults(call, gpu):
+    cubin = compiled(call, gpu)
+    checks = {
+        f"spills {cubin.spilled} bytes": cubin.spilled > (0 if cubin.registers == 255 else _TRADED_BYTES),
+        f"takes {cubin.shared} bytes of shared memory": cubin.shared > GPUS[gpu].local_bytes,
+        "has narrow loads": reads_rows(call) and not loads_are_wide(cubin.ptx),
+    }
+    return [f"{cubin.name} {fault}" for fault, found in checks.items() if found]
+
+
+@pytest.mark.parametrize("gpu", GPUS)
 @pytest.mark.parametrize("name", WORKLOADS)
-def test_compiles(name):
-    for call in calls(*WORKLOADS[name]):
-        kernel = compile_for_h100(call)
-        assert kernel.asm["cubin"].startswith(b"\x7fELF")
-        assert kernel.metadata.shared <= H100.local_bytes
+def test_compiles_well(name, gpu):
+    assert not [fault for call in due_calls(name, gpu) for fault in faults(call, gpu)]
+
+
+def changed(name, **constants):
+    call, *_ = calls(*WORKLOADS[name])
+    return call._replace(constants=call.constants | constants)
+
+
+def test_a_spill_is_caught():
+    assert "spills" in faults(changed("colwise mul", ROWS=8, num_warps=1), 90)[0]
+
+
+def test_narrow_loads_are_caught():
+    assert faults(changed("cache write", ALIGN=1), 90) == ["reshape_and_cache has narrow loads"]
+
+
+def test_decode_leaves_room_for_three_blocks_on_an_sm():
+    cubin = compiled(changed("decode, 32/8 heads of 128"), 90)
+    assert cubin.resident_warps(90) >= 3 * cubin.warps
 
 
 @pytest.mark.parametrize("name", ["rows of 4096", "norm rope concat of 128", "colwise mul", "rope matrix of 128"])
-def test_rows_move_as_whole_vectors(name):
-    for call in calls(*WORKLOADS[name]):
-        if call.constants["ALIGN"] > 1:
-            assert "st.global.v4" in compile_for_h100(call).asm["ptx"], call.function.__name__
+def test_rows_are_stored_as_whole_vectors(name):
+    for call in filter(reads_rows, calls(*WORKLOADS[name])):
+        assert "st.global.v4" in compiled(call, 90).ptx, call.function.__name__
 
 
 def test_the_kernel_of_new_op_compiles(monkeypatch, tmp_path):
     with new_op_installed(monkeypatch, tmp_path, "my_gate"):
         [call] = calls(lambda x, y: x * y.sigmoid(), [meta(BF16, 300, 4096)] * 2)
-        assert ".entry my_gate" in compile_for_h100(call).asm["ptx"]
+        assert ".entry my_gate" in compiled(call, 90).ptx
 
 
 def test_the_cache_on_disk_knows_the_layout_of_the_tiling():

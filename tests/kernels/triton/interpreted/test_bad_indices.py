@@ -22,6 +22,15 @@ def test_slots_are_skipped():
     assert caches.sum() == 16
 
 
+def test_bad_blocks_are_not_copied():
+    caches = randn(2, 4, 3, 2, 8)
+    expected = caches[:, [0, 0, 2, 3]]
+    atb.Operation(atb.BlockCopyParam()).forward(
+        [*caches, ints([0, *WILD]), ints([1, *WILD, 2, 3]), ints([5, 6, 7, 7, 99])]
+    )
+    assert torch.equal(caches, expected)
+
+
 @pytest.mark.parametrize("wild", WILD)
 def test_pad_and_unpad_stay_within_their_tensors(wild):
     x = randn(5, 8)
