@@ -50,5 +50,5 @@ def test_a_copy_that_calls_another_helper_is_no_copy(monkeypatch):
 
 
 def test_a_state_of_another_kind_is_refused():
-    with refused("keeps more than keys and values"):
+    with refused("keeps a state"):
         define(small_config("mamba2", num_heads=8, n_groups=2).to_dict(), "config.json")
