@@ -32,7 +32,7 @@ $(VENV)/.built: $(VENV)/.installed $(SOURCES)
 # The demo needs no test tools, and only the kernels that this machine will choose.
 $(VENV)/.demo: $(VENV)/.tools $(SOURCES)
 	$(INSTALL) --no-compile $(addprefix --config-settings=,build-dir=build/demo cmake.define.ATB_ISAS=native \
-		cmake.define.CMAKE_UNITY_BUILD=ON cmake.define.CMAKE_UNITY_BUILD_BATCH_SIZE=12)
+		cmake.define.CMAKE_UNITY_BUILD=ON cmake.define.CMAKE_UNITY_BUILD_BATCH_SIZE=20)
 	touch $@
 
 demo: $(if $(wildcard $(VENV)/.built),setup,$(VENV)/.demo)

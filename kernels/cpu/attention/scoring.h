@@ -16,7 +16,7 @@ struct Query {
 };
 
 // `scores` is indexed by a key's position, and `seen` lies within one chunk.
-struct Scores : Sequences {
+struct KeyScores : Sequences {
   const Band& band = scoring.band;
 
   // Whole vectors at fixed positions keep the order of a sum the same for every tiling.

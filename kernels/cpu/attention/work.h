@@ -8,7 +8,7 @@
 
 namespace atb {
 
-struct AttentionWork : Scores {
+struct AttentionWork : KeyScores {
   const int64_t width = q.size(3), rope_width = q_rope ? q_rope.size(3) : 0;
   const int64_t value_width = out.size(3), padded = round_up(value_width, kPanel);
   mutable Lookahead lookahead{upcoming_heads};

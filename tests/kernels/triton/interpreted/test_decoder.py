@@ -70,9 +70,10 @@ def test_a_new_token_count_compiles_nothing(tmp_path, monkeypatch):
     saved(tmp_path, "llama")
     llm = load(tmp_path, dtype="bfloat16")
     monkeypatch.setattr(KernelLaunch, "__call__", note)
-    llm.decoder.step(llm._example_batch(7), llm._pool.memory)
+    for tokens in (7, 1):  # decode has an attention tile of its own
+        llm.decoder.step(llm._example_batch(tokens), llm._pool.memory)
     first = set(variants)
-    for tokens in (1, 2, 16, 17, 300, 512):
+    for tokens in (2, 16, 17, 300, 512):
         llm.decoder.step(llm._example_batch(tokens), llm._pool.memory)
     assert first
     assert variants == first
