@@ -8,8 +8,10 @@ It fails if one is misread: run, but with other results than transformers gives.
 import re
 import sys
 import tempfile
+import traceback
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import transformers
@@ -20,10 +22,11 @@ sys.path.insert(0, str(Path(__file__).with_name("support")))
 import atb_py as atb
 from atb_py.models.checkpoints.config import read_config
 
-from tiny_models import assert_matches, loaded, random_model, small_config
+from tiny_models import assert_matches, loaded, logits_of, random_model, small_config
 
 PAGE = Path(__file__).parents[1] / "docs/families.md"
 MATCHES, MISREAD, UNTRIED = "Matches", "Misread", "Not tried, as the script cannot make a small one"
+UNTRACEABLE = "Refused: its code cannot be traced"
 
 
 def refusal(config):
@@ -32,22 +35,31 @@ def refusal(config):
     except atb.AtbError as error:
         reason = str(error).partition("cannot be run: ")[2] or str(error)
         reason = re.sub(r" \(cache\.\w+\)", "", reason)
-        return f"Refused: {reason if reason.startswith(('it ', 'its ')) else 'its code cannot be traced'}"
+        return f"Refused: {reason}" if reason.startswith(("it ", "its ")) else UNTRACEABLE
     return None
+
+
+def refusal_at_full_size(family):
+    with suppress(Exception):  # some have no default config
+        return refusal(transformers.AutoConfig.for_model(family))
 
 
 def outcome(family):
     try:
         config = small_config(family)
-    except Exception:
-        return refusal(transformers.AutoConfig.for_model(family)) or UNTRIED
-    if reason := refusal(config):
+        if (reason := refusal(config)) not in (None, UNTRACEABLE):
+            return reason
+        model = random_model(config)
+        logits_of(model, [3, 4])
+    except Exception:  # transformers itself cannot run it at these sizes
+        return refusal_at_full_size(family) or UNTRIED
+    if reason:
         return reason
     with tempfile.TemporaryDirectory() as folder:
-        model = random_model(config)
         try:
             assert_matches(loaded(model, folder), model)
         except AssertionError:
+            traceback.print_exc()
             return MISREAD
         except atb.AtbError:
             return "Refused once it is saved"

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 from transformers import PreTrainedModel
 
 from atb_py.errors import AtbError
@@ -25,6 +26,8 @@ from atb_py.models.families.traced.skeleton import Skeleton
 from atb_py.models.stored import order_name
 from atb_py.ops.movement.gather import gather
 from atb_py.tiling.base.spec import TensorSpec
+
+OWN_STATE = "it keeps a state in its own modules"
 
 
 @dataclass
@@ -93,7 +96,11 @@ class Halves:
             with self._lock, Phasors():
                 tensors = {name: buffer.to(device) for name, buffer in model.named_buffers() if not buffer.is_meta}
                 tensors |= {name: self._stand_in(name, call.weights, dtype) for name in self._skeleton.weights}
-                return torch.func.functional_call(model, tensors | dict(tables), (), inputs, tie_weights=False)
+                given = (tensors := tensors | dict(tables)).copy()
+                result = torch.func.functional_call(model, tensors, (), inputs, tie_weights=False)
+                if any(tensors[name] is not x for name, x in given.items()) or _holds_traced(model):
+                    raise AtbError(OWN_STATE)
+                return result
         finally:
             _current_call.reset(token)
 
@@ -112,6 +119,11 @@ class Halves:
             return _Given(call.hidden, self._outputs)
         call.output = forward(*args, **kwargs)  # of nested ones, the outermost comes last
         return call.output
+
+
+def _holds_traced(model: torch.nn.Module) -> bool:
+    attributes = [value for module in model.modules() for value in vars(module).values()]
+    return any(isinstance(leaf, Traced) for leaf in tree_leaves(attributes))
 
 
 def unread(meta: Tensor) -> Constant:

@@ -16,7 +16,7 @@ from atb_py.graphs.tracing.traced import Traced, value_of
 from atb_py.graphs.tracing.tracer import Tracer
 from atb_py.models.families.step import Batch, LayerSpec, Step
 from atb_py.models.families.traced.attention import OWN_ATTENTION
-from atb_py.models.families.traced.network import Halves, unread
+from atb_py.models.families.traced.network import OWN_STATE, Halves, unread
 from atb_py.models.families.traced.run import Run
 from atb_py.models.families.traced.skeleton import Skeleton
 from atb_py.tiling.base.spec import TensorSpec
@@ -66,6 +66,8 @@ def _trace(
     with torch.device("cpu"), torch.autocast("cpu", enabled=False), tracing(tracer):
         logits = halves.head(halves.body(run, weights, torch.float32, **inputs), weights, torch.float32)
     graph = tracer.finish([value_of(tracer, logits)])
+    if tracer.state:
+        raise AtbError(OWN_STATE)
     remove_idle(graph)
     remove_dead(graph)
     return graph, run

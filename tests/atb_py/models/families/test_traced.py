@@ -159,6 +159,7 @@ def test_an_adapter_applies_to_a_traced_family(tmp_path):
         ("falcon", {"alibi": True}, "attention"),
         ("bert", {"is_decoder": False}, "'bert' cannot be run"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "neither causal"),
+        ("recurrent_gemma", {}, "a state in its own modules"),
         ("roberta", {}, "positions"),
         ("diffllama", {}, "other keys and values"),
         ("gpt2", {"n_layer": 10**9}, "n_layer: expected at most 4096"),
