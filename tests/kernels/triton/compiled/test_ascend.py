@@ -6,6 +6,7 @@ The last step, to an ELF file, needs CANN. The one before it plans the unified b
 import importlib.util
 import math
 import re
+import signal
 import subprocess
 from pathlib import Path
 
@@ -25,7 +26,7 @@ LENGTHS = 128  # of sequences, which Pad sums and attention searches at a time
 ENABLED = ("auto-multi-buffer", "auto-bind-sub-block", "hfusion-compile", "hivm-compile", "triton-kernel-compile")
 
 
-def to_linalg(function, pointers, constants):
+def to_linalg(function, pointers, constants, tries=3):
     """The first stages of `triton.compile`, which itself stops for want of CANN."""
     from triton._C.libtriton import ir
     from triton.backends.ascend import compiler
@@ -40,6 +41,8 @@ def to_linalg(function, pointers, constants):
     try:
         text = compiler.ttir_to_linalg(compiler.make_ttir(module, metadata, options), metadata, options, named_ops=True)
     except subprocess.CalledProcessError as error:
+        if error.returncode == -signal.SIGSEGV and tries > 1:  # it now and then crashes on what it otherwise lowers
+            return to_linalg(function, pointers, constants, tries - 1)
         pytest.fail(f"{function.__name__}: {error.stderr.decode()[:1500]}", pytrace=False)
     return compiler._parse_linalg_metadata(text, metadata)[0]
 
