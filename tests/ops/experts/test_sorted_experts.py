@@ -67,13 +67,22 @@ def test_up_and_down_follow_gating(int8):
         forward(down, rows, weight.mT, ends.flip(0), tokens, *scales[::2] * int8)
 
 
+def is_near_a_tie(x):
+    """fp32 may then round a value to the other int8, which is no error."""
+    steps = x / dynamic(x)[1][:, None]
+    return ((steps - steps.floor() - 0.5).abs() < 2**-20 * steps.abs()).any()
+
+
 @pytest.mark.parametrize(("permute", "run"), [("PERMUTE_N256", 256), ("PERMUTE_N128", 128)])
 def test_int8_mlps(permute, run):
-    x, w1, w2 = int8s(6, 32), int8s(3, 32, 512), int8s(3, 32, 256)
-    s1, s2, by_token, owners = 0.01 * randn(3, 512), 0.001 * randn(3, 32), 0.01 * randn(6).abs(), [0, 0, 2, 2, 2, 2]
-    y = torch.einsum("mk,mkn->mn", x.double(), w1.double()[owners]) * s1[owners] * by_token[:, None]
-    gate, up = y.view(6, -1, 2, run // 2).unbind(2)
-    hidden, scale = dynamic((silu(gate) * up).flatten(1))
+    owners, inner = [0, 0, 2, 2, 2, 2], None
+    while inner is None or is_near_a_tie(inner):
+        x, w1, w2 = int8s(6, 32), int8s(3, 32, 512), int8s(3, 32, 256)
+        s1, s2, by_token = 0.01 * randn(3, 512), 0.001 * randn(3, 32), 0.01 * randn(6).abs()
+        y = torch.einsum("mk,mkn->mn", x.double(), w1.double()[owners]) * s1[owners] * by_token[:, None]
+        gate, up = y.view(6, -1, 2, run // 2).unbind(2)
+        inner = (silu(gate) * up).flatten(1)
+    hidden, scale = dynamic(inner)
     truth = torch.einsum("mn,mkn->mk", hidden, w2.double()[owners]) * s2[owners] * scale[:, None]
     grouped = atb.GmmDeqSwigluQuantGmmDeqParam(weight_up_permute_type=permute)
     assert_close(forward(grouped, x, w1, s1, by_token, ints([2, 2, 6], torch.int64), w2, s2), truth)
