@@ -194,3 +194,16 @@ def test_a_bad_option_is_refused_by_name(tiny, option):
 def test_too_little_memory_says_how_much_is_needed(tiny):
     with pytest.raises(atb.AtbError, match=f"KV memory of 32 tokens; raise kv_cache_bytes to {2 * BLOCK_BYTES}"):
         atb.LLM(tiny[0], kv_cache_bytes=BLOCK_BYTES).generate(["a"], max_new_tokens=32)
+
+
+def test_nothing_keeps_the_graphs_once_the_llm_is_dropped(tiny):
+    llm = atb.LLM(tiny[0])
+    llm.generate([[1, 2, 3]], max_new_tokens=2)
+    llm.decoder._weight_bytes = 1 << 30  # a model that is worth a collection
+    step = weakref.ref(llm.decoder.step)
+    gc.disable()
+    try:
+        del llm
+        assert step() is None
+    finally:
+        gc.enable()
