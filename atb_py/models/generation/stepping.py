@@ -30,7 +30,11 @@ class Stepper:
 
     def __init__(self, decoder: Decoder, pool: KVPool) -> None:
         self.decoder, self.pool = decoder, pool
-        self._graph = decoder.step
+
+    @property
+    def _graph(self) -> FunctionGraph:
+        """Not kept here, or it would outlast the decoder, whose end is what frees the weights."""
+        return self.decoder.step
 
     def __call__(self, runs: Sequence[Run], lora: LoraBatch | None = None) -> Sequence[Outcome]:
         logits: Sequence[Logits] = self._call(self._graph, self.columns(runs), lora).float().numpy()
@@ -70,7 +74,7 @@ class DeviceStepper(Stepper):
             logits = logits_of(batch, kv, lora, **extras)
             return logits, record(Choose(), logits, draws)[0]
 
-        self._graph = FunctionGraph(step, logits_of._function.options, {**VARYING, "draws": {0: "sequences"}})
+        self._choosing = FunctionGraph(step, logits_of._function.options, {**VARYING, "draws": {0: "sequences"}})
         self._buckets = Buckets(self._graph, decoder.device)
 
     def __call__(self, runs: Sequence[Run], lora: LoraBatch | None = None) -> Sequence[Outcome]:
@@ -85,6 +89,10 @@ class DeviceStepper(Stepper):
             for i, row in zip(rows, logits[rows].cpu().float().numpy(), strict=True):
                 outcomes[i] = row
         return cast(list[Outcome], outcomes)
+
+    @property
+    def _graph(self) -> FunctionGraph:
+        return self._choosing
 
     def _inputs(self, runs: Sequence[Run]) -> Columns:
         draws = torch.tensor([run.draw or Draw() for run in runs], dtype=torch.float32, device="cpu")

@@ -196,14 +196,14 @@ def test_too_little_memory_says_how_much_is_needed(tiny):
         atb.LLM(tiny[0], kv_cache_bytes=BLOCK_BYTES).generate(["a"], max_new_tokens=32)
 
 
-def test_nothing_keeps_the_graphs_once_the_llm_is_dropped(tiny):
+def test_nothing_keeps_the_weights_once_the_llm_is_dropped(tiny):
     llm = atb.LLM(tiny[0])
     llm.generate([[1, 2, 3]], max_new_tokens=2)
     llm.decoder._weight_bytes = 1 << 30  # a model that is worth a collection
-    step = weakref.ref(llm.decoder.step)
+    weight = weakref.ref(llm._stepper.plan()._schedule.constants[0])
     gc.disable()
     try:
         del llm
-        assert step() is None
+        assert weight() is None
     finally:
         gc.enable()
