@@ -79,9 +79,9 @@ class Step(NamedTuple):
             return self.window_table, self.window_slots
         return self.batch.block_table, self.batch.slots
 
-    def store(self, layer: int, k: Tensor, v: Tensor, window: int | None) -> tuple[Tensor, ...]:
-        """Adds the new tokens' K and V to the layer's, and gives those."""
-        keys, values = self.kv[layer]
+    def store(self, memory: Sequence[Tensor], k: Tensor, v: Tensor, window: int | None) -> tuple[Tensor, ...]:
+        """Adds the new tokens' K and V to a layer's memory, and gives those."""
+        keys, values = memory
         return reshape_and_cache(k, v, keys, values, self.places(window)[1])
 
     def attend(

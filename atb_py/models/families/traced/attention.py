@@ -11,7 +11,6 @@ from atb_py.graphs.tracing.dispatch import paused
 from atb_py.models.families.step import LayerSpec
 from atb_py.models.families.traced import latent
 from atb_py.models.families.traced.run import current_run
-from atb_py.ops.attention.reshape_and_cache import reshape_and_cache
 
 # Models hand all of their keywords on. The mask, and not `sliding_window`, is what eager attention goes by.
 _IDLE = {"sliding_window", "position_ids", "cache_position", "use_cache", "return_dict", "is_causal", "logits_to_keep"}
@@ -80,8 +79,8 @@ def attention(
         entry.stored = [latent.store(k, v, window)]
         return latent.attend(module, q, entry.stored[0], window, **scoring).unsqueeze(1), None
     if not entry.stored:
-        keys, values = run.keep(LayerSpec(((k.shape[1], k.shape[2]), (v.shape[1], v.shape[2])), window=window))
-        entry.stored, entry.window = reshape_and_cache(k, v, keys, values, run.step.places(window)[1]), window
+        memory = run.keep(LayerSpec(((k.shape[1], k.shape[2]), (v.shape[1], v.shape[2])), window=window))
+        entry.stored, entry.window = run.step.store(memory, k, v, window), window
     elif entry.window == window:
         run.keep(LayerSpec())
     else:

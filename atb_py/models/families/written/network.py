@@ -68,7 +68,7 @@ class Layers:
         if self.config.qk_norm:
             q, k = self._norm(q, f"{name}.q_norm"), self._norm(k, f"{name}.k_norm")
         q, k = rope(q, k, *tables)
-        keys, values = step.store(layer, k, v, window)
+        keys, values = step.store(step.kv[layer], k, v, window)
         return step.attend(q, keys, values, window).flatten(1)
 
     def _mixture(self, x: Tensor, name: str, mixture: Mixture) -> Tensor:
