@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atb_py.graphs.tracing.table.promotion import as_float, exactly, instruction, loosely, result_type
+from atb_py.graphs.tracing.table.promotion import as_float, exactly, instruction, loosely, result_type, widened
 from atb_py.graphs.tracing.table.ranges import range_of
 from atb_py.graphs.tracing.table.rows import decline_if, row
 from atb_py.tiling.elementwise.elementwise import Opcode
@@ -81,7 +81,7 @@ row("eq.Tensor eq.Scalar")(_equal)
 row("ne.Tensor ne.Scalar")(_unequal)
 row("le.Tensor le.Scalar")(lambda a, b: _or(_less(a, b), _equal(a, b)))
 row("isnan")(lambda x: _unequal(x, x))
-row("isinf")(lambda x: _equal(x.float().abs(), torch.inf) if x.dtype != torch.float64 else NotImplemented)
+row("isinf")(lambda x: _equal(widened(x).abs(), torch.inf))
 row("logical_not")(_not)
 row("logical_and")(_and)
 row("logical_or")(_or)
@@ -150,8 +150,7 @@ def _power(x: Tensor, exponent: Any) -> Tensor:
 @row("expm1")
 def _expm1(x: Tensor) -> Tensor:
     """This form keeps the digits of a small result."""
-    decline_if(x.dtype == torch.float64)
-    wide = x.float()
+    wide = widened(x)
     return ((wide * 0.5).tanh() * (wide.exp() + 1)).to(as_float(x.dtype))
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from atb_py.errors import expect
+from atb_py.graphs.tracing.table.promotion import widened
 from atb_py.graphs.tracing.table.rows import apply, decline_if, row
 from atb_py.ops.attention.dense_attention import Attention
 from atb_py.ops.base import checks as check
@@ -86,7 +87,8 @@ def _windows(x: Tensor, first: int, *geometry: Sequence[int]) -> Tensor:
 
 
 def _depthwise(windows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    terms = [tap.float() * factor.float() for tap, factor in zip(windows.unbind(-1), weight.unbind(-1), strict=True)]
+    decline_if(not windows.is_floating_point())
+    terms = [widened(tap) * widened(factor) for tap, factor in zip(windows.unbind(-1), weight.unbind(-1), strict=True)]
     terms += [] if bias is None else [bias.unsqueeze(-1)]
     return sum(terms[1:], terms[0]).to(windows.dtype)
 

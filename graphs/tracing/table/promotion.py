@@ -34,6 +34,12 @@ def as_float(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype.is_floating_point or dtype.is_complex else torch.get_default_dtype()
 
 
+def widened(x: Tensor) -> Tensor:
+    """For a formula in fp32, which would drop the digits of a float64, or the imaginary part of a complex number."""
+    decline_if(x.dtype == torch.float64 or x.is_complex())
+    return x.float()
+
+
 def tensor_of(size: int) -> Tensor:
     """A symbolic size as a value of the graph, which ties the plan to no one value of it."""
     return apply(Arange(size, 1)).squeeze(0)

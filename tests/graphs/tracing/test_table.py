@@ -13,6 +13,9 @@ from atb_py.graphs.tracing.table import ROWS
 # ATB_ALL_SAMPLES=1 runs them all, which takes minutes.
 MOST = None if os.environ.get("ATB_ALL_SAMPLES") else 3
 DTYPES = (torch.float32, torch.int64, torch.bfloat16, torch.bool)
+WIDE = (torch.float64, torch.complex64)  # which a row must leave to torch, and not narrow
+# In 16 bits, torch's own sums round at each step.
+TOLERANCES = {torch.bfloat16: 2**-4, torch.float64: 2**-40}
 
 # Rows that torch's samples reach under another name.
 SAMPLED_AS = {
@@ -62,10 +65,11 @@ def spread(samples):
 
 
 def calls_of(info):
-    dtypes = [dtype for dtype in DTYPES if dtype in info.supported_dtypes("cpu")]
+    supported = info.supported_dtypes("cpu")
+    dtypes = [dtype for dtype in DTYPES if dtype in supported]
     # In few bits, values tie, and torch's choice among them is its own.
-    for dtype in dtypes[: 1 if info.name == "topk" else MOST and 2]:
-        for sample in spread(list(info.sample_inputs("cpu", dtype))):
+    for dtype in [*dtypes[: 1 if info.name == "topk" else MOST and 2], *filter(supported.__contains__, WIDE)]:
+        for sample in spread(list(info.sample_inputs("cpu", dtype)))[: MOST and 1 if dtype in WIDE else None]:
             yield (sample.input, *sample.args), sample.kwargs
 
 
@@ -87,8 +91,7 @@ def check(function, args, kwargs):
             raise
         return False
     for result, truth in zip(tree_leaves(ours), tree_leaves(theirs), strict=True):
-        # In 16 bits, torch's own sums round at each step.
-        tolerance = 2**-4 if getattr(truth, "dtype", None) == torch.bfloat16 else 2**-13
+        tolerance = TOLERANCES.get(getattr(truth, "dtype", None), 2**-13)
         torch.testing.assert_close(result, truth, rtol=tolerance, atol=tolerance, equal_nan=True)
     return True
 
@@ -106,3 +109,17 @@ def test_a_row_without_samples(name):
     for rows in (2, 3, 5):
         x = torch.randn(rows, 4)
         torch.testing.assert_close(graph(x), OTHERS[name](x))
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int64])
+def test_a_depthwise_convolution_keeps_every_digit(dtype):
+    x, weight = (torch.randn(2, 3, 1, 4, dtype=torch.float64) * 1e6).to(dtype)
+
+    def convolve(x, weight):
+        return torch.conv1d(x.transpose(0, 1), weight[..., :2], groups=3)
+
+    assert atb.graph(convolve)(x, weight).equal(convolve(x, weight))
+
+
+def test_a_complex_number_may_be_infinite_in_its_imaginary_part():
+    assert atb.graph(lambda z: z.isinf())(torch.tensor([complex(0, torch.inf), 1j])).tolist() == [True, False]
