@@ -74,6 +74,6 @@ def _keeps_zero_rows(node: Node) -> bool:
     if not isinstance(node.op, Linear | RmsNorm) or node.input("bias") or not _is_matrix(node.given[0]):
         return False
     if isinstance(node.op, Linear):
-        return node.given[1].spec.rank == 2
+        return node.given[1].spec.rank == 2 and node.op.keeps_zeros
     gamma = node.input("gamma")
     return node.op.eps > 1e-30 and not node.op.keep_rstd and (not gamma or gamma.spec.rank == 1)

@@ -2,6 +2,7 @@
 
 A token matters if pooling takes it, or if attention shows it to some query. Both are known from the masks before the
 first layer runs, so the shapes stay as they are: each projection is told which of its rows are live.
+The others get zeros, which must stay finite up to the pooling, as a mask's zero would not remove a NaN.
 """
 
 from typing import NamedTuple
@@ -27,11 +28,12 @@ from atb_py.ops.norms.layer_norm import LayerNorm
 from atb_py.ops.norms.rms_norm import RmsNorm
 from atb_py.tiling.base.spec import FLOATS, DType
 from atb_py.tiling.base.view import is_unit
-from atb_py.tiling.elementwise.elementwise import Opcode
+from atb_py.tiling.elementwise.elementwise import Instruction, Opcode
 from atb_py.tiling.elementwise.reduce import Reduction
 
 _CONVERSIONS = (Opcode.COPY, Opcode.ROUND_FLOAT16, Opcode.ROUND_BFLOAT16)
 _ZEROS = (constant(0), constant(0.0))
+_PARTIAL = (Opcode.DIV, Opcode.SQRT, Opcode.RSQRT, Opcode.EXP, Opcode.LOG, Opcode.LOG1P)  # not finite everywhere
 
 
 class _Reason(NamedTuple):
@@ -95,7 +97,7 @@ def _demand(node: Node, name: str, x: Value, wanted: _Demand | None) -> _Demand 
     elif isinstance(op, Narrow):
         keeps = op.axis not in (0, wanted.axis)
     elif isinstance(op, Elementwise):
-        keeps = are_same(x.shape, result.shape)
+        keeps = are_same(x.shape, result.shape) and _stays_finite(op)
     elif isinstance(op, Attention):
         keeps = name == "q" and wanted.axis == 2
     else:
@@ -103,11 +105,18 @@ def _demand(node: Node, name: str, x: Value, wanted: _Demand | None) -> _Demand 
     return wanted if keeps else None
 
 
+def _stays_finite(op: Elementwise) -> bool:
+    def scales(step: Instruction) -> bool:
+        return step.opcode == Opcode.DIV and step.b >= op.arity and bool(op.program[step.b - op.arity].constant)
+
+    return all(step.opcode not in _PARTIAL or scales(step) for step in op.program)
+
+
 def _is_row_wise(node: Node) -> bool:
     if not isinstance(node.op, LayerNorm | RmsNorm):
         return isinstance(node.op, PackedLinear) and not node.input("experts")
     gamma = node.input("gamma")
-    return getattr(node.op, "first_axis", None) is None and (not gamma or gamma.spec.rank == 1)
+    return node.op.eps > 1e-30 and getattr(node.op, "first_axis", None) is None and (not gamma or gamma.spec.rank == 1)
 
 
 def _pooling(node: Node, x: Value) -> _Reason | None:

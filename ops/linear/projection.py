@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from atb_py.ops.base.op import Op
@@ -18,6 +19,11 @@ class Projection(Op):
 
     activation: tuple[Instruction, ...] = ()
     gated: bool = False  # the activation reads both halves of the columns, and makes one of them
+
+    @property
+    def keeps_zeros(self) -> bool:
+        """Whether sums of zero give zeros, as under SwiGLU and not under a sigmoid."""
+        return not self._activated(torch.zeros(2, device="cpu")).any()
 
     def _activated(self, y: Tensor) -> Tensor:
         parts = y.tensor_split(1 + self.gated, -1)

@@ -22,3 +22,13 @@ def test_pad_goes_first_only_where_nobody_could_tell(options, place):
     results = graph(x, lengths)
     assert all(map(torch.equal, results, block(x, lengths, **options)))
     assert not results[0][1].any()
+
+
+@pytest.mark.parametrize(("activation", "place"), [(torch.tanh, 0), (torch.sigmoid, 1), (lambda y: y.abs().log(), 1)])
+def test_an_empty_sequence_gets_zeros_whatever_an_activation_makes_of_them(activation, place):
+    def function(x, lengths):
+        return atb.pad(activation(atb.linear(x, gate_up)), lengths)
+
+    graph = atb.graph(function)
+    assert [launch.kernel for launch in graph.setup([x, lengths]).launches].index("pad") == place
+    torch.testing.assert_close(graph(x, lengths), function(x, lengths))

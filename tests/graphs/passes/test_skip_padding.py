@@ -35,6 +35,7 @@ SKIPPING = {
         lambda y, mask: y.masked_fill(mask[..., None].expand_as(y).float() == 0, -9).amax(1)
     ),
     "sum of the padding": pooled(lambda y, mask: (y * (mask[..., None].float() == 0)).sum(1)),
+    "scaled": pooled(lambda y, mask: mean(F.layer_norm(y / 3, (16,)), mask)),
     "first": pooled(lambda y, mask: y[:, 0]),
     "picked": pooled(lambda y, mask: y.gather(1, mask.argmin(1).view(-1, 1, 1).expand(-1, 1, 16))),
     "pooling takes what attention hides": pooled(lambda y, mask: mean(y, 2 - mask * mask.flip(1) * 2)),
@@ -46,6 +47,9 @@ WHOLE = {
     "plain mean": pooled(lambda y, mask: y.mean(1)),
     "last": pooled(lambda y, mask: y[:, -1]),
     "shifted": pooled(lambda y, mask: mean(y.roll(1, 1), mask)),
+    "a quotient": pooled(lambda y, mask: mean(F.layer_norm(y / (y @ OUT).abs().clamp(max=1), (16,)), mask)),
+    "a logarithm": pooled(lambda y, mask: mean(F.layer_norm((y @ OUT + y * y).abs().add(y * y).log(), (16,)), mask)),
+    "a norm without epsilon": pooled(lambda y, mask: mean(F.rms_norm(y @ OUT, (16,), eps=0.0), mask)),
     "mask from the layers": pooled(lambda y, mask: mean(y, (y[..., 0] > -9).long())),
 }
 
