@@ -1,5 +1,6 @@
 """Threads, fork and Ctrl-C."""
 
+import gc
 import os
 import signal
 import threading
@@ -88,6 +89,8 @@ def ctrl_c_once(has_begun):
                 return
         os.kill(os.getpid(), signal.SIGINT)
 
+    # Python drops an interrupt that lands in the collector's callbacks, such as hypothesis's, or in a finalizer.
+    gc.disable()
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     watcher = threading.Thread(target=watch)
     watcher.start()
@@ -98,6 +101,7 @@ def ctrl_c_once(has_begun):
         ended.set()
         watcher.join()
         signal.signal(signal.SIGINT, before)
+        gc.enable()
 
 
 def test_ctrl_c_stops_a_native_call_between_launches():
