@@ -10,7 +10,8 @@ CXX_SOURCES := $(shell find kernels tests -name '*.cpp' -o -name '*.h')
 setup: $(VENV)/.built
 
 # torch goes in first, or a dependency would bring in whichever release is newest.
-# Of pythran we need only the xsimd headers, and its dependencies conflict with torch's.
+# Of pythran we need only the xsimd headers, and its dependencies conflict with torch's. So later installs
+# are told not to warn of them.
 $(VENV)/.tools: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "pip>=25.1"
@@ -19,11 +20,11 @@ $(VENV)/.tools: pyproject.toml
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.tools
-	$(BIN)/pip install --quiet --group dev
+	$(BIN)/pip install --quiet --no-warn-conflicts --group dev
 	touch $@
 
 SOURCES = CMakeLists.txt $(wildcard cmake/*.*) $(CXX_SOURCES) $(shell find tiling -name '*.py')
-INSTALL = $(BIN)/pip install --quiet --no-build-isolation --editable .
+INSTALL = $(BIN)/pip install --quiet --no-warn-conflicts --no-build-isolation --editable .
 
 $(VENV)/.built: $(VENV)/.installed $(SOURCES)
 	$(INSTALL) --config-settings=build-dir=build/cmake
@@ -73,7 +74,7 @@ test-aarch64: setup
 PEERS ?= llama_cpp openvino onnxruntime
 
 bench-peers: setup
-	for peer in read_loop $(PEERS); do PYTHON=$(BIN)/python benchmarks/peers/$$peer.sh $(MODEL) || exit; done
+	for peer in read_loop multiply_loop $(PEERS); do PYTHON=$(BIN)/python benchmarks/peers/$$peer.sh $(MODEL) || exit; done
 	PYTHON=$(BIN)/python benchmarks/peers/encoders.sh
 
 bench: bench-peers

@@ -15,14 +15,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from latent_attention import PEERS, multiplying_in_registers
 
 import atb_py as atb
+from atb_py.bench.arithmetic import multiplying
 from atb_py.bench.bandwidth import reading
 from atb_py.bench.floors import filled
 from atb_py.bench.timing import Figure, interleave, repeating
 
 BLOCK, ROUNDS = 32, 7
+PEERS = Path(".peers")
 POOL = 256 << 20  # bytes, which calls take in turn, so that their keys come from memory
 
 
@@ -89,7 +90,7 @@ def main(parts: list[str]) -> None:
     cases = {f"{name}, {kind}": (layer, step) for name, layer in LAYERS.items() for kind, step in STEPS.items()}
     cases = {name: case for name, case in cases.items() if not parts or any(part in name for part in parts)}
     trials = {name: repeating(attending(*case, pool)) for name, case in cases.items()}
-    figures = interleave({"byte": reading(PEERS), "operation": multiplying_in_registers(), **trials}, ROUNDS)
+    figures = interleave({"byte": reading(PEERS), "operation": multiplying(PEERS, ["fp32"])[1], **trials}, ROUNDS)
     byte, operation = figures["byte"], figures["operation"]
     print(f"{torch.get_num_threads()} threads; medians of {ROUNDS} rounds, with their spread")
     print(f"reading: {1e-9 / byte.median:.1f} GB/s; fp32 multiply-adds: {1e-9 / operation.median:.0f} GFLOP/s")

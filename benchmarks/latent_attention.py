@@ -6,17 +6,16 @@ The floor is the longer of two times: to read the cache once, and to do the prod
 both speeds. For bf16, torch's large product sets the second where it is faster, as it is on a matrix unit.
 """
 
-import ctypes
 import subprocess
-from functools import partial
 from itertools import cycle, product
 from pathlib import Path
 
 import torch
 
 import atb_py as atb
+from atb_py.bench.arithmetic import multiplying
 from atb_py.bench.bandwidth import reading
-from atb_py.bench.floors import filled, multiplying
+from atb_py.bench.floors import filled
 from atb_py.bench.timing import Figure, Trial, interleave, repeating
 from atb_py.check.compare import error
 
@@ -26,15 +25,6 @@ POOL = 64  # sequences in the cache, which calls take in turn, so that their key
 ROUNDS = 9
 DTYPES = (torch.float16, torch.bfloat16)
 PEERS = Path(".peers")
-
-
-def multiplying_in_registers() -> Trial:
-    """Seconds for one fp32 operation."""
-    loop = ctypes.CDLL(str(PEERS.absolute() / "multiply_loop.so")).multiply_add
-    loop.argtypes, loop.restype = (ctypes.c_int64, ctypes.c_int), ctypes.c_int64
-    run = partial(loop, 1 << 20, torch.get_num_threads())
-    trial, operations = repeating(run), run()
-    return lambda: trial() / operations
 
 
 def cache_of(width: int, dtype: torch.dtype) -> torch.Tensor:
@@ -73,17 +63,17 @@ def main() -> None:
     for loop in ("read_loop", "multiply_loop"):
         subprocess.run([Path(__file__).parent / "peers" / f"{loop}.sh"], check=True)
     caches = {dtype: [cache_of(width, dtype) for width in (LATENT, ROTARY)] for dtype in DTYPES}
-    name, large_product = multiplying(int8=False)
-    trials = {"byte": reading(PEERS), "loop": multiplying_in_registers(), "torch": large_product}
+    (_, in_fp32), (name, in_any) = multiplying(PEERS, ["fp32"]), multiplying(PEERS, ["fp32", "bf16"])
+    trials = {"byte": reading(PEERS), "fp32": in_fp32, "any": in_any}
     trials |= {str((dtype, shape)): decoding(*shape, caches[dtype]) for dtype, shape in product(DTYPES, SHAPES)}
     figures = interleave(trials, ROUNDS)
-    byte, loop, large = figures["byte"], figures["loop"], figures["torch"]
+    byte, loop, large = figures["byte"], figures["fp32"], figures["any"]
     print(f"{torch.get_num_threads()} threads, context {CONTEXT}; medians of {ROUNDS} rounds, with their spread")
     print(f"reading: {1e-9 / byte.median:.1f} GB/s ({byte.spread:.0%})")
     print(f"fp32 multiply-adds: {1e-9 / loop.median:.0f} GFLOP/s ({loop.spread:.0%})")
-    print(f"torch's {name} product: {1e-9 / large.median:.0f} GFLOP/s ({large.spread:.0%})")
+    print(f"for bf16, the {name}: {1e-9 / large.median:.0f} GFLOP/s ({large.spread:.0%})")
     for dtype, shape in product(DTYPES, SHAPES):
-        operation = large if dtype == torch.bfloat16 and large.median < loop.median else loop
+        operation = large if dtype == torch.bfloat16 else loop
         print(f"{dtype!s:14} {against_limits(*shape, figures[str((dtype, shape))], byte, operation)}")
 
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from atb_py.bench import bandwidth, floors
+from atb_py.bench import arithmetic, bandwidth
 from atb_py.bench.timing import Trial
 from atb_py.bench.turns import Player, Work
+from atb_py.graphs.inspection.floors import products_of
 from atb_py.kernels.schedule import Schedule
 from atb_py.models.llm import LLM
 from atb_py.tiling.attention.attention import AttentionTiling
@@ -21,15 +22,13 @@ class ModelFloor:
     def __init__(self, llm: LLM, int8: bool, peers: Path) -> None:
         self._llm, self._schedule = llm, llm._stepper.plan(1)._schedule
         self._reading = bandwidth.reading(peers)
-        self._product, self._multiplying = floors.multiplying(int8=int8)
+        self._product, self._multiplying = arithmetic.multiplying(peers, ["fp32", "bf16", *["int8"] * int8])
 
     def of(self, ours: Player) -> tuple[str, Trial]:
         """Whichever takes longer for a token of our last turn: reading the weights and the cache, or the arithmetic."""
         bounds: dict[str, Trial] = {
             "read bandwidth": lambda: self._bytes(ours.work, ours.mean_context) * self._reading(),
-            f"{self._product} matrix rate": lambda: (
-                self._operations(ours.work, ours.mean_context) * self._multiplying()
-            ),
+            self._product: lambda: self._operations(ours.work, ours.mean_context) * self._multiplying(),
         }
         return max(bounds.items(), key=lambda bound: bound[1]())
 
@@ -44,7 +43,7 @@ class ModelFloor:
             if task.kernel == "pad" and not work.room:  # from here, a prompt's last token goes on alone
                 break
             if isinstance(task, LinearTiling):
-                products += task.x.shape[0] * task.x.shape[1] * task.out.shape[2] * (1 + task.gated) * task.depth
+                products += products_of(task)
             elif isinstance(task, AttentionTiling):
                 keys = min(context, task.scoring.window or context)
                 products += keys * task.q.shape[2] * (task.q.shape[3] + task.out.shape[3])

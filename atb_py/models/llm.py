@@ -113,6 +113,7 @@ class LLM:
         requests = self._requests([*map(self._prompts.token_ids, reading.listed(prompts))], options)
         with self._turns.running(requests), progress_bar("Generating", " prompts", shown=len(requests) > 1) as progress:
             for done, request in enumerate(requests):
+                # `progress` gives None, so the bar is drawn between steps and never ends the wait.
                 self._turns.wait(request, partial(progress, done, len(requests)))
         return [request.result() for request in requests]
 

@@ -52,19 +52,22 @@ def work_of(tiling: Tiling, operands: Mapping[str, torch.Tensor]) -> Work:
     if isinstance(tiling, AttentionTiling):
         return _attention_work(tiling, operands, sum(sizes.values()) - sizes["k"] - sizes["v"])
     if isinstance(tiling, LinearTiling):
-        products = tiling.x.shape[0] * tiling.x.shape[1] * tiling.out.shape[2] * (1 + tiling.gated) * tiling.depth
         if tiling.format.has_escapes:  # its spec has room for more escapes than there are
             sizes["weight"] = (
                 tiling.matrices * tiling.groups * (1 + tiling.gated) * tiling.format.panel_bytes(tiling.depth)
             )
         if tiling.experts:
             sizes["weight"] = sizes["weight"] // max(tiling.matrices, 1) * len(operands["experts"].unique())
-        return Work(sum(sizes.values()), 2 * products)
+        return Work(sum(sizes.values()), 2 * products_of(tiling))
     if any(operand.indices and operand.spec for operand in tiling.operands()):
         # Indices pick a part of a table or a cache. All that surely moves is as much as comes out, or goes in.
         moved = sizes.get("out") or next(iter(sizes.values()))
         return Work(sum(size for size in sizes.values() if size <= moved))
     return Work(sum(sizes.values()))
+
+
+def products_of(tiling: LinearTiling) -> int:
+    return tiling.x.shape[0] * tiling.x.shape[1] * tiling.out.shape[2] * (1 + tiling.gated) * tiling.depth
 
 
 def _attention_work(tiling: AttentionTiling, operands: Mapping[str, torch.Tensor], other_bytes: int) -> Work:

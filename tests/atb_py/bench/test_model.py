@@ -15,7 +15,7 @@ import torch
 from typer.testing import CliRunner
 
 import atb_py as atb
-from atb_py.bench import agreement, bandwidth, floors, model, qualifying
+from atb_py.bench import agreement, arithmetic, bandwidth, model, qualifying
 from atb_py.bench.engines import Worker, our_engine
 from atb_py.bench.model_floor import weight_bytes
 from atb_py.bench.peers import ENGINES, transformers
@@ -133,6 +133,15 @@ def test_the_read_loop_reads_every_word_once(tmp_path):
         assert bandwidth.own_loop(tmp_path / "read_loop.so", words, streams)() == words.sum()
 
 
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("c++"), reason="builds the loop")
+def test_the_floor_of_arithmetic_is_a_loop_once_that_is_built(tmp_path, monkeypatch):
+    monkeypatch.setattr(arithmetic, "_product", lambda *_: lambda: 1.0)  # a second for each of torch's operations
+    assert arithmetic.multiplying(tmp_path, ["fp32"])[0] == "fp32 matrix rate"
+    script = Path(__file__).parents[3] / "benchmarks/peers/multiply_loop.sh"
+    subprocess.run([script], env=os.environ | {"PEERS_DIR": str(tmp_path)}, check=True)
+    assert arithmetic.multiplying(tmp_path, ["fp32", "bf16"])[0] == "fp32 peak"
+
+
 def test_a_peer_that_is_not_installed_has_no_settings(tmp_path):
     assert not [
         setting for peer in ENGINES for kind in ("16-bit", "int8", "Q4_0") for setting in peer(tmp_path, "a/b", kind)
@@ -148,8 +157,8 @@ def test_a_row_names_the_fastest_peer_that_writes_our_text(tiny, llm, monkeypatc
     monkeypatch.setattr(model, "_TURN_SECONDS", 0.01)
     monkeypatch.setattr(qualifying, "_TURN_SECONDS", 0.01)
     monkeypatch.setattr(bandwidth, "_BEYOND_CACHES", 1 << 20)
-    monkeypatch.setattr(floors, "_MATRIX", 64)
-    monkeypatch.setattr(floors, "_SMALL_MATRIX", 64)
+    monkeypatch.setattr(arithmetic, "_MATRIX", 64)
+    monkeypatch.setattr(arithmetic, "_SMALL_MATRIX", 64)
     run = CliRunner().invoke(app, ["bench", "model", str(tiny[0]), "--rounds", "3", "--json"])
     [row] = json.loads(run.stdout)["rows"]
     assert (row["peer"], list(row["peers"])) == ("A quick", ["A quick", "B slow"])
