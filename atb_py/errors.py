@@ -42,3 +42,9 @@ class naming:
 def printable(text: str) -> str:
     """Users' text, with the characters that would steer a terminal spelled out."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def one_line(said: object, most: int = 400) -> str:
+    """What another library or a file says, fit to stand in a message."""
+    text = " ".join(str(said).split()) or type(said).__name__
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text[:most]) + "..." * (len(text) > most)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch.distributed import ProcessGroup
 
-from atb_py.errors import AtbError, expect
+from atb_py.errors import AtbError, expect, naming
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.passes import Options
 from atb_py.kernels.devices import backend_for, find_device
@@ -97,6 +97,7 @@ class Decoder:
         precision: str = "exact",
         kv_cache_dtype: str | torch.dtype | None = None,
         _progress: Progress | None = None,
+        _origin: str = "weights",
     ) -> None:
         """Takes a config and weights under transformers' names. The weights are copied when first planned for.
 
@@ -111,12 +112,14 @@ class Decoder:
         self._config = model = read_config(config)
         self._ranks = ranks = join(model, tensor_parallel, backend_for(find_device(device)))
         self.device = find_device(device)  # joining may have given this rank its own accelerator
-        tensors, chosen = stored_tensors(config, weights), _dtype("dtype", dtype)
-        dtype = chosen or default_dtype(tensors)
+        with naming(_origin):
+            found = stored_tensors(config, weights)
+            tensors = model.weights(found, ranks)
+        chosen = _dtype("dtype", dtype)
+        dtype = chosen or default_dtype(found)
         activations = _dtype("activation_dtype", activation_dtype) or backend_for(self.device).activation_dtype(dtype)
         self._dtype = dtype
         self.layer_specs = specs = _layer_specs(model.layer_specs(ranks), dtype, kv_cache_dtype, self.device)
-        tensors = model.weights(tensors, ranks)
         tensors = counted(tensors, _progress) if _progress else tensors
         for reason in (stored.widened for stored in tensors.values()):
             expect(not (quantize and reason), "quantize", f"None, or it would round twice: {reason}", repr(quantize))
@@ -173,8 +176,9 @@ class Decoder:
     @classmethod
     def _read(cls, source: Source, **options: Any) -> Self:
         config = source.config()
-        read_config(config)  # an unsupported model is the cause to name, whatever its files look like
-        return cls(config, source.tensors(), **options)
+        # An unsupported model is the cause to name, whatever its files look like.
+        read_config(config, str(source.path / "config.json"))
+        return cls(config, source.tensors(), _origin=str(source.path), **options)
 
 
 def _layer_specs(

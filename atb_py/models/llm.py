@@ -33,7 +33,8 @@ from atb_py.models.generation.turns import Turns
 from atb_py.models.peers import poll
 from atb_py.models.progress import progress_bar
 from atb_py.models.text.continuation import Continuation
-from atb_py.models.text.tokenizer import has_tokenizer, text_of
+from atb_py.models.text.folder_tokenizer import has_tokenizer
+from atb_py.models.text.tokenizer import text_of
 
 Tools = Sequence[Any] | None
 Variables = Mapping[str, Any] | None

@@ -33,6 +33,11 @@ class Stored:
     def is_quantized(self) -> bool:
         return isinstance(self.form, Coding) or bool(self.widened)
 
+    @property
+    def is_plain(self) -> bool:
+        """Floats that need no scale."""
+        return isinstance(self.form, torch.dtype) and self.form.is_floating_point and self.form.itemsize > 1
+
     def tensor(self) -> torch.Tensor:
         """Codes give their values."""
         values = self.read()
@@ -42,10 +47,9 @@ class Stored:
 
     def check(self, name: str, shape: Shape) -> None:
         """That it can be a weight of this shape."""
-        form = self.form
-        plain = not isinstance(form, torch.dtype) or (form.is_floating_point and form.itemsize > 1)
-        expect(plain, name, "floats of 16 bits or more, or a quantization_config that covers it", form)
-        expect(self.shape == shape, name, f"shape {list(shape)}, as config.json has it", list(self.shape))
+        usable = self.is_plain or self.is_quantized
+        expect(usable, name, "floats of 16 bits or more, or a quantization_config that covers it", self.form)
+        expect(self.shape == shape, name, f"shape {list(shape)}, as the config has it", list(self.shape))
 
     def coded(self) -> Coded:
         values = self.read()
@@ -92,14 +96,16 @@ def are_tied(head: Stored | None, embedding: Stored | None) -> bool:
     """A config may say "tied" over a head that was trained apart. As in transformers, the tensors decide."""
     if not head or not embedding:
         return True
-    return not (head.is_quantized or embedding.is_quantized) and torch.equal(head.tensor(), embedding.tensor())
+    comparable = all(one.is_plain and not one.is_quantized for one in (head, embedding))
+    return comparable and torch.equal(head.tensor(), embedding.tensor())
 
 
 def is_idle(name: str, tensors: Mapping[str, Stored]) -> bool:
     """Whether a model loses nothing without it. AutoGPTQ gives every matrix a bias, of zeros where it had none."""
     matrix = tensors.get(name.removesuffix(".bias") + ".weight")
-    is_zeros = name.endswith(".bias") and matrix and matrix.is_quantized and not tensors[name].tensor().any()
-    return bool(is_zeros or _BUFFER.search(name))
+    if name.endswith(".bias") and matrix and matrix.is_quantized and tensors[name].is_plain:
+        return not tensors[name].tensor().any()
+    return bool(_BUFFER.search(name))
 
 
 def counted(tensors: Tensors, progress: Progress) -> Tensors:

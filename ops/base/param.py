@@ -2,15 +2,17 @@
 
 import copy
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, GetJsonSchemaHandler, ValidationError, ValidationInfo, field_validator
 
-from atb_py.errors import AtbError
+from atb_py.errors import AtbError, one_line
 from atb_py.ops.base.op import Op
+
+_MAX_PROBLEMS = 4  # in one message
 
 
 class ParamError(AtbError, TypeError, ValueError):
@@ -22,8 +24,13 @@ def validating(owner: str) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        problems = [f"{'.'.join(map(str, e['loc']))}: {e['msg']}, got {e['input']!r}" for e in error.errors()]
-        raise ParamError(f"{owner}: {'; '.join(problems)}") from None
+        raise ParamError(f"{owner}: {'; '.join(map(_problem, error.errors()[:_MAX_PROBLEMS]))}") from None
+
+
+def _problem(error: Mapping[str, Any]) -> str:
+    """The input of a missing field is all of its owner."""
+    got = "" if error["type"] == "missing" else f", got {one_line(repr(error['input']), 100)}"
+    return f"{one_line('.'.join(map(str, error['loc'])) or 'its fields', 100)}: {error['msg']}{got}"
 
 
 class Choice(IntEnum):

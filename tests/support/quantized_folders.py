@@ -10,6 +10,8 @@ from compressed_tensors.quantization.utils import calculate_qparams
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import pad
 
+from tiny_models import random_model, small_config
+
 
 def save_quantized(source, folder, settings, quantize, chosen=lambda module: "_proj" in module or "experts" in module):
     """`quantize` gives a matrix's tensors, and its values. Gives transformers' model with those values."""
@@ -84,3 +86,30 @@ def random_words(method, bits, size, groups_of=None, **settings):
 def shuffled(groups):
     """The same for all inputs of one width."""
     return groups[torch.randperm(len(groups), generator=torch.Generator().manual_seed(0))]
+
+
+def fp8_blocks(weight):
+    scales = torch.rand(-(-len(weight) // 32), weight.shape[1] // 32) / 100
+    codes = (weight * 200).to(torch.float8_e4m3fn)
+    values = codes.float() * scales.kron(torch.ones(32, 32))[: len(weight)]
+    return {"weight": codes, "weight_scale_inv": scales}, values
+
+
+def save_mxfp4(folder, change=lambda tensors: tensors):
+    """Random codes, and transformers' model with the values that it reads from them."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    model = random_model(small_config("gpt_oss", num_hidden_layers=2, swiglu_limit=1.0))
+    model.save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        count, depth, rows = tensors.pop(name).shape
+        blocks = torch.randint(256, (count, rows, depth // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 124, blocks.shape[:3], dtype=torch.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        model.get_parameter(name).copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+    save_file(change(tensors), folder / "model.safetensors")
+    settings = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
+    return model

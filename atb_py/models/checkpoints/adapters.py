@@ -12,12 +12,14 @@ import torch
 from pydantic import BaseModel, ConfigDict, FiniteFloat, PositiveInt
 
 from atb_py.errors import AtbError, expect, naming
-from atb_py.models.checkpoints.checkpoint import Checkpoint
-from atb_py.models.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+from atb_py.models.checkpoints.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_name, read_json
 from atb_py.models.checkpoints.hub import Name, find_folder, is_local
+from atb_py.models.checkpoints.patterns import Pattern, matches
+from atb_py.models.checkpoints.safetensors_files import read_tensors
 from atb_py.models.checkpoints.sources import Source, find_source
 from atb_py.models.families.definition import Definition
 from atb_py.models.families.lora import Adapter
+from atb_py.models.stored import Tensors
 from atb_py.ops.base.param import validating
 from atb_py.ops.collectives.collective import Ranks
 
@@ -46,10 +48,10 @@ class _Config(BaseModel):
     r: PositiveInt = 8
     lora_alpha: FiniteFloat = 8
     use_rslora: bool | None = False
-    rank_pattern: dict[re.Pattern[str], PositiveInt] | None = None
-    alpha_pattern: dict[re.Pattern[str], FiniteFloat] | None = None
-    target_modules: list[str] | re.Pattern[str] | None = None
-    exclude_modules: list[str] | re.Pattern[str] | None = None
+    rank_pattern: dict[Pattern, PositiveInt] | None = None
+    alpha_pattern: dict[Pattern, FiniteFloat] | None = None
+    target_modules: list[str] | Pattern | None = None
+    exclude_modules: list[str] | Pattern | None = None
     layers_to_transform: list[int] | int | None = None
 
     def targets(self, module: str) -> bool:
@@ -58,7 +60,7 @@ class _Config(BaseModel):
         if _selects(self.exclude_modules or [], module):
             return False
         if not isinstance(wanted, list):
-            return wanted is None or wanted.pattern == "all-linear" or _selects(wanted, module)
+            return wanted is None or wanted == "all-linear" or _selects(wanted, module)
         layer = next(int(part) for part in module.split(".") if part.isdecimal())
         in_layers = layer in layers if isinstance(layers, list) and layers else layers in (None, [], layer)
         return module in wanted or (in_layers and _selects(wanted, module))
@@ -71,17 +73,19 @@ class _Config(BaseModel):
         return _override(self.alpha_pattern, module, self.lora_alpha) / (math.sqrt(rank) if self.use_rslora else rank)
 
 
-def _selects(names: list[str] | re.Pattern[str], module: str) -> bool:
+def _selects(names: list[str] | Pattern, module: str) -> bool:
     if isinstance(names, list):
         return any(f".{module}".endswith(f".{name}") for name in names)
-    return bool(names.fullmatch(module))
+    return matches(names, module, whole=True)
 
 
-def _override(patterns: Mapping[re.Pattern[str], float] | None, module: str, default: float) -> float:
+def _override(patterns: Mapping[Pattern, float] | None, module: str, default: float) -> float:
     """The first pattern that matches the end of the module's name, from a dot on."""
     starts = [0, *(dot.end() for dot in re.finditer(r"\.", module))]
-    found = (value for key, value in (patterns or {}).items() if any(key.fullmatch(module, at) for at in starts))
-    return next(found, default)
+    for pattern, value in (patterns or {}).items():
+        if any(matches(pattern, module, whole=True, start=start) for start in starts):
+            return value
+    return default
 
 
 def has_adapter(folder: Path) -> bool:
@@ -95,7 +99,8 @@ def find_base(folder: Path) -> tuple[Name, Source] | None:
     config = read_json(folder / ADAPTER_CONFIG)
     name: Any = config.get("base_model_name_or_path")
     with naming(str(folder / ADAPTER_CONFIG)):
-        revision = None if is_local(str(name)) else config.get("revision")
+        expect(is_name(name), "base_model_name_or_path", "a hub name or a folder", reprlib.repr(name))
+        revision = None if is_local(name) else config.get("revision")
         return name, find_source(name, revision, argument="base_model_name_or_path")
 
 
@@ -116,15 +121,17 @@ def read_adapter(folder: Path, model: Definition, ranks: Ranks, dtype: torch.dty
     identity, config = identify(folder), _read_config(folder / ADAPTER_CONFIG)
     if not (folder / ADAPTER_WEIGHTS).exists():
         raise AtbError(f"{folder}: has no {ADAPTER_WEIGHTS}; pickles (.bin, .pt) are never loaded")
-    tensors, matrices = Checkpoint([folder / ADAPTER_WEIGHTS], {}), {}
+    tensors, matrices = read_tensors([folder / ADAPTER_WEIGHTS], {}), {}
     with naming(str(folder / ADAPTER_WEIGHTS)):
         for module, names in _by_module(tensors, config, model).items():
             if module not in model.projections:
                 raise AtbError(f"adapts {module}, which the model does not have, or has as no {_SUPPORTED}")
             (outputs, inputs), rank = model.projections[module], config.rank(module)
-            expect(rank <= MAX_RANK, module, f"a rank of at most {MAX_RANK}", rank)
+            expect(rank <= MAX_RANK, module, f"a rank of at most {MAX_RANK}", reprlib.repr(rank))
             a = _matrix(tensors, names.get("A"), f"{module}.lora_A", (rank, inputs))
             b = _matrix(tensors, names.get("B"), f"{module}.lora_B", (outputs, rank)) * config.scale(module)
+            finite = all(matrix.to(dtype).isfinite().all() for matrix in (a, b))
+            expect(finite, module, f"values that are finite in {dtype}, with lora_alpha's scale", "others")
             a, b = model.cut_factors(ranks, module, a, b)
             matrices[module] = (a.to(dtype, copy=True), b.to(dtype))
         expect(matrices, "tensors", f"those of at least one projection that {ADAPTER_CONFIG} selects", "none")
@@ -143,22 +150,23 @@ def _read_config(path: Path) -> _Config:
     return config
 
 
-def _by_module(tensors: Checkpoint, config: _Config, model: Definition) -> dict[str, dict[str, str]]:
+def _by_module(tensors: Tensors, config: _Config, model: Definition) -> dict[str, dict[str, str]]:
     modules: dict[str, dict[str, str]] = {}
     for name in tensors:
         key = name.removeprefix("base_model.model.")
         if not (match := _MATRIX.fullmatch(key)):
             raise AtbError(f"has {name}, but only LoRA on a {_SUPPORTED} is supported")
         if config.targets(match[1]):
-            modules.setdefault(model.standard_name(f"{match[1]}.weight").removesuffix(".weight"), {})[match[2]] = name
+            module = model.standard_name(f"{match[1]}.weight").removesuffix(".weight")
+            if (other := modules.setdefault(module, {}).setdefault(match[2], name)) != name:
+                raise AtbError(f"has one tensor twice, as {other} and as {name}")
     return modules
 
 
-def _matrix(tensors: Checkpoint, name: str | None, role: str, shape: tuple[int, int]) -> torch.Tensor:
+def _matrix(tensors: Tensors, name: str | None, role: str, shape: tuple[int, int]) -> torch.Tensor:
     if name is None:
         raise AtbError(f"has no tensor for {role}")
-    found = tensors.stored[name].shape
+    found, form = tensors[name].shape, tensors[name].form
     expect(found == shape, name, f"shape {list(shape)}, by the model and {ADAPTER_CONFIG}", list(found))
-    tensor = tensors[name]
-    expect(tensor.is_floating_point() and tensor.float().isfinite().all(), name, "finite floats", "others")
-    return tensor.float()
+    expect(tensors[name].is_plain, name, "floats of 16 bits or more", form)
+    return tensors[name].tensor().float()

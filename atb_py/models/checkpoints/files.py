@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from atb_py.errors import AtbError, expect, naming
+from atb_py.errors import AtbError, expect, naming, one_line
 
 WEIGHTS = "model.safetensors"
 INDEX = "model.safetensors.index.json"
@@ -16,6 +16,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 _MAX_JSON_BYTES = 256 << 20
+_MAX_JSON_DEPTH = 64
+_MAX_NAME = 1024
 
 
 def weights_names(folder: Path) -> list[str]:
@@ -35,9 +37,18 @@ def read_index(path: Path) -> dict[str, str]:
     return {tensor: _inside(f"{path}: weight_map", name) for tensor, name in shards.items()}
 
 
+def is_name(name: object) -> bool:
+    """Of a tensor or a file. Messages show such names, and patterns are tried on them."""
+    return isinstance(name, str) and 0 < len(name) <= _MAX_NAME and name.isprintable()
+
+
+def check_tensor_name(name: str) -> None:
+    expect(is_name(name), "damaged: a tensor's name", f"1 to {_MAX_NAME} printable characters", reprlib.repr(name))
+
+
 def _inside(place: str, name: Any) -> str:
     """Judged by its spelling, as the files of the hub's cache are all links that lead out of their folder."""
-    valid = isinstance(name, str) and "\0" not in name and not os.path.isabs(name) and ".." not in Path(name).parts
+    valid = is_name(name) and not os.path.isabs(name) and ".." not in Path(name).parts
     expect(valid, place, "a file within the model's folder", reprlib.repr(name))
     return str(name)
 
@@ -94,7 +105,17 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     except (RecursionError, ValueError) as error:
         raise AtbError(f"{path}: not valid JSON: {error}") from None
     expect(isinstance(content, dict), str(path), "a JSON object", type(content).__name__)
+    expect(_is_shallow(content), str(path), f"at most {_MAX_JSON_DEPTH} levels of nesting", "more")
     return dict(content)
+
+
+def _is_shallow(content: Any) -> bool:
+    """Copying and comparing recurse."""
+    level = [content]
+    for _ in range(_MAX_JSON_DEPTH):
+        items = (item for owner in level for item in (owner.values() if isinstance(owner, dict) else owner))
+        level = [item for item in items if isinstance(item, dict | list)]
+    return not level
 
 
 def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -102,5 +123,6 @@ def _unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     content = dict(pairs)
     for key, value in pairs:
         if value is not content[key] and value != content[key]:
-            raise AtbError(f"{key} is given twice, as {json.dumps(value)} and as {json.dumps(content[key])}; keep one")
+            first, last = (one_line(json.dumps(given), 100) for given in (value, content[key]))
+            raise AtbError(f"{one_line(key)} is given twice, as {first} and as {last}; keep one")
     return content

@@ -2,6 +2,7 @@
 
 import fnmatch
 import os
+import reprlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -44,7 +45,8 @@ def is_hub_name(name: Name) -> bool:
 
 
 def check_name(name: Name, revision: str | None, argument: str) -> None:
-    expect(isinstance(name, str | os.PathLike) and name, argument, "a hub name or a folder", repr(name))
+    valid = isinstance(name, str | os.PathLike) and name and "\0" not in str(name)
+    expect(valid, argument, "a hub name or a folder", reprlib.repr(name))
     expect(isinstance(revision, str | None), "revision", "a branch, a tag or a commit", repr(revision))
 
 

@@ -8,11 +8,11 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from atb_py.errors import AtbError, expect
-from atb_py.models.checkpoints.checkpoint import Checkpoint
 from atb_py.models.checkpoints.files import gguf_advice, read_json, weight_files
 from atb_py.models.checkpoints.gguf.hub import download_gguf
 from atb_py.models.checkpoints.gguf.model import GgufModel, is_gguf
 from atb_py.models.checkpoints.hub import Name, check_name, find_folder, from_hub, is_hub_name
+from atb_py.models.checkpoints.safetensors_files import read_tensors
 from atb_py.models.stored import Tensors
 from atb_py.ops.base.param import validating
 
@@ -27,17 +27,20 @@ class Folder:
         return read_json(self.path / "config.json")
 
     def tensors(self) -> Tensors:
-        return Checkpoint(*weight_files(self.path)).stored
+        return read_tensors(*weight_files(self.path))
 
     def end_tokens(self) -> frozenset[int]:
         """A tuned model often names its turn's end in one file, and the base model's end in the other."""
+        config = read_json(self.path / "config.json", optional=True)
+        owners = {
+            "generation_config.json": read_json(self.path / "generation_config.json", optional=True),
+            "config.json": config,
+            "config.json: text_config": config.get("text_config"),
+        }
         found = set[int]()
-        files = [
-            (name, read_json(self.path / name, optional=True)) for name in ("generation_config.json", "config.json")
-        ]
-        for name, content in [*files, ("config.json: text_config", files[1][1].get("text_config"))]:
-            if isinstance(content, dict) and (ids := content.get("eos_token_id")) is not None:
-                with validating(f"{name}: eos_token_id"):
+        for name, owner in owners.items():
+            if isinstance(owner, dict) and (ids := owner.get("eos_token_id")) is not None:
+                with validating(f"{self.path / name}: eos_token_id"):
                     found |= TypeAdapter(set[int]).validate_python(ids if isinstance(ids, list) else [ids])
         return frozenset(found)
 

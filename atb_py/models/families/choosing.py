@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from atb_py.errors import AtbError, expect, naming, printable
+from atb_py.errors import AtbError, expect, naming, one_line
 from atb_py.models.families.definition import Definition
 from atb_py.models.families.llama import Llama
 from atb_py.models.families.mistral import Mistral
@@ -57,8 +57,7 @@ def _traced(raw: _Frozen) -> Definition:
     try:
         return FromTransformers(raw)
     except Exception as error:  # transformers' code fails in any way, on a bad config or on our stand-ins
-        reason = printable(" ".join(str(error).split()))[:400] or type(error).__name__
-        raise AtbError(f"model_type {raw['model_type'][:100]!r} cannot be run: {reason}") from error
+        raise AtbError(f"model_type {raw['model_type'][:100]!r} cannot be run: {one_line(error)}") from error
 
 
 def _check_architectures(raw: Mapping[str, Any]) -> None:

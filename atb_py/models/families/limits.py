@@ -29,6 +29,12 @@ IDLE_VALUES: dict[str, tuple[object, ...]] = {
 }
 
 
+def binding_window(raw: Mapping[str, Any], context_length: int) -> object:
+    """In a family that has no window, transformers' cache would heed this one, and its mask would not."""
+    window = raw.get("sliding_window") if raw.get("use_sliding_window", True) else None
+    return None if isinstance(window, int) and not 0 < window < context_length else window
+
+
 def refuse_unimplemented(raw: Mapping[str, Any]) -> None:
     for name, values in IDLE_VALUES.items():
         if raw.get(name) is not None and raw[name] not in values:

@@ -2,9 +2,7 @@
 
 from typing import ClassVar
 
-from pydantic import NonNegativeFloat, PositiveInt
-
-from atb_py.models.families.written.config import Count, Length, Mixture, ModelConfig
+from atb_py.models.families.written.config import Count, Epsilon, Length, Mixture, ModelConfig
 
 
 class Mixtral(ModelConfig):
@@ -12,10 +10,10 @@ class Mixtral(ModelConfig):
 
     num_key_value_heads: Count | None = 8
     max_position_embeddings: Length = 131072
-    rms_norm_eps: NonNegativeFloat = 1e-5
-    sliding_window: PositiveInt | None = None
+    rms_norm_eps: Epsilon = 1e-5
+    sliding_window: Length | None = None
     num_experts: Count = 8
-    num_experts_per_tok: PositiveInt = 2
+    num_experts_per_tok: Count = 2
 
     def window(self, layer: int) -> int | None:
         return self.sliding_window

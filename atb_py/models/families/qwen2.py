@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import PositiveInt, model_validator
+from pydantic import model_validator
 
 from atb_py.models.families.written.config import Count, LayerTypes, Length, ModelConfig
 
@@ -10,7 +10,8 @@ from atb_py.models.families.written.config import Count, LayerTypes, Length, Mod
 class Qwen2(ModelConfig):
     num_key_value_heads: Count | None = 32
     max_position_embeddings: Length = 32768
-    sliding_window: PositiveInt | None = 4096
+    use_sliding_window: bool = False
+    sliding_window: Length | None = 4096
     max_window_layers: int = 28
     layer_types: LayerTypes = None
 
@@ -25,4 +26,4 @@ class Qwen2(ModelConfig):
 
     def window(self, layer: int) -> int | None:
         slides = self.layer_types[layer] == "sliding_attention" if self.layer_types else layer >= self.max_window_layers
-        return self.sliding_window if slides else None
+        return self.sliding_window if slides and self.use_sliding_window else None

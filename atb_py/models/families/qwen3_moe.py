@@ -13,14 +13,14 @@ class Qwen3Moe(Qwen3):
     num_key_value_heads: Count | None = 4
     head_dim: Count | None = None
     num_experts: Annotated[int, Field(ge=0, le=MAX_COUNT)] = 128
-    num_experts_per_tok: PositiveInt = 8
+    num_experts_per_tok: Count = 8
     moe_intermediate_size: Width = 768
     norm_topk_prob: bool = False
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: tuple[int, ...] = ()
 
     def window(self, layer: int) -> int | None:
-        return self.sliding_window
+        return self.sliding_window if self.use_sliding_window else None
 
     def mixture(self, layer: int) -> Mixture | None:
         if not self.num_experts or (layer + 1) % self.decoder_sparse_step or layer in self.mlp_only_layers:

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import IO, Any, TypeVar
 
 from atb_py.errors import AtbError, expect
+from atb_py.models.checkpoints.files import check_tensor_name
 from atb_py.tiling.base.platform import round_up
 from atb_py.tiling.base.spec import Shape
 
@@ -73,7 +74,7 @@ def _unique(pairs: Iterable[tuple[str, T]]) -> dict[str, T]:
     found: dict[str, T] = {}
     for name, value in pairs:
         if name in found:
-            raise AtbError(f"damaged: has {name[:100]!r} twice")
+            raise AtbError(f"damaged: has {reprlib.repr(name)} twice")
         found[name] = value
     return found
 
@@ -82,9 +83,9 @@ def _check_places(entries: dict[str, Entry], alignment: int, size: int) -> None:
     end = 0
     for name, entry in sorted(entries.items(), key=lambda pair: pair[1].start):
         if entry.end > size:
-            raise AtbError(f"damaged or truncated: {name[:100]!r} ends at byte {entry.end}, and the file at {size}")
+            raise AtbError(f"damaged or truncated: {name!r} ends at byte {entry.end}, and the file at {size}")
         if entry.start < end or entry.start % alignment:
-            raise AtbError(f"damaged: {name[:100]!r} overlaps another tensor or is not aligned, at byte {entry.start}")
+            raise AtbError(f"damaged: {name!r} overlaps another tensor or is not aligned, at byte {entry.start}")
         end = entry.end
 
 
@@ -124,7 +125,8 @@ class _Reader:
 
     def entry(self) -> tuple[str, Entry]:
         name, rank = self.string(), self.number("I")
-        shown, gguf = repr(name[:100]), library()
+        check_tensor_name(name)
+        shown, gguf = repr(name), library()
         expect(1 <= rank <= 4, shown, "1 to 4 dimensions", rank)
         shape = tuple(reversed([self.number("Q") for _ in range(rank)]))
         number, start = self.number("I"), self.number("Q")

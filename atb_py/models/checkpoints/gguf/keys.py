@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from atb_py.errors import AtbError, expect
+from atb_py.models.families.limits import MAX_LENGTH
 
 T = TypeVar("T")
 
@@ -58,9 +59,9 @@ class Keys:
         number: float = value
         return number
 
-    def count(self, key: str, default: int | None = None) -> int:
+    def count(self, key: str, default: int | None = None, most: int = MAX_LENGTH) -> int:
         count = self.number(key, default)
-        self.expect(isinstance(count, int), key, "an integer")
+        self.expect(isinstance(count, int) and count <= most, key, f"an integer of at most {most}")
         return int(count)
 
     def each(self, key: str, layers: int) -> list[int] | None:

@@ -1,6 +1,7 @@
 """A model in one GGUF file, or split over several."""
 
 import copy
+import os
 import re
 import reprlib
 from collections.abc import Callable
@@ -26,10 +27,10 @@ _PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(?=\.gguf$)", re.IGNORECASE)
 
 def is_gguf(path: Path) -> bool:
     """Files in caches are often named by their hash."""
-    if path.is_dir() or path.suffix.lower() == ".gguf":
-        return not path.is_dir()
+    if path.suffix.lower() == ".gguf":
+        return not os.path.isdir(path)
     try:
-        return path.is_file() and bytes(mapped(path, 0, 4)) == b"GGUF"
+        return os.path.isfile(path) and bytes(mapped(path, 0, 4)) == b"GGUF"
     except AtbError:
         return False
 
@@ -81,9 +82,12 @@ def _tensors_of(parts: dict[Path, Header]) -> dict[str, Stored]:
             part = f"split.no {reprlib.repr(number)} and split.count {reprlib.repr(count)}"
             raise AtbError(f"{path.name} has {part}; a split model needs all its parts, as NAME-00001-of-0000N.gguf")
         for name, entry in header.entries.items():
-            with naming(repr(name[:100])):
+            with naming(repr(name)):
                 expect(name not in found, path.name, "each tensor in one part", "this one again")
                 found[name] = stored_as(entry.kind, entry.shape, partial(_read_bytes, path, entry))
+    # Nothing else would show the loss of a head or of a rope's factors, as a model may have neither.
+    stated = next(iter(parts.values())).metadata.get("split.tensors.count") or len(found)
+    expect(stated == len(found), "split.tensors.count", f"{len(found)}, as its parts have", reprlib.repr(stated))
     return found
 
 

@@ -26,7 +26,7 @@ class FileTensors(dict[str, Stored]):
         super().__init__(tensors)
         self._has_values = has_values
         for name, stored in tensors.items():
-            expect(len(stored.shape) > 1 or not stored.is_quantized, repr(name[:100]), "floats", "a quantized vector")
+            expect(len(stored.shape) > 1 or not stored.is_quantized, repr(name), "floats", "a quantized vector")
 
     def named(self, pattern: str) -> list[str]:
         """Those whose name within a layer, or outside the layers, is that."""
@@ -47,7 +47,7 @@ class FileTensors(dict[str, Stored]):
 
     def change(self, pattern: str, change: Callable[[Stored], Stored]) -> None:
         for name in self.named(pattern):
-            with naming(repr(name[:100])):
+            with naming(repr(name)):
                 self[name] = change(self[name])
 
     def drop_layers(self, layers: range) -> None:
@@ -72,7 +72,7 @@ class FileTensors(dict[str, Stored]):
             module, _, last = own.rpartition(".")
             new = names.get(own) or (module in names and last in ("weight", "bias") and f"{names[module]}.{last}")
             if not new or (layer or 0) >= layers or prefix + new in tensors:
-                raise AtbError(f"has a tensor {name[:100]!r}, for which its architecture has no use")
+                raise AtbError(f"has a tensor {name!r}, for which its architecture has no use")
             tensors[prefix + new] = stored
         return tensors
 

@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Mapping
 from enum import IntEnum
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
 
@@ -25,6 +25,7 @@ _ENDS = {
     *("<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>"),  # Gemma's
     *("<|return|>", "<|call|>"),  # gpt-oss's
 }
+_MAX_TOKEN = 4096  # characters; finding merges takes the square of that
 _MODELS = ("gpt2", "llama", "gemma4")
 _TEMPLATE = "tokenizer.chat_template"
 
@@ -36,7 +37,7 @@ class Vocabulary(BaseModel):
 
     model: str = "none"
     pre: str = "default"
-    tokens: list[str] = Field([], fail_fast=True)
+    tokens: list[Annotated[str, Field(max_length=_MAX_TOKEN)]] = Field([], fail_fast=True)
     token_type: list[int] = Field([], fail_fast=True)
     scores: list[float] = Field([], fail_fast=True)
     merges: list[str] = Field([], fail_fast=True)
@@ -80,6 +81,11 @@ class Vocabulary(BaseModel):
         expect(self.model in _MODELS, f"{key}model", f"one of {', '.join(_MODELS)}", reprlib.repr(self.model))
         known = self.model != "gpt2" or self.pre in SPLITTINGS
         expect(known, f"{key}pre", f"one of {', '.join(SPLITTINGS)}", reprlib.repr(self.pre))
+        if self.model != "llama" and not self.merges:  # text would fall apart into letters
+            normal = (
+                token for token, kind in zip(self.tokens, self.token_type, strict=False) if kind == TokenType.NORMAL
+            )
+            expect(all(len(token) == 1 for token in normal), f"{key}merges", "those that make its tokens", "none")
         for name in ("remove_extra_whitespaces", "precompiled_charsmap", "suppress_tokens"):
             expect(not getattr(self, name), key + name, "none", "one")
         for name, token in self:

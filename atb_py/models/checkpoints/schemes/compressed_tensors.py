@@ -1,6 +1,5 @@
 """compressed-tensors, as llmcompressor writes it: integers in words or in bytes, FP8 and MXFP4."""
 
-import re
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
@@ -10,6 +9,7 @@ from pydantic import AfterValidator, Field, PositiveInt, model_validator
 from atb_py.errors import AtbError, expect
 from atb_py.kernels.coded import INT8_NUMBERS, Codes
 from atb_py.models.checkpoints import mxfp4
+from atb_py.models.checkpoints.patterns import checked, matches
 from atb_py.models.checkpoints.schemes import words
 from atb_py.models.checkpoints.schemes.fp8 import E4M3, RUNTIME_SCALES
 from atb_py.models.checkpoints.schemes.gptq import Bits, GroupSize
@@ -35,10 +35,8 @@ _BYTE_CODES = {torch.int8: Codes.in_order(INT8_NUMBERS), torch.float8_e4m3fn: E4
 
 
 def _checked(target: str) -> str:
-    try:
-        re.compile(target[3:] if target.startswith("re:") else "")
-    except re.error as error:
-        raise ValueError(f"not a regular expression: {error}") from None
+    if target.startswith("re:"):
+        checked(target[3:])
     return target
 
 
@@ -106,7 +104,7 @@ class CompressedTensors(Scheme):
 def _closest(module: str, targets: Iterable[str]) -> str:
     """As in the package, the module's own name comes before a pattern, and that before its class."""
     names = sorted(targets)
-    patterns = [name for name in names if name.startswith("re:") and re.match(name[3:], module)]
+    patterns = [name for name in names if name.startswith("re:") and matches(name[3:], module)]
     kind = "Embedding" if module.endswith("embed_tokens") else "Linear"
     return next((name for name in (module, *patterns, kind) if name in names), "")
 

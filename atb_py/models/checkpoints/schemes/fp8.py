@@ -5,6 +5,7 @@ from typing import Literal
 import torch
 from pydantic import PositiveInt
 
+from atb_py.errors import AtbError
 from atb_py.kernels.coded import E4M3_NUMBERS, Codes
 from atb_py.models.checkpoints.schemes.scheme import Groups, Parts, Scheme, as_bytes, grouped, take_scales
 from atb_py.models.stored import Stored
@@ -21,6 +22,9 @@ class Fp8(Scheme):
 
     def matrix(self, module: str, parts: Parts) -> Stored | None:
         parts.drop(*RUNTIME_SCALES)
+        for name, part in parts.items():
+            if part.form == torch.float8_e4m3fn and len(part.shape) == 3:
+                raise AtbError(f"{name}: FP8 experts in one tensor are not supported; each needs its own matrices")
         if "weight" not in parts or parts["weight"].form != torch.float8_e4m3fn:
             return None
         weight = parts.take("weight", [torch.float8_e4m3fn])

@@ -1,13 +1,13 @@
 """GPTQ: words that run down the columns of the transposed matrix."""
 
-import re
 from collections.abc import Callable
 from typing import Annotated, Literal
 
 import torch
-from pydantic import BeforeValidator, PositiveInt
+from pydantic import AfterValidator, PositiveInt
 
 from atb_py.errors import expect
+from atb_py.models.checkpoints.patterns import checked, matches
 from atb_py.models.checkpoints.schemes import words
 from atb_py.models.checkpoints.schemes.scheme import (
     FLOATS,
@@ -28,7 +28,7 @@ Bits = Literal[4, 8]
 GroupSize = PositiveInt | Literal[-1]
 
 _Format = Literal["gptq", "gptq_v2"]
-_Pattern = Annotated[re.Pattern[str], BeforeValidator(lambda text: re.sub("^[+]:", "", text))]
+_Pattern = Annotated[str, AfterValidator(lambda text: checked(text.removeprefix("+:")))]
 _ONES = {4: 0x11111111, 8: 0x01010101}
 
 
@@ -72,7 +72,7 @@ class Gptq(Scheme):
 
     def _settings(self, module: str) -> tuple[int, int]:
         for pattern, override in (self.dynamic or {}).items():
-            if pattern.match(module) and isinstance(override, _Override):
+            if matches(pattern, module) and isinstance(override, _Override):
                 return override.bits or self.bits, override.group_size or self.group_size
         return self.bits, self.group_size
 

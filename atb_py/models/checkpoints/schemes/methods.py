@@ -4,6 +4,8 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from atb_py.errors import expect, naming
 from atb_py.models.checkpoints.schemes.awq import Awq
 from atb_py.models.checkpoints.schemes.compressed_tensors import CompressedTensors
@@ -37,12 +39,14 @@ def scheme_of(config: Mapping[str, Any]) -> Scheme | None:
 def stored_tensors(config: Mapping[str, Any], weights: Mapping[str, Any]) -> Tensors:
     """A quantized matrix is one tensor here, whatever it is made of."""
     if not isinstance(weights, Tensors):
+        for name, given in weights.items():
+            expect(isinstance(given, torch.Tensor), name, "a tensor", type(given).__name__)
         weights = Tensors({name: Stored(tuple(t.shape), t.dtype, t.detach) for name, t in weights.items()})
     scheme = scheme_of(config)
-    return with_matrices(scheme, weights) if scheme else weights
+    return _with_matrices(scheme, weights) if scheme else weights
 
 
-def with_matrices(scheme: Scheme, tensors: Mapping[str, Stored]) -> Tensors:
+def _with_matrices(scheme: Scheme, tensors: Mapping[str, Stored]) -> Tensors:
     """The tensors of each quantized matrix give way to one."""
     modules: dict[str, Parts] = {}
     for name, stored in tensors.items():

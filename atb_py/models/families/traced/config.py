@@ -4,17 +4,21 @@ import copy
 import re
 import reprlib
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any
 
 import transformers
 
 from atb_py.errors import AtbError, expect
-from atb_py.models.families.limits import MAX_COUNT, MAX_LENGTH, MAX_WIDTH, refuse_unimplemented
+from atb_py.models.families.limits import MAX_COUNT, MAX_LENGTH, MAX_WIDTH, binding_window, refuse_unimplemented
+from atb_py.models.families.rope_keys import with_base_kept
 
 _LIMITS = {
-    re.compile(r"^(n|num)_.*(layer|head|expert)s?$|^head_dim$"): MAX_COUNT,
+    re.compile(
+        r"^(n|num)_.*(layer|head|expert)s?$|^(head_dim|depth|num_labels|attention_types|(en|de)coder_layers)$"
+    ): MAX_COUNT,
     re.compile(r"(vocab|hidden|intermediate)_size$|^(n_embd|n_inner|d_model)$"): MAX_WIDTH,
-    re.compile(r"position_embeddings$|^n_positions$"): MAX_LENGTH,
+    re.compile(r"position_embeddings$|^(n_positions|max_seq_len|sliding_window)$"): MAX_LENGTH,
 }
 # They would have transformers load code or kernels, or they tell how weights are stored, which is our matter.
 _WITHHELD = ("auto_map", "quantization_config", "attn_implementation", "_attn_implementation", "experts_implementation")
@@ -25,7 +29,7 @@ def parse(raw: Mapping[str, Any]) -> Any:
     family = raw.get("model_type")
     if not isinstance(family, str) or family not in transformers.CONFIG_MAPPING:
         raise AtbError(f"transformers {transformers.__version__} does not define it, and no checkpoint's code is run")
-    _check_limits(raw)
+    _check_limits("", raw)
     config = transformers.CONFIG_MAPPING[family].from_dict(_cleaned(raw))
     if config.is_encoder_decoder:
         raise AtbError("it has an encoder")
@@ -33,10 +37,8 @@ def parse(raw: Mapping[str, Any]) -> Any:
     given = raw["text_config"] if text is not config and isinstance(raw.get("text_config"), Mapping) else raw
     unknown = {key: value for key, value in given.items() if not _is_known(text, key)}
     refuse_unimplemented(unknown)
-    # transformers' cache would heed such a window, and its mask would not.
-    window = unknown.get("sliding_window") if unknown.get("use_sliding_window", True) else None
-    idle = not window or window >= getattr(text, "max_position_embeddings", MAX_LENGTH)
-    expect(idle, "sliding_window", "none, as the family has no such key", reprlib.repr(window))
+    window = binding_window(unknown, getattr(text, "max_position_embeddings", MAX_LENGTH))
+    expect(not window, "sliding_window", "none, as the family has no such key", reprlib.repr(window))
     if getattr(text, "use_bidirectional_attention", None) == "vision":  # within images, of which there are none
         text.use_bidirectional_attention = None
     if getattr(config, "tie_word_embeddings", False):  # a wrapper may say so for its text model, which we run alone
@@ -57,18 +59,18 @@ def model_class(config: Any) -> Any:
 
 
 def _cleaned(raw: Mapping[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in raw.items() if key not in _WITHHELD}
+    kept = {key: value for key, value in with_base_kept(raw).items() if key not in _WITHHELD}
     return {key: _cleaned(value) if isinstance(value, Mapping) else copy.copy(value) for key, value in kept.items()}
 
 
-def _check_limits(raw: Mapping[str, Any]) -> None:
+def _check_limits(key: str, value: Any) -> None:
     """Before transformers makes a list with an item for each layer."""
-    for key, value in raw.items():
-        if isinstance(value, Mapping):
-            _check_limits(value)
-        elif isinstance(value, int | float):
-            for most in (most for pattern, most in _LIMITS.items() if pattern.search(str(key))):
-                expect(value <= most, key, f"at most {most}", reprlib.repr(value))
+    if isinstance(value, Mapping | list):
+        for inner, item in value.items() if isinstance(value, Mapping) else zip(repeat(key), value):
+            _check_limits(str(inner), item)
+    elif isinstance(value, int | float):
+        for most in (most for pattern, most in _LIMITS.items() if pattern.search(key)):
+            expect(value <= most, key, f"at most {most}", reprlib.repr(value))
 
 
 def _is_known(config: Any, key: str) -> bool:

@@ -15,6 +15,7 @@ from atb_py.models.families.traced.config import parse
 from atb_py.models.families.traced.network import Halves, Layers
 from atb_py.models.families.traced.rehearsal import rehearse
 from atb_py.models.families.traced.skeleton import Skeleton
+from atb_py.models.families.traced.watched_rope import WatchedRope
 from atb_py.models.families.traced.weights import Spelling, needed_weights
 from atb_py.models.stored import Tensors
 from atb_py.ops.collectives.collective import Ranks
@@ -26,12 +27,19 @@ _ROUTER = re.compile(r"\.(gate|router|wg)\.")
 class FromTransformers(Definition):
     def __init__(self, raw: Mapping[str, Any]) -> None:
         self.model_type = raw["model_type"]
-        self.skeleton = skeleton = Skeleton(config := parse(raw))
+        config = parse(raw)
+        rope = WatchedRope(config.get_text_config())
+        try:
+            self.skeleton = skeleton = Skeleton(config)
+        except (KeyError, TypeError):
+            rope.check_types()
+            raise
         self._spelling, self._halves = Spelling(skeleton), Halves(skeleton)
         self._findings = findings = rehearse(skeleton, self._halves)
+        rope.check_keys()
         self.vocab_size, self.context_length = findings.vocab_size, ropes.context_length(config.get_text_config())
         self.projections = {name: tuple(skeleton.saved[f"{name}.weight"].shape) for name in findings.projections}
-        limits = {rope.limit for rope in skeleton.ropes}
+        limits = {stretched.limit for stretched in skeleton.ropes}
         if len(limits) > 1:
             raise AtbError("its ropes change at different lengths")
         self.rope_limit = next(iter(limits), None)

@@ -11,7 +11,7 @@ import torch
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from atb_py.errors import AtbError, expect
+from atb_py.errors import AtbError, expect, one_line
 from atb_py.models.families.traced.skeleton import Skeleton
 from atb_py.models.stored import Stored, Tensors, are_tied, is_idle, join
 
@@ -71,7 +71,7 @@ class Spelling:
         try:
             return {key: stored(key, meta) for key, meta in run(_as_meta).items()}
         except (RuntimeError, ValueError, KeyError, IndexError) as error:
-            raise AtbError(f"the checkpoint's pieces of {name} do not fit together: {error}") from None
+            raise AtbError(f"the checkpoint's pieces of {name} do not fit together: {one_line(error)}") from None
 
 
 def _as_meta(stored: Stored) -> torch.Tensor:
@@ -105,12 +105,18 @@ def needed_weights(skeleton: Skeleton, spelling: Spelling, names: Sequence[str],
         source = derived.source if derived else name
         if source not in found:
             raise AtbError(f"the checkpoint has no tensor {source}")
-        if skeleton.weights[source].is_floating_point():
-            found[source].check(source, tuple(skeleton.weights[source].shape))
+        _check(source, found[source], skeleton.weights[source])
         weights[name] = derived.make(found[source]) if derived else found[source]
         if weights[name].order is not None and type(_owner(skeleton.model, name)) is not torch.nn.Linear:
             weights[name] = weights[name].widen("only a projection's columns can be sorted")
     return weights
+
+
+def _check(name: str, stored: Stored, meta: torch.Tensor) -> None:
+    if meta.is_floating_point():
+        stored.check(name, tuple(meta.shape))
+    else:  # a table of indices
+        expect(stored.shape == meta.shape, name, f"shape {list(meta.shape)}", list(stored.shape))
 
 
 def _tie(found: Tensors, pairs: Mapping[str, str]) -> None:
@@ -136,7 +142,7 @@ def _check_unused(skeleton: Skeleton, found: Tensors, needed: Iterable[str]) -> 
         if is_idle(name, found) or any(re.search(pattern, name) for pattern in ignored):
             continue
         if (layer := _layer_of(name)) in running:
-            raise AtbError(f"the checkpoint has a tensor {name}, for which its config.json has no use")
+            raise AtbError(f"the checkpoint has a tensor {name}, for which its config has no use")
         if layer.rpartition(".")[0] not in stacks:  # further layers predict further tokens, or have been cut off
             others.append(name)
     if others:

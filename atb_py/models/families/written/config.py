@@ -3,22 +3,22 @@
 import reprlib
 import warnings
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat
+from pydantic import BaseModel, ConfigDict, Field
 
 from atb_py.errors import expect, naming
-from atb_py.models.families.limits import IDLE_VALUES, MAX_COUNT, MAX_LENGTH, MAX_WIDTH, refuse_unimplemented
-from atb_py.models.families.written.rope import RopeConfig
+from atb_py.models.families.limits import MAX_COUNT, MAX_LENGTH, MAX_WIDTH, binding_window, refuse_unimplemented
+from atb_py.models.families.rope_keys import with_base_kept
+from atb_py.models.families.written.rope import RopeConfig, is_written, rope_fields
 from atb_py.ops.base.param import validating
 
-_IDLE_ROPE_KEYS = {"type", "finetuned"}
 _NULL_IS_A_VALUE = ("sliding_window", "num_key_value_heads")  # of other keys, it means the default
 
 Count = Annotated[int, Field(gt=0, le=MAX_COUNT)]
 Width = Annotated[int, Field(gt=0, le=MAX_WIDTH)]
 Length = Annotated[int, Field(gt=0, le=MAX_LENGTH)]
+Epsilon = Annotated[float, Field(ge=0, le=MAX_LENGTH)]
 LayerTypes = tuple[Literal["full_attention", "sliding_attention"], ...] | None
 
 
@@ -47,7 +47,7 @@ class ModelConfig(BaseModel):
     num_key_value_heads: Count | None = None
     head_dim: Count | None = None
     max_position_embeddings: Length
-    rms_norm_eps: NonNegativeFloat = 1e-6
+    rms_norm_eps: Epsilon = 1e-6
     tie_word_embeddings: bool = False
     rope: RopeConfig
 
@@ -63,28 +63,34 @@ class ModelConfig(BaseModel):
     @staticmethod
     def covers(raw: Mapping[str, Any]) -> bool:
         """Rarer activations and ropes are left to transformers' definition."""
-        rope = raw.get("rope_scaling") or raw.get("rope_parameters")
-        kind = rope.get("rope_type") or rope.get("type") if isinstance(rope, Mapping) else None
-        return raw.get("hidden_act") in (None, "silu", "swish") and kind not in ("dynamic", "longrope", "proportional")
+        return raw.get("hidden_act") in (None, "silu", "swish") and is_written(raw)
 
     @classmethod
     def parse(cls, raw: Mapping[str, Any], origin: str) -> Self:
+        raw = with_base_kept(raw)
         with naming(origin):
             refuse_unimplemented(raw)
             fields = {name: value for name, value in raw.items() if value is not None or name in _NULL_IS_A_VALUE}
             fields.setdefault("max_position_embeddings", cls.model_fields["max_position_embeddings"].default)
-            fields["rope"] = _rope_fields(fields, cls.default_theta)
+            fields["rope"] = rope_fields(fields, cls.default_theta)
             if "num_local_experts" in fields:
                 fields["num_experts"] = fields["num_local_experts"]
         with validating(origin):
             config = cls.model_validate(fields)
         with naming(origin):
             config._check_counts()
+        if "sliding_window" not in cls.model_fields and (window := binding_window(raw, config.context_length)):
+            ignored = f"sliding_window: {reprlib.repr(window)} changes nothing, as {config.model_type} has no window"
+            warnings.warn(f"config.json: {ignored}", stacklevel=2)
         return config
 
     def _check_counts(self) -> None:
         heads, layers = self.num_attention_heads, range(self.num_hidden_layers)
         expect(heads % self.kv_heads == 0, "num_key_value_heads", f"a divisor of {heads}", self.kv_heads)
+        size, divisors = self.head_size, self.rope.divisors
+        expect(0 < size <= MAX_COUNT and size % 2 == 0, "the size of a head", f"an even one, up to {MAX_COUNT}", size)
+        if divisors:
+            expect(len(divisors) == size // 2, "the rope's divisors", size // 2, len(divisors))
         types = len(getattr(self, "layer_types", None) or layers)
         expect(types >= len(layers), "layer_types", f"one for each of the {len(layers)} layers", types)
         for experts, chosen, *_ in set(filter(None, map(self.mixture, layers))):
@@ -100,27 +106,6 @@ class ModelConfig(BaseModel):
 
     @property
     def context_length(self) -> int:
-        stretch = self.rope.factor if self.rope.rope_type == "yarn" else None
-        return max(self.max_position_embeddings, int(self.rope.original_max_position_embeddings * (stretch or 0)))
-
-
-def _rope_fields(raw: Mapping[str, Any], default_theta: float) -> dict[str, Any]:
-    """Older configs have rope_theta and rope_scaling, and call rope_type `type`; newer ones have rope_parameters."""
-    older, newer = raw.get("rope_scaling") or {}, raw.get("rope_parameters") or {}
-    for name, given in (("rope_scaling", older), ("rope_parameters", newer)):
-        expect(isinstance(given, Mapping), name, "an object", reprlib.repr(given))
-    fields = {name: value for name, value in (older or newer).items() if value is not None}
-    refuse_unimplemented(fields)
-    for name in fields.keys() - RopeConfig.model_fields.keys() - IDLE_VALUES.keys() - _IDLE_ROPE_KEYS:
-        warnings.warn(f"config.json: the rope's key {name!r} is unknown, and changes nothing", stacklevel=2)
-    fields.setdefault("rope_type", fields.get("type", "default"))
-    for theta in (raw.get("rope_theta"), newer.get("rope_theta"), default_theta):
-        if theta is not None:
-            fields.setdefault("rope_theta", theta)
-    fields.setdefault("original_max_position_embeddings", raw["max_position_embeddings"])
-    if raw.get("original_max_position_embeddings"):
-        fields["original_max_position_embeddings"] = raw["original_max_position_embeddings"]
-    if fields["rope_type"] == "yarn" and "factor" not in fields:
-        with suppress(ArithmeticError, TypeError):  # validation names the length that is no number
-            fields["factor"] = raw["max_position_embeddings"] / fields["original_max_position_embeddings"]
-    return fields
+        stretch = self.rope.factor if self.rope.rope_type == "yarn" else 0
+        stretched = min(int(self.rope.original_max_position_embeddings * stretch), MAX_LENGTH)
+        return max(self.max_position_embeddings, stretched)

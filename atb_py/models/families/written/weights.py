@@ -112,7 +112,7 @@ def _check_unused(config: ModelConfig, names: Iterable[str]) -> None:
         if layer and int(layer[1]) >= config.num_hidden_layers:
             continue
         if layer or name.startswith(("model.embed_tokens.", "model.norm.", "lm_head.")):
-            raise AtbError(f"the checkpoint has a tensor {name}, for which its config.json has no use")
+            raise AtbError(f"the checkpoint has a tensor {name}, for which its config has no use")
         others.append(name)
     if others:
         warnings.warn(f"atb-py leaves out {len(others)} tensors of the checkpoint, such as {others[0]!r}", stacklevel=2)

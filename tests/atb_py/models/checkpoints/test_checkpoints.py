@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import atb_py as atb
+from atb_py.models.checkpoints.config import read_config
 
 INDEX = "model.safetensors.index.json"
 IDS = torch.arange(0, 250, 5)
@@ -57,10 +58,56 @@ def test_spellings_and_edits_of_the_config(tiny, folder, edit_json, changes):
     assert_as_in_transformers(folder, tiny[1])
 
 
-def test_a_mistyped_key_of_the_rope_is_named(folder, edit_json):
-    edit_json(rope_scaling={"type": "yarn", "factor": 2, "beta_fats": 16})
+written_and_traced = pytest.mark.parametrize("activation", ["silu", "gelu"])
+
+
+@written_and_traced
+def test_a_mistyped_key_of_the_rope_is_named(folder, edit_json, activation):
+    edit_json(hidden_act=activation, rope_scaling={"type": "yarn", "factor": 2, "beta_fats": 16})
     with pytest.warns(UserWarning, match="beta_fats"):
-        atb.LLM(folder)
+        atb.Decoder.load(folder)
+
+
+@written_and_traced
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor: 0.5 is not supported"),
+        ({"rope_scaling": {"type": "default", "mrope_section": [2, 2, 2]}}, "mrope_section"),
+        ({"rope_scaling": {"type": "linear", "factor": 2, "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5.0}}}, "full_attention"),
+        ({"rope_scaling": {"factor": 2}}, "factor: expected a rope_type that scales"),
+    ],
+    ids=str,
+)
+def test_a_key_of_the_rope_that_would_be_ignored_is_refused(folder, edit_json, activation, changes, message):
+    edit_json(hidden_act=activation, **changes)
+    assert_refused(folder, message)
+
+
+@written_and_traced
+def test_a_pasted_rope_scaling_keeps_the_base(folder, edit_json, activation):
+    base, scaling = {"rope_type": "default", "rope_theta": 300.0}, {"rope_type": "linear", "factor": 2.0}
+    edit_json(hidden_act=activation, rope_parameters=base | scaling)
+    wanted = atb.LLM(folder).logits(IDS)
+    edit_json(rope_parameters=base, rope_scaling=scaling)
+    assert torch.equal(atb.LLM(folder).logits(IDS), wanted)
+
+
+def test_a_window_in_a_family_that_has_none_is_named(folder, edit_json):
+    edit_json(sliding_window=8)
+    with pytest.warns(UserWarning, match="sliding_window: 8 changes nothing"):
+        atb.Decoder.load(folder)
+
+
+def test_a_false_in_quotes_is_false(save_model):
+    config = save_model("qwen2")[1].config.to_dict() | {
+        "layer_types": None,
+        "max_window_layers": 0,
+        "sliding_window": 8,
+    }
+    windows = [read_config(config | {"use_sliding_window": word}).config.window(0) for word in ("false", "true")]
+    assert windows == [None, 8]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -74,6 +121,12 @@ def test_tied_weights_are_saved_under_either_name(tiny, folder, edit_json, edit_
     edit_json(tie_word_embeddings=True)
     edit_weights({dropped: None})
     assert_as_in_transformers(folder, tiny[1])
+
+
+def test_a_tied_head_in_bytes_is_refused(folder, edit_json, edit_weights):
+    edit_json(tie_word_embeddings=True)
+    edit_weights({HEAD: torch.zeros(260, 72, dtype=torch.float8_e4m3fn)})
+    assert_refused(folder, "lm_head.weight: expected floats of 16 bits")
 
 
 def test_mixed_dtypes_and_an_old_rope_buffer(tiny, folder, edit_weights):
@@ -99,9 +152,7 @@ def test_any_of_several_end_tokens_ends(folder, edit_json, name):
         ({"model_type": "llama9"}, "model_type 'llama9' cannot be run"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "wiggle"}, "cannot be run: .*wiggle"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"type": "cubic", "factor": 2}}, "rope_type.*cubic"),
-        ({"rope_scaling": {"type": "default", "mrope_section": [2, 2, 2]}}, "mrope_section"),
         ({"rope_scaling": {"type": "linear", "factor": float("inf")}}, "factor"),
         ({"rope_parameters": 5, "rope_scaling": {"type": "default"}}, "rope_parameters"),
         ({"architectures": 5}, "architectures"),
@@ -110,11 +161,14 @@ def test_any_of_several_end_tokens_ends(folder, edit_json, name):
         ({"model_type": "mixtral", "architectures": None, "num_local_experts": 10**9}, "num_experts.*4096"),
         ({"transformers_weights": "../model.safetensors"}, "within the model's folder"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
-        ({"rope_scaling": {"factor": 2}}, "rope_type"),
+        ({"head_dim": 11}, "the size of a head: expected an even one"),
+        ({"model_type": "mistral", "sliding_window": 2**64}, "sliding_window"),
+        ({"model_type": "olmo2", "num_labels": 10**9}, "num_labels: expected at most"),
+        ({"hidden_size": "x" * 5000}, r"hidden_size: .{,200}$"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quant_method.*bitsandbytes"),
         ({"without": ["hidden_size"]}, "hidden_size"),
         ({"num_key_value_heads": 4}, "num_key_value_heads"),
-        ({"intermediate_size": 101}, r"gate_proj.weight: expected shape \[101, 72\]"),
+        ({"intermediate_size": 101}, r"my model: .*gate_proj.weight: expected shape \[101, 72\]"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"eos_token_id": "</s>"}, "eos_token_id"),
     ],
@@ -133,6 +187,8 @@ def test_a_config_is_refused_by_name(folder, edit_json, changes, message):
         ({UP: torch.zeros(100, 72, dtype=torch.int8)}, "or a quantization_config"),
         ({UP: torch.zeros(100, 72, dtype=torch.float8_e4m3fn)}, "or a quantization_config"),
         ({UP.replace("weight", "bias"): torch.ones(100)}, "up_proj.bias, for which"),
+        ({f"{UP}\n": torch.ones(1)}, "model.safetensors: damaged: a tensor's name"),
+        ({UP: torch.empty(0, 2**62)}, "a shape that a tensor can have"),
         ({UP: torch.full((100, 72), torch.nan)}, "logits hold nan"),
     ],
 )
@@ -156,6 +212,7 @@ def test_weights_are_refused_by_name(folder, edit_weights, changes, message):
         ("config.json", None, "config.json: no such file"),
         ("config.json", lambda data: data.replace(b"{", b"{ // mine", 1), "config.json: not valid JSON.* line 1"),
         ("config.json", lambda data: data.replace(b"{", b'{"mlp_bias": true,', 1), "mlp_bias is given twice"),
+        ("config.json", lambda _: b'{"a":' * 600 + b"1" + b"}" * 600, "config.json: .* levels of nesting"),
         ("chat_template.jinja", None, "no chat template"),
         ("chat_template.jinja", lambda data: data.decode().encode("utf-16"), "chat_template.jinja: not valid UTF-8"),
         ("chat_template.jinja", lambda _: b"{{ messages | length // 0 }}", "chat template failed"),
@@ -197,7 +254,9 @@ def test_no_pickle_is_loaded_and_no_code_is_run(tiny, folder, edit_json):
 def test_a_path_that_is_no_folder(folder):
     assert_refused(folder / "config.json", "expected a model's folder, got a file")
     assert_refused(f"{folder}s", "expected a model's folder, got no such path")
-    assert_refused(None, "model: expected a hub name or a folder")
+    assert_refused(f"/{'s' * 300}", "expected a model's folder, got no such path")
+    for name in (None, "~\0"):
+        assert_refused(name, "model: expected a hub name or a folder")
 
 
 def test_a_file_that_is_no_file(folder):

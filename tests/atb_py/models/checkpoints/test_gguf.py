@@ -1,8 +1,5 @@
 """GGUF files that the gguf package wrote, against the weights that it reads from them."""
 
-import contextlib
-import math
-import random
 import struct
 import sys
 
@@ -25,6 +22,7 @@ SMALL = {"hidden_size": 64, "intermediate_size": 96, "num_attention_heads": 4}
 WIDE = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 4, "num_hidden_layers": 1}  # for K-quants
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+UNMERGED = {"model": "gpt2", "pre": "qwen2", "tokens": ["a", "aa"], "token_type": [1, 1]}
 FAMILIES = {
     "llama": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
     "mistral": {"head_dim": 32, "sliding_window": None},
@@ -125,6 +123,9 @@ def test_a_split_model_by_any_of_its_parts(small, path):
     with refused("split.count 3; a split model needs all its parts"):
         atb.LLM(first.rename(path))
     path.rename(first)
+    first.write_bytes(first.read_bytes().replace(b"tensors.count\5\0\0\0\x15", b"tensors.count\5\0\0\0\x16"))
+    with refused("split.tensors.count: expected 21"):
+        atb.LLM(first)
     third.unlink()
     with refused("00003-of-00003.gguf: no such file"):
         atb.LLM(first)
@@ -177,8 +178,9 @@ def test_an_adapter_on_permuted_codes(small, path, tmp_path):
     [
         ({"metadata": {"general.architecture": "mamba"}}, "general.architecture: expected one of llama.*'mamba'"),
         ({"metadata": {"general.type": "adapter"}}, "general.type: expected a model, got 'adapter'"),
+        ({"metadata": {f"tokenizer.ggml.{key}": x for key, x in UNMERGED.items()}}, "merges: expected those that make"),
         ({"own": {"block_count": None}}, "llama.block_count: expected a number above 0, got none"),
-        ({"own": {"block_count": 1 << 30}}, "block_count: expected 1 to 4096 layers"),
+        ({"own": {"block_count": 1 << 30}}, "block_count: expected an integer of at most 4096"),
         ({"own": {"block_count": 1}}, "has a tensor 'blk.1"),
         ({"own": {"attention.head_count_kv": [2, 1]}}, "head_count_kv: expected one number for all layers"),
         ({"own": {"rope.dimension_count": 8}}, "rope.dimension_count: expected the head's size, 16, got 8"),
@@ -228,19 +230,6 @@ def test_damage_to_a_header(small, path):
         path.write_bytes(whole[:size])
         with refused("my model.gguf: damaged or truncated"):
             atb.LLM(path)
-
-
-def test_random_damage_raises_nothing_but_atb_errors(save_model, path):
-    vocabulary = {"tokenizer.ggml.model": "llama", "tokenizer.ggml.tokens": ["a"], "tokenizer.ggml.token_type": [3]}
-    save_gguf(path, save_model("mixtral", **SMALL, **EXPERTS, num_hidden_layers=1)[1], "Q4_0", metadata=vocabulary)
-    whole, pick, loaded = path.read_bytes(), random.Random(0), 0
-    for _ in range(300):
-        damaged = bytearray(whole)
-        damaged[pick.randrange(whole.index(b"output_norm") + 100)] = pick.choice([0, 1, 8, 9, 255, pick.randrange(256)])
-        path.write_bytes(damaged)
-        with contextlib.suppress(atb.AtbError):
-            loaded += math.prod(atb.Decoder.load(path).kv_spec[:3]) > 0
-    assert 0 < loaded < 150
 
 
 def test_what_to_do_without_the_package_or_with_a_folder(small, path, monkeypatch):

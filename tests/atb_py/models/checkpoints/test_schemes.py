@@ -11,12 +11,14 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import atb_py as atb
+from atb_py.models.checkpoints import patterns
 from atb_py.models.checkpoints.schemes.methods import stored_tensors
 from atb_py.models.checkpoints.sources import find_source
 
 from adapters import save_adapter
 from helpers import refused
 from quantized_folders import compressed, random_words, save_quantized, shuffled
+from tiny_models import random_model, small_config
 
 pytestmark = pytest.mark.filterwarnings("error:.*widened")
 
@@ -233,19 +235,36 @@ def edited(source, folder, settings=None, tensors=None):
         ("awq-4", {}, {"qweight": torch.ones(64, 8)}, "qweight: expected torch.int32"),
         ("awq-4", {}, {"qweight": torch.ones(0, 8).int()}, "qweight: expected a matrix"),
         ("awq-4", {}, {"weight": torch.ones(64, 64)}, "either floats or codes"),
-        ("awq-4", {}, {"act_scale": torch.ones(64)}, "up_proj.act_scale, for which its config.json has no use"),
+        ("awq-4", {}, {"act_scale": torch.ones(64)}, "up_proj.act_scale, for which its config has no use"),
         ("gptq-4-ordered", {"bits": 3}, {}, "bits: Input should be 4 or 8, got 3"),
         ("gptq-4-ordered", {"checkpoint_format": "marlin"}, {}, "checkpoint_format.*'marlin'"),
         ("gptq-4-ordered", {"dynamic": {"(": {}}}, {}, "dynamic.*regular expression"),
+        ("gptq-4-ordered", {"dynamic": {"(a{9999}){9999}": {}}}, {}, "dynamic.*counted repeats"),
+        ("gptq-4-ordered", {}, {"bias": torch.zeros(64, dtype=torch.float8_e5m2)}, "up_proj.bias, for which"),
         ("gptq-4-ordered", {}, {"g_idx": None}, "g_idx: expected a tensor, as desc_act is true"),
         ("gptq-4-ordered", {}, {"g_idx": torch.full((64,), 2).int()}, r"g_idx: expected groups in \[0, 2\)"),
         ("gptq-4-ordered", {}, {"qzeros": torch.ones(2, 4).int()}, r"qzeros: expected shape \[2, 8\]"),
-        ("gptq-4-ordered", {}, {"bias": torch.ones(64)}, "up_proj.bias, for which its config.json has no use"),
+        ("gptq-4-ordered", {}, {"bias": torch.ones(64)}, "up_proj.bias, for which its config has no use"),
     ],
 )
 def test_words_refused_by_name(tmp_path, name, settings, tensors, message):
     with refused(message):
         atb.LLM(edited(MADE / name, tmp_path, settings, tensors))
+
+
+def test_a_pattern_that_backtracks_without_end_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr(patterns, "_SECONDS", 0.01)
+    with refused("the config's pattern .* takes over"):
+        atb.LLM(edited(MADE / "gptq-4-ordered", tmp_path, {"dynamic": {r"(.|\w|\S)*\d\d$": {}}}))
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "glm4_moe"])
+def test_fp8_experts_in_one_tensor_are_refused(family):
+    model, settings = random_model(small_config(family, num_hidden_layers=2)), {"quant_method": "fp8"}
+    tensors, name = model.state_dict(), "model.layers.1.mlp.experts.down_proj"
+    tensors |= {name: tensors[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(len(tensors[name]), 1, 1)}
+    with refused("experts: down_proj: FP8 experts in one tensor are not supported"):
+        atb.Decoder(model.config.to_dict() | {"quantization_config": settings}, tensors)
 
 
 @pytest.mark.parametrize(

@@ -132,6 +132,8 @@ A = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"
         ({"target_modules": ["query"]}, {}, "at least one projection that adapter_config.json selects"),
         ({"r": 5}, {}, r"expected shape \[5, "),
         ({"rank_pattern": {"(": 2}}, {}, "rank_pattern"),
+        ({"lora_alpha": 1e300}, {}, "finite in torch.float32"),
+        ({}, {A.replace(".model.", ".model.model.", 1): torch.ones(4, 72)}, "one tensor twice"),
         ({}, {A: None}, "no tensor for .*q_proj.lora_A"),
         ({}, {A: torch.full((4, 72), torch.nan)}, "finite"),
         ({}, {A.replace(".0.", ".2."): torch.ones(4, 72)}, "layers.2.*does not have"),

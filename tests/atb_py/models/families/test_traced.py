@@ -165,6 +165,8 @@ def test_an_adapter_applies_to_a_traced_family(tmp_path):
         ("gpt2", {"n_layer": 10**9}, "n_layer: expected at most 4096"),
         ("gemma3", {"text_config": {"num_hidden_layers": 10**9}}, "num_hidden_layers: expected at most 4096"),
         ("olmo2", {"attn_logit_softcapping": 30.0}, "attn_logit_softcapping: 30.0 is not supported"),
+        ("olmo2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor: 0.5 is not supported"),
+        ("gemma3_text", rope("linear", factor=8.0), "the rope's factor"),
         ("olmo2", {"sliding_window": 8}, "sliding_window"),
         ("olmo2", {"hidden_size": "wide"}, "hidden_size"),
         ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
@@ -183,7 +185,7 @@ def test_what_cannot_be_run_right_is_refused_by_its_config_alone(tmp_path, famil
         ({"model.layers.1.mlp.experts.3.up_proj.weight": None}, "as many of each matrix"),
         ({"model.layers.1.mlp.experts.3.down_proj.weight": torch.ones(2, 2)}, "matrices of one shape"),
         ({"model.norm.weight": torch.ones(3)}, r"model.norm.weight: expected shape \[64\]"),
-        ({"model.layers.0.self_attn.o_proj.bias": torch.ones(64)}, "o_proj.bias, for which its config.json has no use"),
+        ({"model.layers.0.self_attn.o_proj.bias": torch.ones(64)}, "o_proj.bias, for which its config has no use"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_its_config_is_refused(deepseek, changes, reason):

@@ -1,19 +1,16 @@
 """The experts of traced families: their launches, and quantized files of them."""
 
-import json
 from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
-from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import atb_py as atb
 from atb_py.models.families.traced.experts import experts
 
 from helpers import refused
-from quantized_folders import compressed, random_words, save_quantized
+from quantized_folders import compressed, fp8_blocks, random_words, save_mxfp4, save_quantized
 from tiny_models import logits_of, random_model, small_config
 
 pytestmark = pytest.mark.filterwarnings("error:.*widened")
@@ -26,24 +23,6 @@ def assert_same_logits(folder, model):
     llm, theirs = atb.LLM(folder, dtype="float32", precision="exact"), logits_of(model, PROMPT)
     assert_close(llm.logits(PROMPT), theirs, rtol=0, atol=2e-4 * theirs.abs().max().item())
     return llm
-
-
-def save_mxfp4(folder, change=lambda tensors: tensors):
-    """Random codes, and transformers' model with the values that it reads from them."""
-    model = random_model(small_config("gpt_oss", num_hidden_layers=2, swiglu_limit=1.0))
-    model.save_pretrained(folder)
-    tensors = load_file(folder / "model.safetensors")
-    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
-        count, depth, rows = tensors.pop(name).shape
-        blocks = torch.randint(256, (count, rows, depth // 32, 16), dtype=torch.uint8)
-        scales = torch.randint(120, 124, blocks.shape[:3], dtype=torch.uint8)
-        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-        model.get_parameter(name).copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
-    save_file(change(tensors), folder / "model.safetensors")
-    settings = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings}))
-    return model
 
 
 def test_gpt_oss_in_mxfp4_stays_in_4_bits_and_its_mixture_takes_five_launches(tmp_path):
@@ -66,13 +45,6 @@ def test_broken_mxfp4_is_refused(tmp_path, change, message):
     save_mxfp4(tmp_path, change)
     with refused(message):
         atb.LLM(tmp_path)
-
-
-def fp8_blocks(weight):
-    scales = torch.rand(-(-len(weight) // 32), weight.shape[1] // 32) / 100
-    codes = (weight * 200).to(torch.float8_e4m3fn)
-    values = codes.float() * scales.kron(torch.ones(32, 32))[: len(weight)]
-    return {"weight": codes, "weight_scale_inv": scales}, values
 
 
 SCHEMES = {

@@ -10,9 +10,10 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pro
 from transformers import AutoTokenizer
 
 import atb_py as atb
+from atb_py.models.checkpoints.sources import Folder
 from atb_py.models.text import templates
 from atb_py.models.text.continuation import Continuation
-from atb_py.models.text.tokenizer import Text
+from atb_py.models.text.tokenizer import text_of
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
 MERGES = [("▁", letter) for letter in string.ascii_lowercase]
@@ -21,6 +22,10 @@ TIDYING = {
     "clean_up_tokenization_spaces": True,
     "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output": True,
 }
+
+
+def text_in(folder):
+    return text_of(folder, Folder(folder), 1024)
 
 
 def sentencepiece(folder, **config):
@@ -35,7 +40,7 @@ def sentencepiece(folder, **config):
     tokenizer.save(str(folder / "tokenizer.json"))
     usual = {"tokenizer_class": "LlamaTokenizer", "legacy": False, "bos_token": "<s>", "eos_token": "</s>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(usual | config))
-    return Text(folder, folder, 1024)
+    return text_in(folder)
 
 
 def test_tokens_that_only_transformers_set_up_gets_right(folder):
@@ -52,14 +57,12 @@ def test_tokens_that_only_transformers_set_up_gets_right(folder):
 def test_the_tokenizers_class_is_the_one_that_transformers_chooses(folder, edit_json, config, named):
     edit_json(**config)
     edit_json("tokenizer_config.json", tokenizer_class=named)
-    assert type(Text(folder, folder, 1024).tokenizer) is type(AutoTokenizer.from_pretrained(folder))
+    assert type(text_in(folder).tokenizer) is type(AutoTokenizer.from_pretrained(folder))
 
 
 @pytest.mark.parametrize("kind", ["bytes", "sentencepiece", "tidying"])
 def test_text_is_what_the_tokens_add_and_a_stream_takes_nothing_back(folder, kind):
-    text = (
-        Text(folder, folder, 1024) if kind == "bytes" else sentencepiece(folder, **TIDYING if kind == "tidying" else {})
-    )
+    text = text_in(folder) if kind == "bytes" else sentencepiece(folder, **TIDYING if kind == "tidying" else {})
     tokenizer, pick = AutoTokenizer.from_pretrained(folder), random.Random(0)
     words = ["a", "a b", "a  ", "a\n", "é", "€", "世界", "</s>", "a .", "a n't", "a ' b", "a 've"]
     parts = [tokenizer.encode(word, add_special_tokens=False) for word in words]
@@ -120,7 +123,7 @@ def test_tools_that_the_template_drops_are_not_dropped_silently(tiny):
 @pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json", "tokenizer_config.json", "config.json"])
 def test_a_byte_order_mark_changes_nothing(folder, name):
     def prompt():
-        return Text(folder, folder, 1024).encode_chat([{"role": "user", "content": "a b"}], None, {})
+        return text_in(folder).encode_chat([{"role": "user", "content": "a b"}], None, {})
 
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
     clean = prompt()
@@ -140,5 +143,5 @@ def test_a_byte_order_mark_changes_nothing(folder, name):
 def test_a_template_that_loops_or_swells_is_refused(folder, template):
     (folder / "chat_template.jinja").write_text(template + "{{ messages }}")
     with pytest.raises(atb.AtbError, match="took more than 2 s of processor time or 256 MB"):
-        Text(folder, folder, 1024).encode_chat([{"role": "user", "content": "a"}], None, {})
+        text_in(folder).encode_chat([{"role": "user", "content": "a"}], None, {})
     templates.try_out("{{ messages }}", {})

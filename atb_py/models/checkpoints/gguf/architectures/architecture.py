@@ -43,12 +43,12 @@ class Architecture:
 
     def __init__(self, keys: Keys, tensors: FileTensors) -> None:
         self.keys, self.tensors = keys, tensors
-        blocks = keys.count("block_count")
+        blocks = keys.count("block_count", most=MAX_COUNT)
         self.layers = blocks - keys.count("nextn_predict_layers", 0)  # those only draft further tokens
-        keys.expect(self.layers > 0 and blocks <= MAX_COUNT, "block_count", f"1 to {MAX_COUNT} layers")
+        keys.expect(self.layers > 0, "nextn_predict_layers", f"fewer than the {blocks} layers")
         tensors.drop_layers(range(self.layers, blocks))
         self.width, self.heads = keys.count("embedding_length"), keys.count("attention.head_count")
-        self.head_size = keys.count("attention.key_length", self.width // self.heads or None)
+        self.head_size = keys.count("attention.key_length", self.width // self.heads or None, most=MAX_COUNT)
 
     def read(self) -> tuple[Config, Tensors]:
         config = self.config()

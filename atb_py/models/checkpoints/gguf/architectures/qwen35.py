@@ -18,6 +18,7 @@ from atb_py.models.checkpoints.gguf.architectures.architecture import (
 )
 from atb_py.models.checkpoints.gguf.keys import Keys
 from atb_py.models.checkpoints.gguf.tensors import FileTensors, each_value, less_one, with_rows
+from atb_py.models.families.limits import MAX_WIDTH
 from atb_py.models.stored import Stored
 
 _DELTA = {
@@ -45,7 +46,7 @@ class Qwen35(Architecture):
     def __init__(self, keys: Keys, tensors: FileTensors) -> None:
         super().__init__(keys, tensors)
         self.key_heads, self.key_size = keys.count("ssm.group_count"), keys.count("ssm.state_size")
-        self.value_heads, self.values = keys.count("ssm.time_step_rank"), keys.count("ssm.inner_size")
+        self.value_heads, self.values = keys.count("ssm.time_step_rank"), keys.count("ssm.inner_size", most=MAX_WIDTH)
         keys.expect(self.value_heads % self.key_heads == 0, "ssm.time_step_rank", f"a multiple of {self.key_heads}")
         keys.expect(self.values % self.value_heads == 0, "ssm.inner_size", f"a multiple of {self.value_heads}")
 
