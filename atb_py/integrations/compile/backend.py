@@ -32,13 +32,7 @@ def backend(
     module: GraphModule, _inputs: Sequence[Any], *, options: Mapping[str, Any] | None = None, mode: str | None = None
 ) -> Any:
     """`mode` tells Inductor how long to tune, and whether to replay CUDA graphs. It changes nothing here."""
-    options = _OPTIONS | dict(options or {})
-    expect(
-        options.keys() == _OPTIONS.keys(),
-        "torch.compile: options",
-        " or ".join(_OPTIONS),
-        list(options)[len(_OPTIONS) :],
-    )
+    options = _checked(options or {})
     source = copy.deepcopy(module.graph)
     detach_sizes(source)
     cutter = _Cutter(options)
@@ -53,6 +47,13 @@ def backend(
     if options["explain"]:
         print(cutter.report())
     return GraphModule(module, cutter.finish()).forward
+
+
+def _checked(given: Mapping[str, Any]) -> dict[str, Any]:
+    unknown, options = [name for name in given if name not in _OPTIONS], _OPTIONS | dict(given)
+    expect(not unknown, "torch.compile: options", " or ".join(_OPTIONS), unknown)
+    expect(options["pack_weights"] or not options["quantize"], "torch.compile: pack_weights", "True to quantize", False)
+    return options
 
 
 def _is_number(node: Node) -> bool:

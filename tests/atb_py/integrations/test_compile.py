@@ -168,3 +168,8 @@ def test_gradients_are_left_to_torch():
 def test_an_unknown_option_is_refused():
     with pytest.raises(RuntimeError, match="expected explain or pack_weights"):
         compiled(lambda x: x + 1, fuse=False)(r(3))
+
+
+def test_weights_that_are_read_in_place_cannot_be_quantized():
+    with pytest.raises(RuntimeError, match="pack_weights: expected True to quantize"):
+        compiled(torch.nn.Linear(4, 8), pack_weights=False, quantize="int8")(r(3, 4))
