@@ -8,7 +8,9 @@ import math
 import re
 import signal
 import subprocess
+import warnings
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -42,8 +44,9 @@ def to_linalg(function, pointers, constants, tries=3):
         text = compiler.ttir_to_linalg(compiler.make_ttir(module, metadata, options), metadata, options, named_ops=True)
     except subprocess.CalledProcessError as error:
         if error.returncode == -signal.SIGSEGV and tries > 1:  # it now and then crashes on what it otherwise lowers
+            warnings.warn(f"Huawei's adapter crashed on {function.__name__}, and is tried again", stacklevel=1)
             return to_linalg(function, pointers, constants, tries - 1)
-        pytest.fail(f"{function.__name__}: {error.stderr.decode()[:1500]}", pytrace=False)
+        pytest.fail(f"{function.__name__}: status {error.returncode}: {error.stderr.decode()[:1500]}", pytrace=False)
     return compiler._parse_linalg_metadata(text, metadata)[0]
 
 
@@ -119,3 +122,13 @@ def _copy_by_unsafe_mask(x, out, t, LOAD: tl.constexpr):
 def test_an_unsafe_mask_is_caught(load):
     linalg = to_linalg(_copy_by_unsafe_mask, {"x": "*fp32", "out": "*fp32", "t": "*i64"}, {"LOAD": load})
     assert unsafe_masks(linalg)
+
+
+@pytest.mark.filterwarnings("ignore:Huawei's adapter crashed")
+@pytest.mark.parametrize(("status", "tries"), [(-signal.SIGSEGV, 3), (1, 1)])
+def test_a_kernel_on_which_the_adapter_always_fails_is_caught(monkeypatch, status, tries):
+    adapter = Mock(side_effect=subprocess.CalledProcessError(status, "adapter", stderr=b""))
+    monkeypatch.setattr("triton.backends.ascend.compiler.ttir_to_linalg", adapter)
+    with pytest.raises(pytest.fail.Exception, match=f"_copy_by_unsafe_mask: status {status}"):
+        to_linalg(_copy_by_unsafe_mask, {"x": "*fp32", "out": "*fp32", "t": "*i64"}, {"LOAD": True})
+    assert adapter.call_count == tries
