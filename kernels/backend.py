@@ -45,12 +45,16 @@ class Backend(ABC):
         """How to hold a constant [rows, depth] or [experts, rows, depth]. None leaves it as it is."""
 
     @abstractmethod
-    def coded_packing(self, weight: TensorSpec, coding: Coding, *, gated: bool) -> Packing | None:
-        """The same for a quantized constant, without loss. With None it is widened."""
+    def coded_packing(self, weight: TensorSpec, coding: Coding, x: DType, *, gated: bool) -> Packing | None:
+        """The same for a quantized constant, whose codes are kept. With None it is widened."""
 
     @abstractmethod
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         """What a model's activations are best kept in."""
+
+    def latent_widths(self, width: int, dtype: torch.dtype) -> tuple[int, ...]:
+        """Those of the caches that a model's latent is best cut into."""
+        return (width,)
 
     # How a plan is launched.
 

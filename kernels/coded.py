@@ -99,18 +99,21 @@ class Coded:
         return out.view(self.shape)
 
     def _values(self) -> torch.Tensor:
+        scales, mins = self.multiplied_out(1)
+        numbers = torch.tensor(self.coding.codes.numbers, dtype=torch.float32, device=scales.device)
+        values = scales * numbers[self.codes()]
+        return values if mins is None else values - mins
+
+    def multiplied_out(self, span: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Of a matrix: the fp32 scale of each so many values, and what is taken from them, if anything."""
+        count = -(-self.depth // span)
         scales, fine_scales, mins, fine_mins = (
-            None if tensor is None else tensor.float().repeat_interleave(factor.span, 1)[:, : self.depth]
+            None if tensor is None else tensor.float().repeat_interleave(-(-factor.span // span), 1)[:, :count]
             for tensor, factor in zip(self.factors, self.coding.factors.all, strict=True)
         )
         assert scales is not None
         scales = scales if fine_scales is None else scales * fine_scales
-        values = (
-            scales * torch.tensor(self.coding.codes.numbers, dtype=torch.float32, device=scales.device)[self.codes()]
-        )
-        if fine_mins is not None:
-            return values - (scales if mins is None else mins) * fine_mins
-        return values if mins is None else values - mins
+        return scales, mins if fine_mins is None else (scales if mins is None else mins) * fine_mins
 
     def codes(self) -> torch.Tensor:
         """Of a matrix, one integer for each value."""

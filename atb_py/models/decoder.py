@@ -98,6 +98,7 @@ class Decoder:
         kv_cache_dtype: str | torch.dtype | None = None,
         _progress: Progress | None = None,
         _origin: str = "weights",
+        _cuts_latents: bool = True,
     ) -> None:
         """Takes a config and weights under transformers' names. The weights are copied when first planned for.
 
@@ -119,7 +120,10 @@ class Decoder:
         dtype = chosen or default_dtype(found)
         activations = _dtype("activation_dtype", activation_dtype) or backend_for(self.device).activation_dtype(dtype)
         self._dtype = dtype
-        self.layer_specs = specs = _layer_specs(model.layer_specs(ranks), dtype, kv_cache_dtype, self.device)
+        specs = _layer_specs(model.layer_specs(ranks), dtype, kv_cache_dtype, self.device)
+        if _cuts_latents and activations == dtype:
+            specs = tuple(_cut_latent(spec, self.device) for spec in specs)
+        self.layer_specs = specs
         tensors = counted(tensors, _progress) if _progress else tensors
         for reason in (stored.widened for stored in tensors.values()):
             expect(not (quantize and reason), "quantize", f"None, or it would round twice: {reason}", repr(quantize))
@@ -193,6 +197,14 @@ def _layer_specs(
         spec._replace(paged=tuple((heads, width + SCALE_BYTES) for heads, width in spec.paged), dtype=torch.int8)
         for spec in specs
     )
+
+
+def _cut_latent(spec: LayerSpec, device: torch.device) -> LayerSpec:
+    """For a vendor's attention, which has no window over a latent."""
+    if len(spec.paged) != 1 or spec.window:
+        return spec
+    [(heads, whole)] = spec.paged
+    return spec._replace(paged=tuple((heads, width) for width in backend_for(device).latent_widths(whole, spec.dtype)))
 
 
 def _checked_step(

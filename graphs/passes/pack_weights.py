@@ -37,7 +37,7 @@ def _packable(value: Value, rank: int) -> Constant | None:
 def _packing(backend: Backend, weight: Constant, x: DType, wishes: Wishes, *, gated: bool) -> Packing | None:
     if not weight.coding:
         return backend.packing(weight.spec, x, wishes._replace(least_bits=weight.least_bits), gated=gated)
-    if packing := backend.coded_packing(weight.spec, weight.coding, gated=gated):
+    if packing := backend.coded_packing(weight.spec, weight.coding, x, gated=gated):
         return packing
     warnings.warn(
         f"atb-py: {backend.description} holds a quantized weight widened, as {weight.spec.dtype}", stacklevel=1
@@ -46,7 +46,7 @@ def _packing(backend: Backend, weight: Constant, x: DType, wishes: Wishes, *, ga
 
 
 def _value(source: Constant, packing: Packing, derived: Derived) -> Value:
-    if isinstance(source, CodedConstant) and packing.format.span:
+    if isinstance(source, CodedConstant) and packing.decoding.factors.scales:
         return Value.of(derive_from_codes(derived.key, source, derived.spec, derived.compute))
     undo = derived.undo
     constant = derive(derived.key, [source], derived.spec, derived.compute, undo and (lambda data, _: undo(data)))

@@ -86,8 +86,13 @@ class AcceleratorBackend(Backend):
             warnings.warn(f"atb-py: experts are not quantized on {self.description}", stacklevel=1)
         return int8_rows(weight, x) if wishes.bits and weight.rank == 2 else None
 
-    def coded_packing(self, weight: TensorSpec, coding: Coding, *, gated: bool) -> Packing | None:
-        return coded_rows(weight, coding, self.device) if self._unpacks else None
+    def coded_packing(self, weight: TensorSpec, coding: Coding, x: DType, *, gated: bool) -> Packing | None:
+        if self._unpacks:
+            return coded_rows(weight, coding, self.device)
+        return self.vendor.coded_packing(weight, coding, x, self.device)
+
+    def latent_widths(self, width: int, dtype: torch.dtype) -> tuple[int, ...]:
+        return self.vendor.latent_widths(width, dtype)
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:
         return weights

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from atb_py.kernels.coded import Coding
 from atb_py.kernels.lowering import Lowering
 from atb_py.kernels.packing import Packing, Wishes
 from atb_py.kernels.schedule import Schedule
@@ -44,6 +45,12 @@ class Vendor:
     def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, device: torch.device) -> Packing | None:
         """As the vendor's own products want a weight, if they can take it."""
         return None
+
+    def coded_packing(self, weight: TensorSpec, coding: Coding, x: DType, device: torch.device) -> Packing | None:
+        return None
+
+    def latent_widths(self, width: int, dtype: torch.dtype) -> tuple[int, ...]:
+        return (width,)
 
     def replaying(self, schedule: Schedule) -> Replaying:
         """Asked just after a run of the schedule, on the tensors that its graph will have."""

@@ -69,7 +69,7 @@ class CpuBackend(Backend):
         rounds = wishes.fast and self.processor.multiplier(x, format, fast=True).dot in ON_BFLOAT16
         return packing_as(self, weight, format, 1 + gated)._replace(rounds=rounds)
 
-    def coded_packing(self, weight: TensorSpec, coding: Coding, *, gated: bool) -> Packing | None:
+    def coded_packing(self, weight: TensorSpec, coding: Coding, x: DType, *, gated: bool) -> Packing | None:
         return coded_packing(self, weight, coding, 1 + gated)
 
     def activation_dtype(self, weights: torch.dtype) -> torch.dtype:

@@ -1,12 +1,13 @@
 """The element-wise op: a small program over broadcast inputs. Elewise, Activation and tracing all make it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from atb_py.errors import expect
+from atb_py.kernels.formulas import evaluate
 from atb_py.kernels.lowering import Lowering
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.ops.base import checks as check
@@ -15,19 +16,6 @@ from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
 from atb_py.tiling.base.view import View
 from atb_py.tiling.elementwise.elementwise import ElementwiseTiling, Instruction, Opcode
 
-_FORMULAS: dict[Opcode, Callable[..., torch.Tensor]] = {
-    Opcode.COPY: torch.clone,
-    Opcode.ROUND_FLOAT16: torch.Tensor.half,
-    Opcode.ROUND_BFLOAT16: torch.Tensor.bfloat16,
-    Opcode.SILU: torch.nn.functional.silu,
-    Opcode.GELU: torch.nn.functional.gelu,
-    Opcode.GELU_TANH: lambda x: torch.nn.functional.gelu(x, approximate="tanh"),
-    Opcode.NOT: torch.logical_not,
-    Opcode.EQUAL: torch.eq,
-    Opcode.AND: torch.logical_and,
-    Opcode.OR: torch.logical_or,
-    Opcode.SELECT: lambda condition, a, b: torch.where(condition != 0, a, b),
-}  # the others have torch's names
 TESTS = (Opcode.NOT, Opcode.LESS, Opcode.GREATER, Opcode.EQUAL, Opcode.AND, Opcode.OR)
 _EXACT = {Opcode.CONSTANT, Opcode.COPY, Opcode.NEG, Opcode.ABS, Opcode.RELU, Opcode.ADD, Opcode.SUB, Opcode.MUL}
 _EXACT |= {*TESTS, *(opcode for opcode in Opcode if opcode >= Opcode.MAXIMUM)}
@@ -94,18 +82,7 @@ class Elementwise(Op):
 
     def reference(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
         integers = self.on_integers(any(x.is_floating_point() for x in inputs))
-        widest = torch.float64 if any(x.dtype == torch.float64 for x in inputs) else torch.float32
-        # As in torch, an integer that meets a float is first rounded to fp32.
-        rounded = (x if integers or x.is_floating_point() else x.float() for x in inputs)
-        registers = [x.to(torch.int64 if integers else widest) for x in rounded]
-        for step in self.program:
-            if step.opcode == Opcode.CONSTANT:
-                result = registers[0].new_full((), step.integer if integers else step.constant)
-            else:
-                formula = _FORMULAS.get(step.opcode) or getattr(torch, step.opcode.name.lower())
-                result = formula(*(registers[i] for i in step.operands))
-            registers.append(result.to(registers[0].dtype))
-        return [registers[-1]]
+        return [evaluate(self.program, inputs, integers=integers)]
 
     def can_write(self, out: View) -> bool:
         return out.has_even_rows

@@ -48,6 +48,7 @@ class ReduceParam(Param):
 class Reduce(Op):
     inputs = ("x",)
     kernel = ReduceTiling
+    only_enqueues = True
 
     kind: Reduction
     axes: tuple[int, ...]

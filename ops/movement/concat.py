@@ -34,6 +34,7 @@ class ConcatParam(Param):
 @dataclass(frozen=True)
 class Concat(Op):
     kernel = StridedCopyTiling
+    only_enqueues = True
 
     axis: int
     count: int

@@ -16,6 +16,7 @@ from atb_py.tiling.movement.strided_copy import StridedCopyTiling
 class Copy(Op):
     inputs = ("x",)
     kernel = StridedCopyTiling
+    only_enqueues = True
 
     def infer(self, x: TensorSpec) -> list[TensorSpec]:
         return [x]
@@ -34,6 +35,7 @@ class Assign(Op):
     inputs = ("target", "source")
     writes = ("target",)
     kernel = StridedCopyTiling
+    only_enqueues = True
 
     @property
     def output_count(self) -> int:

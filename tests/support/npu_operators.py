@@ -72,20 +72,29 @@ def npu_convert_weight_to_int4pack(weight):
     return ((weight.unflatten(1, (-1, 8)) & 15) << _NIBBLES).sum(2).int()
 
 
-def npu_weight_quant_batchmatmul(x, weight, scale, _offset=None, _scale=None, _shift=None, bias=None, group=0):
-    _alike(HALVES, x, scale)
-    _contiguous(x, weight.t(), scale.t(), bias)
+def _unpacked(words):
+    """Along the last axis."""
+    return (((words[..., None] >> _NIBBLES & 15) ^ 8) - 8).flatten(-2)
+
+
+def npu_weight_quant_batchmatmul(x, weight, scale, offset=None, _scale=None, _shift=None, bias=None, group=0):
+    _alike(HALVES, x, scale, offset)
+    _contiguous(x, weight.t(), scale.t(), offset if offset is None else offset.t(), bias)
     (_, depth), columns = x.shape, weight.shape[1]
     assert max(depth, columns) <= 65535
     assert bias is None or bias.dtype == (torch.float16 if x.dtype == torch.float16 else torch.float32)
-    if weight.dtype == torch.int32:
-        weight = (((weight.T[..., None] >> _NIBBLES & 15) ^ 8) - 8).flatten(1).T
-    else:
-        assert weight.dtype == torch.int8
+    assert weight.dtype in (torch.int8, torch.int32)
     assert not group or (group % 32 == 0 and 32 <= group < depth)
-    assert scale.shape == ((-(-depth // group), columns) if group else (columns,))
-    weight = weight * (scale.repeat_interleave(group, 0)[:depth] if group else scale).float()
+    assert scale.shape == (-(-depth // (group or depth)), columns)
+    assert offset is None or offset.shape == scale.shape
+    numbers = _unpacked(weight.T).T if weight.dtype == torch.int32 else weight
+    weight = _dequantized(numbers, scale, torch.zeros_like(scale) if offset is None else offset, group or depth)
     return F.linear(x.float(), weight.T, None if bias is None else bias.float()).to(x.dtype)
+
+
+def _dequantized(numbers, scale, offset, group):
+    scale, offset = (x.float().repeat_interleave(group, -2)[..., : numbers.shape[-2], :] for x in (scale, offset))
+    return (numbers + offset) * scale
 
 
 def npu_grouped_matmul(x, weight, *, group_list, split_item, group_type, antiquant_scale=None, antiquant_offset=None):
@@ -95,12 +104,17 @@ def npu_grouped_matmul(x, weight, *, group_list, split_item, group_type, antiqua
     assert [0, *ends] == sorted([0, *ends])
     assert ends[-1] == len(x)
     assert x.shape[1] < 65536
-    _contiguous(x, weight.mT)
-    if weight.dtype == torch.int8:
+    _contiguous(x, weight if weight.dtype == torch.int32 else weight.mT)
+    if weight.dtype in (torch.int8, torch.int32):
         [scale], [offset] = antiquant_scale, antiquant_offset
         _alike(HALVES, x, scale, offset)
-        assert scale.shape == offset.shape == (len(weight), weight.shape[2])
-        weight = (weight + offset[:, None].float()) * scale[:, None]
+        _contiguous(scale, offset)
+        assert scale.dim() == 2 or weight.dtype == torch.int32, "int8 has no groups"
+        weight = _unpacked(weight) if weight.dtype == torch.int32 else weight
+        assert scale.shape == offset.shape == (len(weight), *scale.shape[1:-1], weight.shape[2])
+        scale, offset = (factor.view(len(weight), -1, weight.shape[2]) for factor in (scale, offset))
+        assert x.shape[1] % scale.shape[1] == 0
+        weight = _dequantized(weight, scale, offset, x.shape[1] // scale.shape[1])
     else:
         _alike(FLOATS, x, weight)
     parts = zip(x.float().tensor_split(ends[:-1]), weight.float(), strict=True)

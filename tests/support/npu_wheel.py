@@ -103,9 +103,12 @@ class RecordedGraph(Graph):
 
     def __init__(self):
         super().__init__()
-        self.updatable, self.updated = [], False
+        self.updatable, self.updated, awaited = [], False, []
+        self.graph_dispatch_mode = SimpleNamespace(update_stream=SimpleNamespace(wait_stream=awaited.append))
+        self._awaited = awaited
 
     def update(self, cpu_update_input):
+        assert len(self._awaited) > self.replays, "the update could overtake the last replay"
         for kwargs, changes in zip(self.updatable, cpu_update_input, strict=True):
             assert changes.keys() <= kwargs.keys()
             kwargs.update(changes)
@@ -160,6 +163,7 @@ class StandIn:
             get_device_properties=lambda _: SimpleNamespace(vector_core_num=40, cube_core_num=20),
             graph=self._capture,
             is_current_stream_capturing=lambda: self._capturing,
+            set_stream=lambda _: None,
             mem_get_info=lambda _: (1 << 30, 1 << 30),
         )
         self._C = SimpleNamespace(_npu_getOption=lambda _: b"enable" * self.npu.config.allow_internal_format)
@@ -172,11 +176,17 @@ class StandIn:
     @contextlib.contextmanager
     def _capture(self, graph, auto_dispatch_capture=False, **_options):
         self._capturing = True
+        mode = _Recording(graph, auto_dispatch_capture).__enter__()
         try:
-            with _NoLists(), _Recording(graph, auto_dispatch_capture):
+            with _NoLists():
                 yield
         finally:
             self._capturing = False
+            self.end_capture()  # as in the wheel, an error here leaves the mode on
+            mode.__exit__(None, None, None)
+
+    def end_capture(self):
+        pass
 
 
 @contextlib.contextmanager

@@ -7,7 +7,9 @@ import __future__
 
 import ast
 import os
+import sys
 import zipfile
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -22,6 +24,7 @@ from vllm.v1.worker.gpu import attn_utils
 import atb_py as atb
 from atb_py.integrations import vllm as plug_in
 from atb_py.integrations.vllm.model import AtbForCausalLM
+from atb_py.models.generation import buckets
 
 from pages import ROOT
 from simulated import CPU, simulating
@@ -41,7 +44,7 @@ def accelerator(monkeypatch):
 
 
 def configured(folder, **options):
-    with pytest.warns(UserWarning, match="serving on cuda has never run on real hardware"):
+    with pytest.warns(UserWarning, match=f"serving on {plug_in.accelerator()} has never run on real hardware"):
         return EngineArgs(
             folder, dtype="float32", block_size=BLOCK, skip_tokenizer_init=True, **options
         ).create_engine_config()
@@ -77,8 +80,9 @@ def bind_as_cuda(_monkeypatch, config, cache_config, _groups, block_sizes):
     attn_utils.init_kv_cache(config.compilation_config.static_forward_context, cache_config, CPU, block_sizes, config)
 
 
-@pytest.mark.parametrize("bind", [bind_as_cuda, bind_as_ascend])
-def test_a_profile_a_prompt_and_decode_steps(accelerator, monkeypatch, random_model, bind):
+@pytest.mark.parametrize(("kind", "bind"), [("cuda", bind_as_cuda), ("npu", bind_as_ascend)])
+def test_a_profile_a_prompt_and_decode_steps(accelerator, monkeypatch, random_model, kind, bind):
+    monkeypatch.setattr(plug_in, "accelerator", lambda: kind)
     folder, truth = random_model("mistral", sliding_window=8)
     config = configured(folder)
     with set_current_vllm_config(config):
@@ -92,6 +96,12 @@ def test_a_profile_a_prompt_and_decode_steps(accelerator, monkeypatch, random_mo
         [cache_config] = get_kv_cache_configs(config, [layers], [1 << 16], get_global_kv_cache_groups(config, [layers]))
         groups, _, block_sizes = attn_utils.init_attn_backend(cache_config, config, CPU)
         bind(monkeypatch, config, cache_config, groups, block_sizes)
+    # Huawei's attention wants a layer's blocks together, which holds only while vLLM leaves their contents alone.
+    assert model.cache.memory[0][0].transpose(1, 2).is_contiguous() == (kind == "npu")
+    assert (len(cache_config.kv_cache_groups), cache_config.needs_kv_cache_zeroing) == (1, False)
+    handed = []
+    for module in (buckets, sys.modules[AtbForCausalLM.__module__]):
+        monkeypatch.setattr(module, "knowing", lambda *pairs: handed.extend(pairs) or nullcontext())
 
     sequences, table = [[*range(50, 68)], [7, 8, 9, 10]], torch.tensor([[5, 2, 0, 0], [3, 0, 0, 0]], dtype=torch.int32)
     for spans in ([(0, 15), (0, 1)], [(15, 16), (1, 2)], [(16, 17), (2, 3)], [(17, 18), (3, 4)]):
@@ -113,6 +123,7 @@ def test_a_profile_a_prompt_and_decode_steps(accelerator, monkeypatch, random_mo
             [table],
             slots[None],
             cache_config,
+            seq_lens_cpu_upper_bound=lengths.clone(),
         )
         with set_forward_context(metadata, config), torch.inference_mode():
             hidden = model(ids, torch.tensor([p for _, p in places] + padding))
@@ -121,6 +132,7 @@ def test_a_profile_a_prompt_and_decode_steps(accelerator, monkeypatch, random_mo
             truth(torch.tensor([tokens[:end]])).logits[0, -1] for tokens, (_, end) in zip(sequences, spans, strict=True)
         ]
         assert len(hidden) == len(ids)
+        assert [(x.tolist(), list(known)) for x, known in handed[-2:]] == [(x.tolist(),) * 2 for x in (lengths, starts)]
         torch.testing.assert_close(logits, torch.stack(wanted), rtol=0, atol=1e-4)
     assert [graph.replays for graph in accelerator.graphs] == [2]
 
@@ -131,6 +143,7 @@ def test_the_config_for_an_accelerator(random_model):
     config = configured(folder, gpu_memory_utilization=0.5, additional_config={"atb_quantize": "int8", "other": 1})
     compilation = config.compilation_config
     assert (compilation.mode, compilation.cudagraph_mode) == (CompilationMode.NONE, CUDAGraphMode.NONE)
+    assert config.cache_config.enable_extensible_kv_cache is False
     assert (config.additional_config, config.model_config.atb.quantize) == ({"other": 1}, "int8")
     with pytest.raises((atb.AtbError, ValueError), match="--enable-lora on an accelerator"):
         EngineArgs(folder, enable_lora=True).create_engine_config()

@@ -44,7 +44,8 @@ class Engine:
         self.device, self.dtype, self._config = model.device, model.dtype, model.config
         raw = model.config.to_dict() | {"architectures": None}
         expect(raw.get("quantization_config") is None, "quantization_config", "none; atb.LLM reads its files", "one")
-        decoder = Decoder(raw, _weights(model), device=self.device, dtype=_narrowest(model))
+        # A latent is cut only for a vendor's attention, which takes no pages of one token.
+        decoder = Decoder(raw, _weights(model), device=self.device, dtype=_narrowest(model), _cuts_latents=False)
         specs, text = decoder.layer_specs, model.config.get_text_config()
         layers = len(DynamicCache(config=model.config).layers)
         expect(len(specs) == layers and any(spec.paged for spec in specs), "model", "attention in its layers", "other")

@@ -9,9 +9,12 @@ from vllm.v1.attention.backend import AttentionBackend, AttentionMetadataBuilder
 from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheLayout
 
+from atb_py.integrations import vllm as plug_in
 from atb_py.models.families.step import LayerSpec
 from atb_py.models.generation.layout import Layout
 from atb_py.tiling.base.platform import ceil_div
+
+_ASCEND_BLOCK_SIZE = 128  # which torch_npu recommends
 
 
 class _MetadataBuilder(AttentionMetadataBuilder):
@@ -35,6 +38,10 @@ class _Backend(AttentionBackend):
         return _MetadataBuilder
 
     @classmethod
+    def get_preferred_block_size(cls, default_block_size: int) -> int:
+        return _ASCEND_BLOCK_SIZE if plug_in.accelerator() == "npu" else default_block_size
+
+    @classmethod
     def supported_kv_cache_layouts(cls) -> tuple[Any, ...]:
         return (KVCacheLayout.LBHNC,)
 
@@ -47,14 +54,16 @@ class Cache(torch.nn.Module, AttentionLayerBase):
     """All that the layers keep of a token, which vLLM takes for one wide head of one layer.
 
     Each tensor costs every step some checks, and each layer costs vLLM some bookkeeping. With one head, a page is the
-    same in any of vLLM's layouts, and its interior is ours to arrange.
+    same in any of vLLM's layouts, and its interior is ours to arrange. Huawei's attention wants each layer's blocks
+    together, so on Ascend the whole buffer is.
     """
 
     binds_materialized_kv_cache = True  # or vllm-ascend would only set `kv_cache`
 
     def __init__(self, specs: Sequence[LayerSpec]) -> None:
         super().__init__()
-        self.layout, self._dtype = Layout(specs, context=0), specs[0].dtype  # which no window is shorter than
+        # No window is shorter than that context. With one kind of layer, vLLM never copies or clears a block.
+        self.layout, self._dtype = Layout(specs, context=0, by_layers=plug_in.accelerator() == "npu"), specs[0].dtype
         self._width = sum(spec.bytes_per_token for spec in specs) // self._dtype.itemsize
 
     def get_attn_backend(self) -> type:

@@ -40,9 +40,7 @@ class ConfigCheck(VerifyAndUpdateConfig):
             expect(model.max_model_len <= limit.length, "--max-model-len", wanted, model.max_model_len)
         for part in (model.hf_config, model.hf_text_config):
             for rope in iter_rope_parameters(part):
-                rope.pop(
-                    "mrope_section", None
-                )  # text has one position for a token, and with this vLLM would give three
+                rope.pop("mrope_section", None)  # with this, vLLM would give each token of a text three positions
         if getattr(model.hf_config, "quantization_config", None):  # the decoder reads such weights, unknown to vLLM
             model.model_arch_config.quantization_config = None
         if plug_in.accelerator():
@@ -64,6 +62,9 @@ class ConfigCheck(VerifyAndUpdateConfig):
         _notice_adapter(vllm_config)
         vllm_config.load_config.load_format = "safetensors"
         if kind := plug_in.accelerator():
+            # It would take all the memory that is free after the warm-up, and our graphs are captured later.
+            if vllm_config.cache_config.enable_extensible_kv_cache is None:
+                vllm_config.cache_config.enable_extensible_kv_cache = False
             message = f"atb-py: serving on {kind} has never run on real hardware; first run `atb check --device {kind}`"
             warnings.warn(message, stacklevel=2)
 

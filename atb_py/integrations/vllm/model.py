@@ -12,6 +12,7 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from atb_py.errors import AtbError
 from atb_py.integrations.vllm.cache import Cache
 from atb_py.kernels.devices import backend_for
+from atb_py.kernels.known_values import knowing
 from atb_py.models.checkpoints.sources import find_source
 from atb_py.models.decoder import Batch, Decoder
 from atb_py.models.families.lora import LoraBatch
@@ -74,16 +75,20 @@ class AtbForCausalLM(torch.nn.Module):
         if not self._buckets:
             return self.decoder.body(batch, self.cache.memory, *[self.lora] if self.lora else [])
         # An accelerator's runner may pad the tokens and the sequences, each tensor to a length of its own.
-        sequences, tokens = step.num_reqs, int(step.query_start_loc_cpu[step.num_reqs])
-        lengths = tokens, tokens, sequences + 1, sequences, sequences, tokens
-        batch = Batch(*(column[:length] for column, length in zip(batch, lengths, strict=True)))
+        starts = step.query_start_loc_cpu[: step.num_reqs + 1].tolist()
+        sequences, tokens = step.num_reqs, starts[-1]
+        sizes = tokens, tokens, sequences + 1, sequences, sequences, tokens
+        batch = Batch(*(column[:size] for column, size in zip(batch, sizes, strict=True)))
+        # Where drafts may have been rejected, the host has only a bound of each length.
+        bounds = None if self._config.speculative_config else step.seq_lens_cpu_upper_bound
+        lengths = None if bounds is None else bounds[:sequences].tolist()
         if step.max_query_len == 1 and tokens == sequences:
-            hidden = self._buckets.step(batch._asdict(), self.cache.memory)[0][:tokens]
+            hidden = self._buckets.step(batch._asdict(), self.cache.memory, lengths)[0][:tokens]
         else:
-            hidden = self.decoder.body(batch, self.cache.memory)
-        return torch.cat(
-            [hidden, hidden.new_zeros(len(input_ids) - tokens, hidden.shape[1])]
-        )  # and no longer a bucket's
+            with knowing((batch.seq_lens, lengths), (batch.query_start_loc, starts)):
+                hidden = self.decoder.body(batch, self.cache.memory)
+        padding = hidden.new_zeros(len(input_ids) - tokens, hidden.shape[1])
+        return torch.cat([hidden, padding])  # a copy, which the bucket's next step leaves alone
 
     def _rehearse(self, tokens: int) -> Any:
         """A step before there is any KV memory, by which vLLM learns what else a step needs. Nothing is attended to."""

@@ -1,10 +1,13 @@
 """Decode steps on an accelerator: each is padded to one of a few sizes, and replays the device graph of that size."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.tracing import nesting
+from atb_py.kernels.known_values import knowing
 from atb_py.models.families.step import KVMemory
 from atb_py.models.generation.batching import Columns, split
 from atb_py.tiling.base.platform import power_of_two, round_up
@@ -21,15 +24,18 @@ class Buckets:
         self._buckets: dict[tuple[int, int], _Bucket] = {}
         self._kv: KVMemory | None = None
 
-    def step(self, columns: Columns, kv: KVMemory) -> list[Tensor]:
-        """Takes one token of each sequence, from the host or the device. A later step overwrites the padded results."""
+    def step(self, columns: Columns, kv: KVMemory, lengths: Sequence[int] | None) -> list[Tensor]:
+        """Takes one token of each sequence, from the host or the device. A later step overwrites the padded results.
+
+        `lengths` are the sequences', if the host knows them.
+        """
         if kv is not self._kv:
             self._buckets, self._kv = {}, kv
         sequences, width = columns["block_table"].shape
         with torch.inference_mode(False):
             if (key := (power_of_two(sequences), width)) not in self._buckets:
                 self._buckets[key] = _Bucket(self._graph, kv, columns, key[0], self._device)
-            return self._buckets[key].step(columns)
+            return self._buckets[key].step(columns, lengths)
 
 
 class _Bucket:
@@ -50,6 +56,7 @@ class _Bucket:
             padding[name].fill_(-1)
         self._on_device, tensors = self._padding.to(device, copy=True), list[Tensor]()
         batch, extras = split(self._as_columns(self._on_device))
+        self._lengths, self._starts = batch.seq_lens, batch.query_start_loc
         nesting.flatten([batch, kv, extras], tensors)
         self._replay = graph._setup(batch, kv, **extras).bind(tensors)
 
@@ -57,9 +64,12 @@ class _Bucket:
         parts = zip(flat.split(self._sizes), self._forms.items(), strict=True)
         return {name: part[: shape.numel()].view(dtype).view(shape) for part, (name, (shape, dtype)) in parts}
 
-    def step(self, columns: Columns) -> list[Tensor]:
+    def step(self, columns: Columns, lengths: Sequence[int] | None) -> list[Tensor]:
         flat = self._padding.clone()
         for name, place in self._as_columns(flat).items():
             place[: len(columns[name])] = columns[name]
         self._on_device.copy_(flat, non_blocking=True)
-        return self._replay()
+        count = len(self._lengths)
+        padded = None if lengths is None else [*lengths, *[0] * (count - len(lengths))]
+        with knowing((self._lengths, padded), (self._starts, range(count + 1))):
+            return self._replay()

@@ -113,9 +113,14 @@ class Layout:
         """A `kv` without states, in another's blocks: [blocks, at least the values of so many tokens in all layers]."""
         stacks, start = [], 0
         for part, count in self._stacks.items():
-            shape = (count, part.shape[0], block_size, part.shape[2])
-            stacks.append(pages.narrow(1, start, math.prod(shape)).unflatten(1, shape).permute(1, 0, 3, 2, 4))
-            start += math.prod(shape)
+            shape = (part.shape[0], block_size, part.shape[2])
+            size, blocks = count * math.prod(shape), len(pages)
+            if self._by_layers:  # their owner must then neither copy nor clear a block
+                stack = pages.view(-1).narrow(0, start * blocks, size * blocks).view(count, blocks, *shape)
+            else:
+                stack = pages.narrow(1, start, size).unflatten(1, (count, *shape)).transpose(0, 1)
+            stacks.append(stack.transpose(2, 3))
+            start += size
         return self._by_layer(stacks)
 
     def _by_layer(self, stacks: list[Tensor]) -> Any:

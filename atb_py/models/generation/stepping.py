@@ -10,6 +10,7 @@ from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.running.plan import Plan
 from atb_py.graphs.tracing.traced import record
 from atb_py.kernels.devices import backend_for
+from atb_py.kernels.known_values import knowing
 from atb_py.models.decoder import VARYING, Decoder
 from atb_py.models.families.lora import LoraBatch
 from atb_py.models.families.step import Batch, KVMemory
@@ -82,7 +83,7 @@ class DeviceStepper(Stepper):
         if len(columns["token_ids"]) > len(runs) or lora or not self._replays:
             logits, tokens = self._call(self._graph, columns, lora)
         else:
-            logits, tokens = self._buckets.step(columns, self.pool.memory)
+            logits, tokens = self._buckets.step(columns, self.pool.memory, [run.end for run in runs])
         outcomes = tokens[: len(runs)].tolist()
         # Logits that are not finite give no token, and the host says what is wrong with them.
         if rows := [i for i, run in enumerate(runs) if run.draw is None or outcomes[i] < 0]:
@@ -100,7 +101,8 @@ class DeviceStepper(Stepper):
 
     def _call(self, graph: Any, columns: Columns, lora: LoraBatch | None) -> Any:
         moved = {name: column.to(self.decoder.device, non_blocking=True) for name, column in columns.items()}
-        return super()._call(graph, moved, lora)
+        with knowing(*((moved[name], columns[name].tolist()) for name in ("seq_lens", "query_start_loc"))):
+            return super()._call(graph, moved, lora)
 
 
 def stepper_for(decoder: Decoder, pool: KVPool) -> Stepper:

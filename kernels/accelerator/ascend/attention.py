@@ -1,10 +1,10 @@
 """Dense, paged and latent attention, through npu_fused_infer_attention_score_v2.
 
 The operator reads pages of our size only for single queries. So decoding sequences go to it together, and a prompt goes
-alone, with its keys gathered first.
+alone, with its keys gathered first. A latent must be in pages, so there each query of a prompt goes as if it decoded.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -16,7 +16,7 @@ from atb_py.kernels.accelerator.ascend.lengths import Lengths, emit_lengths
 from atb_py.kernels.accelerator.ascend.library import HALVES, Enqueuing, torch_npu
 from atb_py.kernels.lowering import Lowering
 from atb_py.tiling.attention.scoring import Scoring
-from atb_py.tiling.base.platform import ceil_div
+from atb_py.tiling.base.platform import ceil_div, power_of_two
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.base.struct import sets_only
 from atb_py.tiling.base.view import View, can_equate, is_unit
@@ -25,6 +25,8 @@ _FIELDS = ("q", "k", "v", "out", "scoring", "fast", "values_in_keys")
 _PAGED_FIELDS = (*_FIELDS, "q_rope", "k_rope", "q_lens", "query_start_loc", "kv_lens", "block_table")
 _CAUSAL, _BAND = 3, 4  # the operator's sparse modes, in which the last query stands at the last key
 _MAX_BATCH, _MAX_KEYS = 65536, 262144
+LATENT = 512, 64  # the columns of its two caches
+_LATENT_HEADS, _LATENT_PAGES = 128, (128, 16)
 
 
 def lower_attention(emit: Lowering, tiling: Any) -> bool:
@@ -37,10 +39,12 @@ def lower_attention(emit: Lowering, tiling: Any) -> bool:
     if not (tiling.sets_only(_PAGED_FIELDS) and tiling.block_table and _takes_pages(tiling)):
         return False
     lengths = emit.once(emit_lengths, tiling.kv_lens, tiling.q_lens, tiling.query_start_loc)
-    pages = emit.once(
-        _emit_pages, tiling.block_table, tiling.kv_lens, _Pages(int(k.shape[0]), int(k.shape[1]), scoring.window)
-    )
-    tensors = (q, k, v, tiling.q_rope, tiling.k_rope, *pages, tiling.out)
+    (blocks, size), k_rope, pieces = map(int, k.shape[:2]), tiling.k_rope, 1
+    if k_rope:  # with one head, a block is a run of smaller pages
+        pieces = next(size // page for page in _LATENT_PAGES if size % page == 0)
+        k, v, k_rope = (emit.reshape(x, blocks * pieces, size // pieces, *x.shape[2:]) for x in (k, v, k_rope))
+    pages = emit.once(_emit_pages, tiling.block_table, tiling.kv_lens, _Pages(blocks, size, pieces, scoring.window))
+    tensors = (q, k, v, tiling.q_rope, k_rope, *pages, tiling.out)
     emit.call("npu: paged attention", PagedAttention(scoring, lengths), *tensors)
     return True
 
@@ -54,8 +58,8 @@ def _takes_heads(tiling: Any) -> bool:
     heads, width = q.shape[2:]
     if not tiling.q_rope:
         return bool(width % 16 == 0 and width <= 512 and heads <= min(256, 64 * k.shape[2]))
-    latent = k.shape[1:] in ((16, 1, 512), (128, 1, 512)) and tiling.k_rope.shape[2:] == (1, 64)
-    return latent and 128 % heads == 0 and not (scoring.window or tiling.q_lens or tiling.query_start_loc)
+    latent = (k.shape[2:], tiling.k_rope.shape[2:]) == tuple((1, columns) for columns in LATENT)
+    return bool(latent and heads <= _LATENT_HEADS and not scoring.window)
 
 
 def _takes_dense(tiling: Any) -> bool:
@@ -118,7 +122,11 @@ def _triangle(device: torch.device) -> Tensor:
 def _emit_pages(emit: Lowering, table: View, kv_lens: View, pages: "_Pages") -> list[View | None]:
     sequences, entries = table.shape
     hidden = TensorSpec((sequences, 1, 1, entries * pages.size), DType.BOOL) if pages.window else None
-    specs = [*[TensorSpec(table.shape, DType.INT32)] * 2, hidden, TensorSpec((sequences, 1, 1), DType.BOOL)]
+    specs = [
+        *[TensorSpec((sequences, entries * pages.pieces), DType.INT32)] * 2,
+        hidden,
+        TensorSpec((sequences, 1, 1), DType.BOOL),
+    ]
     results = [emit.temporary(spec) if spec else None for spec in specs]
     emit.call("torch: pages", pages, table, kv_lens, *results)
     return results
@@ -133,12 +141,14 @@ class _Pages(Enqueuing):
 
     blocks: int
     size: int
+    pieces: int  # the pages of each block; 1 if there is a window
     window: int
 
     def __call__(self, table: Tensor, kv_lens: Tensor, *results: Any) -> None:
         whole, recent, hidden, has_keys = results
         entries, lengths = table.shape[1], kv_lens.long()[:, None]
-        whole.copy_(table.long().clamp(0, self.blocks - 1))
+        firsts = table.long().clamp(0, self.blocks - 1)[..., None] * self.pieces
+        whole.copy_((firsts + torch.arange(self.pieces, device=table.device)).flatten(1))
         has_keys.copy_(lengths[..., None] > 0)
         if not self.window:
             recent.copy_(whole)
@@ -172,24 +182,44 @@ class PagedAttention(Enqueuing):
     lengths: Lengths
 
     def __call__(self, *tensors: Any) -> None:
-        q, k, v, q_rope, k_rope, whole, recent, hidden, has_keys, out = tensors
+        q, k, v, _, k_rope, whole, recent, hidden, has_keys, out = tensors
         done = 0
         for part in self._parts(tensors):
             tokens, rows = slice(part.first, part.end), slice(part.sequence, part.sequence + len(part.keys))
             _clear(out[0, done : part.first])
             done = part.end
-            if not part.decodes:
+            if part.decodes:
+                result = self._singly(
+                    tensors, tokens, recent[rows], part.keys, None if hidden is None else hidden[rows]
+                )
+                out[0, tokens] = torch.where(has_keys[rows], result, 0)
+            elif k_rope is None:
                 out[0, tokens] = self._prompt(q[:, tokens], k, v, whole[part.sequence], part.keys[0])
-                continue
-            options = {"block_table": recent[rows], "block_size": k.shape[1], "actual_seq_kvlen": part.keys}
-            if hidden is not None:
-                options["atten_mask"] = hidden[rows]
-            if q_rope is not None:
-                options |= {"query_rope": q_rope[0, tokens, :, None].contiguous(), "key_rope": _as_pages(k_rope)}
-            queries = q[0, tokens, :, None].contiguous()
-            result = _operator(queries, _as_pages(k), _as_pages(v), k.shape[2], self.scoring, **options)
-            out[0, tokens] = torch.where(has_keys[rows], result[:, :, 0], 0)
+            else:
+                for some, keys in self._queries_apart(part, *k.shape[:2]):
+                    out[0, some] = self._singly(tensors, some, whole[rows].repeat(len(keys), 1), keys)
         _clear(out[0, done:])
+
+    def _singly(
+        self, tensors: Sequence[Any], tokens: slice, table: Tensor, keys: list[int], hidden: Tensor | None = None
+    ) -> Tensor:
+        """Each of these tokens has a row of the table, and a count of keys."""
+        q, k, v, q_rope, k_rope, *_ = tensors
+        options = {"block_table": table, "block_size": k.shape[1], "actual_seq_kvlen": keys, "atten_mask": hidden}
+        queries, heads = q[0, tokens, :, None], q.shape[2]
+        if q_rope is not None:  # its heads must be a power of two
+            queries, rotated = (_with_heads(x[0, tokens, :, None], power_of_two(heads)) for x in (q, q_rope))
+            options |= {"query_rope": rotated.contiguous(), "key_rope": _as_pages(k_rope)}
+        result = _operator(queries.contiguous(), _as_pages(k), _as_pages(v), k.shape[2], self.scoring, **options)
+        return result[:, :heads, 0]
+
+    def _queries_apart(self, prompt: _Part, blocks: int, size: int) -> Iterator[tuple[slice, list[int]]]:
+        """Runs of its tokens that together read no more pages than there are, with the keys that each token sees."""
+        [keys], end = prompt.keys, prompt.end
+        step = min(max(blocks // ceil_div(keys, size), 1), _MAX_BATCH)
+        for first in range(prompt.first, end, step):
+            tokens = range(first, min(first + step, end))
+            yield slice(first, tokens.stop), [keys - (end - 1 - token) * self.scoring.causal for token in tokens]
 
     def _prompt(self, q: Tensor, k: Tensor, v: Tensor, table: Tensor, keys: int) -> Tensor:
         size, window = k.shape[1], self.scoring.window
@@ -234,6 +264,10 @@ class PagedAttention(Enqueuing):
 def _clear(rows: Tensor) -> None:
     if len(rows):
         rows.zero_()
+
+
+def _with_heads(x: Tensor, count: int) -> Tensor:
+    return x if count == x.shape[1] else torch.cat([x, x.new_zeros(len(x), count - x.shape[1], *x.shape[2:])], 1)
 
 
 def _as_pages(cache: Tensor) -> Tensor:

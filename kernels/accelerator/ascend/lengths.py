@@ -1,15 +1,19 @@
-"""A batch's lengths on the host, where torch_npu's attention wants them. All layers of a step share one wait."""
+"""A batch's lengths on the host, where torch_npu's attention wants them.
+
+`LLM` and the vLLM plug-in hand them over. For any other caller, all layers of a step share one wait.
+"""
 
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import torch
 from torch import Tensor
 
 from atb_py.errors import AtbError
 from atb_py.kernels.accelerator.ascend.library import torch_npu
+from atb_py.kernels.known_values import known_values
 from atb_py.kernels.lowering import Lowering
 from atb_py.tiling.base.view import View
 
@@ -38,10 +42,16 @@ class Lengths(threading.local):
             raise AtbError("paged attention on npu reads its lengths on the host, so only `plan.bind` can capture it")
         kv_lens, q_lens, query_start_loc = self.tensors = tensors
         assert kv_lens is not None
-        values = torch.cat([tensor.long() for tensor in tensors if tensor is not None]).tolist()
+        values = self._values([tensor for tensor in tensors if tensor is not None])
         self.keys, rest = values[: len(kv_lens)], values[len(kv_lens) :]
         counts = [1] * len(kv_lens) if q_lens is None else rest
         self.starts = [0, *accumulate(counts)] if query_start_loc is None else rest
+
+    def _values(self, vectors: list[Tensor]) -> list[int]:
+        known = [values for vector in vectors if (values := known_values(vector)) is not None]
+        if self.only_enqueues and len(known) == len(vectors):
+            return [*chain(*known)]
+        return torch.cat([vector.long() for vector in vectors]).tolist()
 
     def clamped(self, tokens: int, room: int) -> Iterator[tuple[int, int, int]]:
         """Each sequence's first token, their end and its count of keys, within the tensors whatever was read."""

@@ -4,7 +4,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
 from atb_py.kernels.accelerator.ascend.attention import PagedAttention
+from atb_py.kernels.accelerator.ascend.library import torch_npu
 from atb_py.kernels.accelerator.vendor import Replaying
 from atb_py.kernels.schedule import HostTask, Schedule
 
@@ -34,8 +37,17 @@ class _WithLengths(Replaying):
         with ExitStack() as stack:
             for lengths in self._read:
                 stack.enter_context(lengths.frozen())
+            stack.callback(_leave_modes, len(_get_current_dispatch_mode_stack()))
             yield {"auto_dispatch_capture": True}
 
     def replay(self, graph: Any) -> None:
+        """The update has a stream of its own, on which it must not overtake the last replay."""
+        graph.graph_dispatch_mode.update_stream.wait_stream(torch_npu().npu.current_stream())
         graph.update([{"actual_seq_kvlen": self._keys[task]} for task in self._tasks])
         graph.replay()
+
+
+def _leave_modes(depth: int) -> None:
+    """If a capture fails to end, torch_npu stays in its mode, where attention waits for an update for ever."""
+    for mode in reversed(_get_current_dispatch_mode_stack()[depth:]):
+        mode.__exit__(None, None, None)

@@ -76,8 +76,8 @@ def attention(
     optional = {"soft_cap": softcap, "sinks": s_aux, "slopes": alibi_slopes}
     scoring |= {name: given for name, given in optional.items() if given is not None}
     if latent.is_absorbed(module):
-        entry.stored = [latent.store(k, v, window)]
-        return latent.attend(module, q, entry.stored[0], window, **scoring).unsqueeze(1), None
+        entry.stored = latent.store(k, v, window)
+        return latent.attend(module, q, entry.stored, window, **scoring).unsqueeze(1), None
     if not entry.stored:
         memory = run.keep(LayerSpec(((k.shape[1], k.shape[2]), (v.shape[1], v.shape[2])), window=window))
         entry.stored, entry.window = run.step.store(memory, k, v, window), window

@@ -3,6 +3,7 @@
 A head's key is K c for the token's latent c, so q . K c = (K' q) . c. Its value V c likewise goes behind the sum.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -52,22 +53,26 @@ def is_absorbed(module: torch.nn.Module) -> bool:
     return vars(module).get("expand_kv") is _unexpanded
 
 
-def store(latent: Tensor, rotated: Tensor, window: int | None) -> Tensor:
-    run, row = current_run.get(), torch.cat([latent, rotated], 2)
-    [cache] = run.keep(LayerSpec(((1, row.shape[2]),), window=window))
-    reshape_and_cache(row, None, cache, None, run.step.places(window)[1])
-    return cache
+def store(latent: Tensor, rotated: Tensor, window: int | None) -> Sequence[Tensor]:
+    """A device may keep the rotated columns in a cache of their own."""
+    run = current_run.get()
+    caches = run.keep(LayerSpec(((1, latent.shape[2] + rotated.shape[2]),), window=window))
+    if len(caches) == 2:
+        return run.step.store(caches, latent, rotated, window)
+    return reshape_and_cache(torch.cat([latent, rotated], 2), None, caches[0], None, run.step.places(window)[1])
 
 
-def attend(module: Any, q: Tensor, cache: Tensor, window: int | None, scale: float, **others: Any) -> Tensor:
+def attend(module: Any, q: Tensor, caches: Sequence[Tensor], window: int | None, scale: float, **others: Any) -> Tensor:
     for name in others:
         raise AtbError(f"its latent attention takes {name}")
     step, (heads, rank, plain) = current_run.get().step, module.key_up.shape
     own = torch.arange(heads, dtype=torch.int32, device=q.device).expand(q.shape[0], heads)
-    q = torch.cat([grouped_linear(q[..., :plain], module.key_up, own), q[..., plain:]], 2)
-    places = (step.places(window)[0], step.batch.seq_lens)
-    mixed = latent_attention(
-        q, cache, *places, value_width=rank, scale=scale, query_start_loc=step.batch.query_start_loc, window=window
-    )
+    q, rotated = grouped_linear(q[..., :plain], module.key_up, own), q[..., plain:]
+    if len(caches) == 2:
+        mixed = step.attend(q, caches[0], caches[0], window, scale=scale, q_rope=rotated, k_rope=caches[1])
+    else:
+        q, table, batch = torch.cat([q, rotated], 2), step.places(window)[0], step.batch
+        options: dict[str, Any] = {"scale": scale, "query_start_loc": batch.query_start_loc, "window": window}
+        mixed = latent_attention(q, caches[0], table, batch.seq_lens, value_width=rank, **options)
     values: Tensor = grouped_linear(mixed, module.value_up, own)
     return values

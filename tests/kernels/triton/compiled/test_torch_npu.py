@@ -113,6 +113,8 @@ def test_the_cast_to_nz(wheel):
 
 def test_a_graph_can_be_given_new_lengths(wheel, definitions):
     assert "auto_dispatch_capture" in [argument.arg for argument in method(definitions["graph"], "__init__").args.args]
+    assert "self.graph_dispatch_mode = _GraphDispatchMode()" in ast.unparse(definitions["NPUGraph"])
+    assert "with torch.npu.stream(self.update_stream)" in ast.unparse(definitions["_GraphDispatchMode"])
     for call in calls_on("^graph"):
         assert_fits(call, method(definitions["NPUGraph"], call.func.attr), skip=1)
     handlers = wheel.read("torch_npu/npu/_npugraph_handlers/ifa_handler.py").decode()

@@ -1,13 +1,12 @@
 """A decode step, from token ids to sampled ids, is one device graph, and the host waits only for its result."""
 
 import json
-from collections import Counter
 
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
-from torch.overrides import TorchFunctionMode
+from waits import Waits
 
 import atb_py as atb
 from atb_py.check.models import SIZES, random_weights
@@ -23,23 +22,6 @@ pytestmark = [
 ]
 
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
-# What reads a value, or gives a result whose shape depends on values.
-_READS = (
-    "tolist item cpu numpy __array__ __bool__ __int__ __float__ __index__ equal allclose "
-    "nonzero argwhere unique unique_consecutive masked_select bincount repeat_interleave"
-)
-
-
-class Waits(TorchFunctionMode):
-    def __init__(self):
-        super().__init__()
-        self.seen = Counter()
-
-    def __torch_function__(self, function, _types, args=(), kwargs=None):
-        name = getattr(function, "__name__", "")
-        masks = name == "__getitem__" and getattr(args[1], "dtype", None) == torch.bool
-        self.seen.update([name] * (masks or name in _READS.split()))
-        return function(*args, **kwargs or {})
 
 
 def save(folder, config):
