@@ -57,7 +57,8 @@ class Format(IntEnum):
     CODES8 = DType.INT8, 8, GROUP, Scales.BY_GROUP
     TABLE4 = DType.INT8, 4, GROUP, Scales.BY_GROUP  # a code chooses one of 16 int8 numbers
     SMALL_TABLE4 = DType.INT8, 4, GROUP, Scales.BY_GROUP  # or of 5-bit ones, whose products cannot saturate
-    FLOAT8 = DType.FLOAT32, 8, GROUP, Scales.BY_GROUP  # e4m3
+    # e4m3. The first half of a line has the even codes of each column's quad, and the second half the odd ones.
+    FLOAT8 = DType.FLOAT32, 8, GROUP, Scales.BY_GROUP
     # These are never stored: the rows of a KV cache as they lie, and what kernels unpack integers to.
     BFLOAT16_ROWS = DType.BFLOAT16, 16, 1
     INT16 = DType.INT16, 16, GROUP

@@ -20,6 +20,7 @@ struct PackCodes : PackCodesArguments {
       for (int64_t step = 0, byte = 0; step < steps; step += period_steps, byte += period_bytes) {
         read_period(p, byte);
         move_bits();
+        if (format == Format::FLOAT8) put_even_codes_first();
         std::copy_n(lines, std::min(period_steps, steps - step) * step_bytes,
                     out.row((p * steps + step) * step_bytes).data);
       }
@@ -44,6 +45,18 @@ struct PackCodes : PackCodesArguments {
         const Bits word = as_bits(at(source)), turned = word << move.rotation | word >> (-move.rotation & 31);
         return at(line) ^ as_floats(turned & move.mask);
       });
+    }
+  }
+
+  void put_even_codes_first() const {
+    constexpr int64_t kHalfLine = 2 * kPanel;
+    for (std::byte *line = lines, *const end = lines + period_steps * step_bytes; line < end; line += 2 * kHalfLine) {
+      uint16_t pairs[kHalfLine];
+      std::memcpy(pairs, line, sizeof pairs);
+#pragma omp simd
+      for (int64_t i = 0; i < kHalfLine; ++i) {
+        line[i] = std::byte(pairs[i]), line[kHalfLine + i] = std::byte(pairs[i] >> 8);
+      }
     }
   }
 };

@@ -159,11 +159,27 @@ struct Step<kFormat, L> : Lines<L> {
   ATB_INLINE Floats floats(int k) const {
     const Words quads = int8_quads(k / 4 * 4);
     const float* const scale = scales + k / span_of(kFormat) * kPanel;
-    if constexpr (kFormat == Format::FLOAT8) {
-      return L::byte_as_e4m3(quads, k % 4) * (L::template load<Floats>(scale) * 256.f);
-    }
     const Floats scaled = L::byte_as_float(quads, k % 4) * L::template load<Floats>(scale);
     return to_offsets ? scaled - L::template load<Floats>(scale + to_offsets) : scaled;
+  }
+};
+
+// An e4m3 that is moved into the bits of an fp16 has a 256th of its value. Two values of a quad are moved at once.
+template <class L>
+struct Step<Format::FLOAT8, L> : Lines<L> {
+  using Halves = Packed<uint16_t, L::kBytes>;
+  const float* scales;
+
+  ATB_INLINE Step(const Panel& panel, int64_t column) : Lines<L>(panel, column / 2), scales(panel.scales + column) {}
+
+  ATB_INLINE L::Floats floats(int k) const {
+    const std::byte* const even = this->first + k / 4 * this->kLine;
+    const Halves pairs = Halves(L::join(even, even + this->kLine / 2));
+    const Halves moved = Halves(typename L::Shorts(k % 4 < 2 ? pairs << 8 : pairs & 0xff00) >> 1);
+    // The sign's copy gives way to the exponent's top bit, which only NaN has.
+    const Halves halves = moved ^ ((moved + 0x80) & 0x4000);
+    const typename L::Floats values = L::load_f16(reinterpret_cast<const uint16_t*>(&halves) + k % 2 * L::kLanes);
+    return values * (L::template load<typename L::Floats>(scales) * 256.f);
   }
 };
 

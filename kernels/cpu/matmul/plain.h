@@ -42,6 +42,13 @@ struct Plain {
   static ATB_INLINE Words reload(const void* p) { return load(p); }
   static ATB_INLINE Words broadcast(const void* p) { return Words{} + load<uint32_t>(p); }
 
+  // Half a vector from each place.
+  static ATB_INLINE Words join(const void* low, const void* high) {
+    using Half = Packed<uint32_t, kBytes / 2>;
+    return [&]<int... i>(std::integer_sequence<int, i...>) ATB_FORMULA {
+      return __builtin_shufflevector(load<Half>(low), load<Half>(high), i...);
+    }(std::make_integer_sequence<int, kLanes>());
+  }
   static ATB_INLINE Words load_bytes(const void* p) {
     return __builtin_convertvector(load<Packed<uint8_t, kLanes>>(p), Words);
   }
@@ -58,13 +65,6 @@ struct Plain {
   static ATB_INLINE Words high_halves(Floats low, Floats high) { return Words(low) >> 16 | Words(high); }
   static ATB_INLINE Floats byte_as_float(Words quads, int i) {
     return __builtin_convertvector(part<8>(quads, i), Floats);
-  }
-  // A 256th of an e4m3. A subnormal is what its bits would mean in a normal number, doubled, less the least of those.
-  static ATB_INLINE Floats byte_as_e4m3(Words quads, int i) {
-    const Words high = quads << (24 - 8 * i), magnitude = high >> 4 & 0x07f00000;
-    const Floats normal = Floats(magnitude + (112u << 23)), subnormal = normal + normal - 0x1p-14f;
-    return Floats(Words(subnormal < normal ? subnormal : normal) | (high & 0x80000000) |
-                  Words(magnitude == 0x07f00000));
   }
   // As int16.
   static ATB_INLINE Words even_bytes(Words quads) { return odd_bytes(quads << 8); }

@@ -61,17 +61,6 @@ struct Native : Widest {
   static ATB_INLINE void add_floats_at(Floats& sum, const void* x, Floats w) {
     asm volatile("vfmadd231ps %1%{1to16%}, %2, %0" : "+v"(sum) : "m"(*static_cast<const float*>(x)), "v"(w));
   }
-#else
-  // By way of fp16, two values of a quad at once. The sign's copy becomes the exponent's top bit, which only NaN has.
-  static ATB_INLINE Floats byte_as_e4m3(Words quads, int i) {
-    using Halves = Packed<uint16_t, kBytes>;
-    const Whole by_place = _mm256_broadcastsi128_si256(_mm_setr_epi32(0x0c080400, 0x0d090501, 0x0e0a0602, 0x0f0b0703));
-    const Whole sorted = _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8(Whole(quads), by_place),
-                                                     _mm256_setr_epi32(0, 4, 2, 6, 1, 5, 3, 7));
-    const Whole high = i < 2 ? _mm256_unpacklo_epi8(Whole{}, sorted) : _mm256_unpackhi_epi8(Whole{}, sorted);
-    const Halves moved = Halves(Shorts(high) >> 1), halves = moved ^ ((moved + 0x80) & 0x4000);
-    return _mm256_cvtph_ps(i % 2 ? _mm256_extracti128_si256(Whole(halves), 1) : _mm256_castsi256_si128(Whole(halves)));
-  }
 #endif
   static ATB_INLINE void add_bf16_pairs(Floats& sum, Words x, Words w) { ATB_PRODUCT("vdpbf16ps"); }
   static ATB_INLINE Words short_pairs(Words x, Words w) { return Words(ATB_INTRINSIC(madd_epi16)(Whole(x), Whole(w))); }
