@@ -1,5 +1,6 @@
 """Route: a mixture's choice of experts for each token."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,9 @@ class Route(Op):
         expect(1 <= self.k <= count, "k", f"from 1 to the {count} experts", self.k)
         fits = count % groups.count == 0 and count >= groups.count * groups.counted
         expect(fits, "logits", f"{groups.count} equal groups of {groups.counted} or more experts", logits)
+        if groups.outside == -math.inf:  # any other score may be meant to win
+            kept = count // groups.count * groups.kept
+            expect(self.k <= kept, "k", f"at most the {kept} experts of the kept groups", self.k)
         check.shape("bias", bias, count)
         check.indices(mapping_num=replica_counts, mapping_table=replicas)
         check.shape("mapping_num", replica_counts, count)

@@ -107,6 +107,7 @@ def test_ties_go_to_the_lower_id():
         (lambda x, w, e: atb.grouped_linear(x, w, e, x), r"weights: expected shape \[5, 1\]"),
         (lambda x, w, e: atb.route(x, 3), "k: expected from 1 to the 2 experts, got 3"),
         (lambda x, w, e: atb.route(x, 1, scores="tanh"), "scores: expected one of"),
+        (lambda x, w, e: atb.route(x, 2, groups=2), "k: expected at most the 1 experts of the kept groups"),
         (lambda x, w, e: atb.route(x, 1, kept_groups=2), "kept_groups: expected at most the 1 groups"),
         (lambda x, w, e: atb.route(x, 1, groups=0), "groups: expected a count of at least 1"),
         (lambda x, w, e: atb.grouped_linear(x, w, e, bias=x), r"bias: expected shape \[4, 3\]"),
