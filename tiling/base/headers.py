@@ -17,12 +17,8 @@ from atb_py.tiling.base.struct import WORD, Field, RangeTiling, Tiling, fingerpr
 from atb_py.tiling.factors import Decoding
 
 _SCALARS = {int: "int64_t", bool: "bool", float: "float", TensorSpec: "Layout", DType: "DType"}
-_SHARED = (
-    HeadNorm,
-    formats.Format,
-    processors.Multiplier,
-    Decoding,
-)  # extend.h needs them, whether a tiling has them or not
+# extend.h needs these, whether a tiling has them or not.
+_SHARED = (HeadNorm, formats.Format, processors.Multiplier, Decoding)
 
 
 def tilings(package: str = "atb_py.tiling") -> Iterator[type[Tiling]]:

@@ -104,7 +104,7 @@ struct Attention : Streaming {
     if (!prior) return;
     widen_into(merged.values, row_of(prior, query), value_width);
     std::fill(merged.values + value_width, merged.values + padded, 0.f);
-    widen_into(&merged.peak, row_of(prior_lse, query), 1);
+    merged.peak = first_value(row_of(prior_lse, query));
     merged.total = merged.peak != -kInfinity;
   }
 
@@ -115,15 +115,9 @@ struct Attention : Streaming {
     }
     if (result.total == 0) return write_zeros(row_of(out, query), value_width);
     if (v_descale) dequantize(result, kv_head);
-    if (sinks) result.total += std::exp(sink_of(query.head) - result.peak);
+    if (sinks) result.total += std::exp(first_value(sinks.row(query.head)) - result.peak);
     const float factor = (pv_descale ? unit_of_sums(query.head) : 1) / result.total;
     write(row_of(out, query), value_width, [&](auto at) ATB_FORMULA { return at(result.values) * factor; });
-  }
-
-  float sink_of(int64_t head) const {
-    float sink;
-    widen_into(&sink, sinks.row(head), 1);
-    return sink;
   }
 
   // What a weight of 1 is rounded to.

@@ -72,6 +72,12 @@ inline const float* widen(Row row, int64_t n, float* buffer) {
   return buffer;
 }
 
+// The row's first value, in fp32.
+inline float first_value(Row row) {
+  float value;
+  return *widen(row, 1, &value);
+}
+
 // Writes n values as any real type. Integers truncate and saturate.
 void narrow(Row out, const float* values, int64_t n);
 

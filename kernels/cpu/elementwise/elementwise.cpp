@@ -26,9 +26,10 @@ struct Elementwise : ElementwiseArguments {
       const bool in_place = std::is_same_v<T, float> && result.dtype == DType::FLOAT32;
       for (int64_t i = 0, target = inputs.size; i < program.size; ++i, ++target) {
         const Instruction& instruction = program[i];
-        T* const place = in_place && i + 1 == program.size ? result.as<T>() : storage + target * tile_size;
+        const bool is_result = in_place && i + 1 == program.size;
+        T* const place = is_result ? result.as<T>() : storage + target * tile_size;
         registers[target] = place;
-        if (instruction.opcode == Opcode::CONSTANT && n <= constants_filled) continue;
+        if (instruction.opcode == Opcode::CONSTANT && n <= constants_filled && !is_result) continue;
         execute(instruction, place, registers, n);
       }
       constants_filled = std::max(constants_filled, n);

@@ -6,7 +6,7 @@
 namespace atb {
 namespace {
 
-constexpr int kVectors = kPanel / kLanes;
+constexpr int kLineVectors = kPanel / kLanes;
 
 // One factor of one panel.
 struct Plane {
@@ -53,7 +53,7 @@ struct FactorLines {
   template <class T>
   ATB_INLINE void for_each(Cursor<T> cursor, auto body) const {
     walk(cursor, [&](int64_t, int64_t place, const Vec* numbers) ATB_FORMULA {
-      ATB_UNROLL for (int v = 0; v < kVectors; ++v) body(Whole{place + v * kLanes}, numbers[v]);
+      ATB_UNROLL for (int v = 0; v < kLineVectors; ++v) body(Whole{place + v * kLanes}, numbers[v]);
     });
   }
 
@@ -61,7 +61,7 @@ struct FactorLines {
   template <class T, class Fine>
   ATB_INLINE void for_each(Cursor<T> coarse, Cursor<Fine> fine, auto body) const {
     walk(coarse, [&](int64_t at, int64_t place, const Vec* numbers) ATB_FORMULA {
-      ATB_UNROLL for (int v = 0; v < kVectors; ++v) body(Whole{place + v * kLanes}, numbers[v] * fine.vector(v));
+      ATB_UNROLL for (int v = 0; v < kLineVectors; ++v) body(Whole{place + v * kLanes}, numbers[v] * fine.vector(v));
       if (at + span == fine.end) fine.pass();
     });
   }
@@ -83,8 +83,8 @@ struct FactorLines {
   // Calls line(its first value, its place, the cursor's numbers for it).
   ATB_INLINE void walk(auto cursor, auto line) const {
     for (int64_t at = k, place = 0; at < end; cursor.pass()) {
-      Vec values[kVectors];
-      ATB_UNROLL for (int v = 0; v < kVectors; ++v) values[v] = cursor.vector(v);
+      Vec values[kLineVectors];
+      ATB_UNROLL for (int v = 0; v < kLineVectors; ++v) values[v] = cursor.vector(v);
       for (const int64_t stop = std::min(cursor.end, end); at < stop; at += span, place += kPanel) {
         line(at, place, values);
       }

@@ -73,10 +73,11 @@ void read_column(const Multiplier& multiplier, Panel panel, int64_t column, int6
       plain = {buffer, kernel.unpacked};
     }
     const int64_t size = kFormatBits[int64_t(plain.format)] / 8, step = step_of(plain.format);
+    const bool whole_word = step * size == 4;  // a length that is a constant spares each copy a call
     std::byte gathered[kPiece * sizeof(float)];
     for (int64_t k = 0; k < count; k += step) {
       const std::byte* const lane = plain.data + (k * kPanel + column * step) * size;
-      step* size == 4 ? std::memcpy(gathered + k * size, lane, 4) : std::memcpy(gathered + k * size, lane, 2);
+      whole_word ? std::memcpy(gathered + k * size, lane, 4) : std::memcpy(gathered + k * size, lane, 2);
     }
     const DType narrow = plain.format == Format::FLOAT16 ? DType::FLOAT16 : DType::BFLOAT16;
     widen_into(out + first, {gathered, size == 4 ? DType::FLOAT32 : narrow}, count);

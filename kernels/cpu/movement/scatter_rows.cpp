@@ -65,8 +65,7 @@ struct ScatterRows : ScatterRowsArguments {
   Row update(Piece piece, int64_t i) const { return updates.row(piece.outer, i, piece.column); }
 
   void add_floats(Row place, Piece piece, std::ranges::subrange<const int64_t*> terms) const {
-    float factor = 1;
-    if (alpha) widen_into(&factor, alpha.row(), 1);
+    const float factor = alpha ? first_value(alpha.row()) : 1;
     clears ? write_zeros(as_row(total), piece.n) : widen_into(total, place, piece.n);
     for (const int64_t i : terms) {
       const float* const term = widen(update(piece, i), piece.n, buffer);

@@ -61,8 +61,7 @@ struct ToInt8 : ToInt8Arguments {
   // A value for each column, from a vector, from a single value, or from none.
   const float* by_column(Tensor given, float absent, float* room) const {
     if (given && given.size(0) == n) return widen(given.row(), n, room);
-    if (given) widen_into(&absent, given.row(), 1);
-    write(room, n, [=](auto) ATB_FORMULA { return Vec(absent); });
+    write(room, n, [value = Vec(given ? first_value(given.row()) : absent)](auto) ATB_FORMULA { return value; });
     return room;
   }
 };

@@ -62,11 +62,6 @@ ATB_INLINE void advance(Strip from, Strip to, const Token token, const Sums& rec
   ATB_UNROLL for (int j = 0; j < kVectors; ++j) store(token.values + j * kLanes, result[j]);
 }
 
-float scalar(Row row) {
-  float value;
-  return *widen(row, 1, &value);
-}
-
 float softplus(float x) { return std::max(x, 0.f) + std::log1p(std::exp(-std::abs(x))); }
 
 // What a smaller decay leaves is far below any rounding, and soon subnormal, which some processors are slow at.
@@ -119,7 +114,7 @@ struct GatedDeltaRule : GatedDeltaRuleArguments {
 
   void prepare(const Item& item, int64_t first, int64_t count) const {
     const int64_t head = item.head, key_head = head / (v.size(1) / k.size(1));
-    const float rate = std::exp(scalar(a_log.row(head))), shift = scalar(dt_bias.row(head));
+    const float rate = std::exp(first_value(a_log.row(head))), shift = first_value(dt_bias.row(head));
     for (int64_t t = 0; t < count; ++t) {
       if (const int64_t later = first + t + 2; later < item.sequence.end) {
         prefetch(q.row(later, key_head), depth), prefetch(k.row(later, key_head), depth);
@@ -129,9 +124,9 @@ struct GatedDeltaRule : GatedDeltaRuleArguments {
       normalize(keys + t * depth, k.row(first + t, key_head), 1.f);
       widen_into(values + t * value_stride, v.row(first + t, head, item.column), item.columns);
       std::fill(values + t * value_stride + item.columns, values + (t + 1) * value_stride, 0.f);
-      const float log_decay = -rate * softplus(scalar(a.row(first + t, head)) + shift);
+      const float log_decay = -rate * softplus(first_value(a.row(first + t, head)) + shift);
       decays[t] = log_decay < kLeastLogDecay ? 0.f : std::exp(log_decay);
-      betas[t] = max_beta / (1 + std::exp(-scalar(b.row(first + t, head))));
+      betas[t] = max_beta / (1 + std::exp(-first_value(b.row(first + t, head))));
     }
   }
 

@@ -16,12 +16,6 @@ struct Kept {
   float operator[](int64_t place) const { return probs[ranked[place].index()]; }
 };
 
-float scalar(Row row) {
-  float value;
-  widen_into(&value, row, 1);
-  return value;
-}
-
 struct TopkToppSampling : TopkToppSamplingArguments {
   const int64_t n = probs.size(1);
 
@@ -37,7 +31,7 @@ struct TopkToppSampling : TopkToppSamplingArguments {
     for (const int64_t row : block.items(tiling)) {
       const Kept kept = keep(row, widen(probs.row(row), n, buffer), ranked);
       const int64_t place = noise ? fastest(kept, widen(noise.row(row), kept.count, noise_buffer))
-                                  : first_to_reach(kept, scalar(uniform.row(row)) * kept.mass);
+                                  : first_to_reach(kept, first_value(uniform.row(row)) * kept.mass);
       const float chosen = kept[place];
       *token.row(row).as<int32_t>() = ranked[place].index();
       narrow(prob.row(row), &chosen, 1);
@@ -50,7 +44,7 @@ struct TopkToppSampling : TopkToppSamplingArguments {
   // A few tokens usually exhaust p, so more are ranked only when they do not.
   Kept keep(int64_t row, const float* values, Ranked* ranked) const {
     const int64_t most = k ? std::min(k.integer(row), n - 1) + 1 : topk;
-    const double limit = scalar(p.row(row));
+    const double limit = first_value(p.row(row));
     for (int64_t wanted = std::min<int64_t>(most, 128);; wanted = std::min(most, 16 * wanted)) {
       find_largest(values, n, wanted, ranked);
       Kept kept{values, ranked};
