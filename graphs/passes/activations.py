@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from atb_py.graphs.ir.graph import Node, Value
-from atb_py.graphs.passes.elementwise_chain import joined_program, on_floats
+from atb_py.graphs.passes.elementwise_chain import gives_flags, joined_program, on_floats
 from atb_py.graphs.passes.matching import op_of
 from atb_py.ops.elementwise.elementwise import Elementwise
 from atb_py.tiling.base.spec import DType
@@ -25,7 +25,9 @@ def activation_of(x: Value, *others: Value) -> Activation | None:
         for user in value.users:
             if user not in nodes and on_floats(user) and all(given in known for given in user.given):
                 length += len(op_of(user, Elementwise).program)
-                if length <= MAX_ACTIVATION and user.outputs[0].dtype in (x.dtype, DType.BOOL, DType.FLOAT32):
+                if length <= MAX_ACTIVATION and (
+                    user.outputs[0].dtype in (x.dtype, DType.FLOAT32) or gives_flags(user)
+                ):
                     nodes.append(user)
                     known += user.outputs
     while nodes:

@@ -38,14 +38,17 @@ def on_floats(node: Node) -> bool:
     return isinstance(node.op, Elementwise) and not node.op.on_integers(floats)
 
 
+def gives_flags(node: Node) -> bool:
+    """Whether its booleans are 0 or 1 in a register too. A cast's become that only as they are stored."""
+    return node.outputs[0].dtype == DType.BOOL and op_of(node, Elementwise).program[-1].opcode in TESTS
+
+
 def _stays_in_a_register(node: Node, root: Node) -> bool:
     """Whether the root's kind of register holds the node's result just as its own dtype would."""
     if not isinstance(node.op, Elementwise) or on_floats(node) != on_floats(root):
         return False
     dtype = node.outputs[0].dtype
-    if dtype == DType.BOOL:
-        return node.op.program[-1].opcode in TESTS
-    return dtype in FLOATS if on_floats(root) else dtype == DType.INT64
+    return gives_flags(node) or (dtype in FLOATS if on_floats(root) else dtype == DType.INT64)
 
 
 def _gather(root: Node) -> list[Node]:
