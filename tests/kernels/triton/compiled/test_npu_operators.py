@@ -28,6 +28,7 @@ from atb_py.models.generation.layout import Layout
 from atb_py.tiling.base.spec import TensorSpec
 
 from helpers import assert_close, every_group, ints, kernels, randn, refused
+from quantized_folders import compressed, save_quantized
 from simulated import CPU, ON_ASCEND
 from tiny_models import logits_of, prompts, random_model, small_config
 
@@ -387,6 +388,19 @@ def test_a_model_decodes_in_one_graph(vendor, tmp_path, family, fields, quantize
     steps = [launch.kernel for launch in llm._stepper.plan().launches]
     assert steps.count("torch: lengths to the host") == steps.count("torch: cache places") == 1
     assert steps.count("npu: paged attention") == steps.count("npu: rope") == 2
+
+
+@pytest.mark.filterwarnings("error:.*(widened|step by step)")
+def test_a_quantized_model_decodes_from_its_codes(vendor, tmp_path):
+    random_model(small_config("llama", num_hidden_layers=1, hidden_size=128)).half().save_pretrained(
+        tmp_path / "floats"
+    )
+    scheme = compressed("pack-quantized", num_bits=4, strategy="group", group_size=32, symmetric=False)
+    model = save_quantized(tmp_path / "floats", tmp_path / "codes", *scheme)
+    llm, given = atb.LLM(tmp_path / "codes", kv_cache_bytes=1 << 19), prompts(9, 1)
+    assert_like(model.float(), given, llm.generate(given, max_new_tokens=3, ignore_eos=True, logprobs=20))
+    assert [launch.kernel for launch in llm._stepper.plan().launches].count("npu: quantized matmul") == 4
+    assert [graph.replays for graph in vendor.graphs] == [1]
 
 
 def test_deepseek_attends_by_the_operator(vendor, tmp_path):

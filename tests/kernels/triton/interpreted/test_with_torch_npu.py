@@ -27,3 +27,11 @@ def test_a_hybrid_model_needs_no_reference(tmp_path):
     plan = llm._stepper.plan()
     assert {"gated_delta_rule", "rope", "npu: paged attention"} <= {launch.kernel for launch in plan.launches}
     assert not plan._program.torch_steps
+
+
+def test_deepseek_has_no_step_that_waits(tmp_path):
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "head_dim": 64, "num_hidden_layers": 2}
+    random_model(small_config("deepseek_v3", **sizes)).bfloat16().save_pretrained(tmp_path)
+    plan = atb.LLM(tmp_path, kv_cache_bytes=1 << 19)._stepper.plan()
+    assert {"route", "npu: paged attention", "npu: grouped_matmul"} <= {launch.kernel for launch in plan.launches}
+    assert all(step.startswith("Reduce") for step in plan._program.torch_steps)  # the sum over experts only enqueues
