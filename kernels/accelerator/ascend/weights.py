@@ -74,14 +74,14 @@ def _internal_formats() -> Iterator[None]:
 class _Groups:
     """A weight in groups. Its specs have the usual rows, but all scales lie before all offsets.
 
-    Experts lie transposed, each as [depth, rows]: only so is the order of their factors documented.
+    An expert's factors, and its numbers of 4 bits, lie transposed: only so does the wheel document their order.
     """
 
     weight: TensorSpec
     x: DType
     bits: int
     span: int
-    shifted: bool  # a number may stand for another
+    shifted: bool  # its offsets are not all zero
 
     @property
     def _has_offsets(self) -> bool:
@@ -100,9 +100,8 @@ class _Groups:
     ) -> Packing:
         """`cut` gives the source's rows in slices, and the others a slice's int8 numbers and its [2, rows, groups]."""
         (*rows, depth), planes = self.weight.shape, 1 + self._has_offsets
-        data = (
-            TensorSpec((*rows, depth // _WORD), DType.INT32) if self.bits == 4 else TensorSpec((*rows, depth), "int8")
-        )
+        length, dtype = (depth // _WORD, DType.INT32) if self.bits == 4 else (depth, DType.INT8)
+        data = TensorSpec((*rows, length), dtype)
         scales = TensorSpec((*rows, planes * (depth // self.span)), self.x)
 
         def all_numbers(source: Any) -> Tensor:
