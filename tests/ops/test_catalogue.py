@@ -8,18 +8,14 @@ import torch
 
 import atb_py as atb
 
-from helpers import assert_close, ints, randn, refused
+from helpers import assert_close, forward, ints, randn, refused
 
 every_float = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 
 
-def run(param, *tensors):
-    return atb.Operation(param).forward(list(tensors))
-
-
 def holds(param, formula, *tensors):
     truth = formula(*(x.double() if x.is_floating_point() else x for x in tensors))
-    assert_close(run(param, *tensors), truth)
+    assert_close(forward(param, *tensors), truth)
 
 
 def make(dtype, *shapes):
@@ -58,8 +54,8 @@ def test_rms_norm(dtype):
     for addends in ([x, residual], [x, bias, residual]):
         fields, total = {"epsilon": 0.01, "has_bias": len(addends) == 3}, sum(a.double() for a in addends)
         y = total * rstd(total) * gamma
-        assert_close(run(atb.RmsNormParam(2, pre_norm_param=fields), *addends, gamma), (y, total))
-        assert_close(run(atb.RmsNormParam(3, post_norm_param=fields), *addends, gamma), y)
+        assert_close(forward(atb.RmsNormParam(2, pre_norm_param=fields), *addends, gamma), (y, total))
+        assert_close(forward(atb.RmsNormParam(3, post_norm_param=fields), *addends, gamma), y)
 
 
 @every_float
@@ -84,7 +80,7 @@ def test_elewise(dtype):
     for kind, formula in {"add": torch.add, "mul": torch.mul, "realdiv": torch.div, "sub": torch.sub}.items():
         holds(atb.ElewiseParam(f"elewise_{kind}"), formula, x, y)
     for kind, formula in {"less": torch.lt, "greater": torch.gt, "equal": torch.eq}.items():
-        [flags] = run(atb.ElewiseParam(f"elewise_{kind}"), x.round(), y.round())
+        [flags] = forward(atb.ElewiseParam(f"elewise_{kind}"), x.round(), y.round())
         torch.testing.assert_close(flags, formula(x.round(), y.round()).to(torch.int8))
 
 
@@ -110,7 +106,7 @@ def test_elewise_on_integers():
 )
 def test_cast(source, target, result):
     x = (randn(50) * 1e4).to(source)
-    [y] = run(atb.ElewiseParam("elewise_cast", out_tensor_type=target), x)
+    [y] = forward(atb.ElewiseParam("elewise_cast", out_tensor_type=target), x)
     torch.testing.assert_close(y, x.to(result), atol=0, rtol=0)
 
 
@@ -171,12 +167,12 @@ def test_reductions_and_selections(dtype):
     x, y = ((randn(3, 4, 60) * 9).to(dtype) for _ in "xy")
     exact, flags = x.double().numpy(), (randn(4, 1) > 0).to(torch.int8)
     pairs = [
-        (run(atb.ReduceParam("reduce_max", [0, 2]), x), exact.max((0, 2))),
-        (run(atb.ReduceParam("reduce_min", [1]), x), exact.min(1)),
-        (run(atb.ReduceParam("reduce_sum", [2, 1]), x), exact.sum((1, 2))),
-        (run(atb.CumsumParam([2]), x), exact @ np.triu(np.ones((60, 60)))),
-        (run(atb.WhereParam(), flags, x, y), exact * flags.numpy() + y.double().numpy() * (1 - flags.numpy())),
-        (run(atb.FillParam(value=[-3]), x, flags), exact * (1 - flags.numpy()) - 3 * flags.numpy()),
+        (forward(atb.ReduceParam("reduce_max", [0, 2]), x), exact.max((0, 2))),
+        (forward(atb.ReduceParam("reduce_min", [1]), x), exact.min(1)),
+        (forward(atb.ReduceParam("reduce_sum", [2, 1]), x), exact.sum((1, 2))),
+        (forward(atb.CumsumParam([2]), x), exact @ np.triu(np.ones((60, 60)))),
+        (forward(atb.WhereParam(), flags, x, y), exact * flags.numpy() + y.double().numpy() * (1 - flags.numpy())),
+        (forward(atb.FillParam(value=[-3]), x, flags), exact * (1 - flags.numpy()) - 3 * flags.numpy()),
     ]
     for [result], truth in pairs:
         assert result.dtype == dtype
@@ -199,19 +195,19 @@ def test_dynamic_ntk(out):
     positions, inv_freq, owners = [0, 1, 255_999, 7], randn(3, 16).sigmoid(), [0, 2, 2, 2]
     angles = (torch.tensor(positions, dtype=torch.float32)[:, None] * inv_freq[owners]).tile(2).double()
     assert_close(
-        run(atb.DynamicNTKParam(out), ints(positions), inv_freq, ints([1, 0, 3])), (angles.sin(), angles.cos())
+        forward(atb.DynamicNTKParam(out), ints(positions), inv_freq, ints([1, 0, 3])), (angles.sin(), angles.cos())
     )
     with refused("lengths: expected counts that sum to the 4 positions"):
-        run(atb.DynamicNTKParam(out), ints(positions), inv_freq, ints([1, 1, 1]))
+        forward(atb.DynamicNTKParam(out), ints(positions), inv_freq, ints([1, 1, 1]))
 
 
 def test_reads_and_values_out_of_range_are_refused():
     with refused("the 13 values that size, stride and offset reach"):
-        run(atb.AsStridedParam([3, 4], [4, 1], [1]), randn(3, 4))
+        forward(atb.AsStridedParam([3, 4], [4, 1], [1]), randn(3, 4))
     with refused("value: expected a number that int32 holds"):
-        run(atb.FillParam(value=[math.inf]), ints([1]), ints([1], torch.int8))
+        forward(atb.FillParam(value=[math.inf]), ints([1]), ints([1], torch.int8))
     with refused("values along the axes"):
-        run(atb.ReduceParam("reduce_max", [0]), randn(0, 2))
+        forward(atb.ReduceParam("reduce_max", [0]), randn(0, 2))
 
 
 INT8 = {"quant_type": atb.QUANT_INT8}

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import atb_py as atb
 
-from helpers import ints
+from helpers import ints, randn
 
 
 def assert_values(result, values):
@@ -59,7 +59,7 @@ def test_norm_types_that_are_left_out_follow_from_the_parameters(wrap):
         added |= {"norm_added_query_bias": bias, "norm_added_key_bias": bias}
         return [atb.norm_rope_concat(*[x] * 6, **weights, **added, **types)[0] for types in ({}, {"norm_type": 0})]
 
-    x, weight, bias = torch.randn(1, 3, 1, 4), torch.randn(4), torch.randn(4)
+    x, weight, bias = randn(1, 3, 1, 4, seed=0), randn(4, seed=1), randn(4, seed=2)
     rms, layer = F.rms_norm(x, [4], weight, 1e-5), F.layer_norm(x, [4], weight, bias)
     expected = [torch.cat([main, layer], 1).transpose(1, 2) for main in (rms, x)]
     torch.testing.assert_close(wrap(queries)(x, weight, bias), expected)

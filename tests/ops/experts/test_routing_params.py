@@ -7,13 +7,7 @@ import torch
 
 import atb_py as atb
 
-
-def ints(values):
-    return torch.tensor(list(values), dtype=torch.int32)
-
-
-def forward(param, *tensors):
-    return atb.Operation(param).forward(tensors)
+from helpers import forward, ints
 
 
 @pytest.fixture(autouse=True)

@@ -12,11 +12,7 @@ from hypothesis import strategies as st
 import atb_py as atb
 from atb_py.ops.sampling.uniforms import glibc_rand
 
-from helpers import assert_close, ints, kernels, randn, refused, seeded
-
-
-def run(param, *tensors):
-    return atb.Operation(param).forward(list(tensors))
+from helpers import assert_close, forward, ints, kernels, randn, refused, seeded
 
 
 def libc_rand(seed, count):
@@ -58,7 +54,7 @@ def test_topk_topp(mode, dtype, width, sharpness):
     noise, u, seeds = (randn(8, width).abs() + 0.01).to(dtype), randn(8, 1).sigmoid(), list(range(11, 19))
     param = atb.TopkToppSamplingParam(mode, seeds, 7, topk=width - 2, log_probs_size=20)
     inputs = [[probs, p], [probs, k, p], [probs, k, p, noise], [probs, k, p, u], [probs, k, p, noise]][mode]
-    token, prob, *log_probs = run(param, *inputs)
+    token, prob, *log_probs = forward(param, *inputs)
     assert kernels(atb.Operation(param), *inputs) == ["topk_topp_sampling"]
     assert (token.dtype, token.shape, len(log_probs)) == (torch.int32, (8, 1), mode >= 3)
     assert torch.equal(prob, probs.gather(1, token.long()))
@@ -81,23 +77,23 @@ def test_topk_topp(mode, dtype, width, sharpness):
 def test_what_atb_keeps(mode, k, p, kept):
     probs = torch.tensor([[0.125, 0.5, 0.125, 0.25, 0.0]])
     draw = torch.ones(1, 1 if mode == 3 else 5)
-    *_, logs = run(atb.TopkToppSamplingParam(mode, log_probs_size=5), probs, ints([[k]]), torch.tensor([[p]]), draw)
+    *_, logs = forward(atb.TopkToppSamplingParam(mode, log_probs_size=5), probs, ints([[k]]), torch.tensor([[p]]), draw)
     assert (logs > -9999).sum() == kept
 
 
 def test_a_nan_is_not_hidden():
-    _, prob = run(atb.TopkToppSamplingParam(topk=2), torch.tensor([[0.5, torch.nan, 0.5]]), torch.ones(1, 1))
+    _, prob = forward(atb.TopkToppSamplingParam(topk=2), torch.tensor([[0.5, torch.nan, 0.5]]), torch.ones(1, 1))
     assert prob.isnan().all()
 
 
 def test_bad_calls_are_named():
     probs, p = torch.ones(2, 4) / 4, torch.ones(2, 1)
     with refused("topk: expected at most the 4 columns"):
-        run(atb.TopkToppSamplingParam(), probs, p)
+        forward(atb.TopkToppSamplingParam(), probs, p)
     with refused("rand_seeds: expected one for each row"):
-        run(atb.TopkToppSamplingParam(1, [1]), probs, ints([[1], [1]]), p)
+        forward(atb.TopkToppSamplingParam(1, [1]), probs, ints([[1], [1]]), p)
     with refused("k: expected a count of at least 0, got -1 at index 1"):
-        run(atb.TopkToppSamplingParam(2), probs, ints([[1], [-1]]), p, probs)
+        forward(atb.TopkToppSamplingParam(2), probs, ints([[1], [-1]]), p, probs)
 
 
 @pytest.mark.parametrize("mass", [1, 0.6, 1.7])
@@ -116,12 +112,12 @@ def test_multinomial_takes_the_seed_0xffffffff_from_the_clock_in_every_call(monk
     graph = builder.build()
     for milliseconds in (5, 6):
         monkeypatch.setattr("time.time_ns", lambda now=milliseconds: now * 10**6)
-        assert graph.forward([probs])[0].tolist() == run(atb.MultinomialParam(8, milliseconds), probs)[0].tolist()
+        assert graph.forward([probs])[0].tolist() == forward(atb.MultinomialParam(8, milliseconds), probs)[0].tolist()
 
 
 def test_multinomial_passes_kolmogorov_smirnov():
     probs, count = torch.tensor([[0.0, 0.5, 0.0, 0.125, 0.375, 0.0]]), 20_000
-    shares = run(atb.MultinomialParam(count), probs)[0][0].bincount(minlength=6) / count
+    shares = forward(atb.MultinomialParam(count), probs)[0][0].bincount(minlength=6) / count
     assert (shares.cumsum(0) - probs[0].cumsum(0)).abs().max() < 1.63 / count**0.5
     assert not shares[probs[0] == 0].any()
 
@@ -131,6 +127,6 @@ def test_multinomial_passes_kolmogorov_smirnov():
 def test_sort(values, repeats, data):
     values *= repeats
     count = data.draw(st.integers(1, len(values)))
-    best, places = run(atb.SortParam([count]), torch.tensor([values], dtype=torch.float16))
+    best, places = forward(atb.SortParam([count]), torch.tensor([values], dtype=torch.float16))
     order = sorted(range(len(values)), key=lambda i: -values[i])[:count]
     assert (places.dtype, places.tolist(), best.tolist()) == (torch.int32, [order], [[values[i] for i in order]])
