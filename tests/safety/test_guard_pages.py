@@ -1,4 +1,4 @@
-"""The case list with every tensor against an unreadable page, and outputs and the arena poisoned.
+"""The case lists with every tensor and packed weight against an unreadable page, and outputs and the arena poisoned.
 
 A stray access on the guarded side ends the process, and pytest prints where.
 """
@@ -6,7 +6,9 @@ A stray access on the guarded side ends the process, and pytest prints where.
 import ctypes
 import math
 import mmap
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
 
 import pytest
 import torch
@@ -15,8 +17,10 @@ import atb_py as atb
 from atb_py.check.case import Tensors
 from atb_py.graphs.ir.signature import spec_of
 from atb_py.kernels.cpu import memory
+from atb_py.kernels.cpu.backend import CpuBackend
 
-from helpers import bits, every_group, run_python, tensors_in
+from helpers import bits, every_group, on_processor, run_python, tensors_in
+from processor_cases import PROCESSOR_NAMES, direct_launches, every_processor_group
 
 PAGE = mmap.PAGESIZE
 CPU = torch.device("cpu")
@@ -46,6 +50,31 @@ class Pages:
         )
         return own.view(dtype).view(tuple(shape))
 
+    def copy_of(self, tensor):
+        whole = with_gaps(tensor)
+        return self.empty(whole.shape, whole.dtype).copy_(whole).as_strided(tensor.shape, tensor.stride())
+
+    @contextmanager
+    def in_use(self):
+        """For all that a plan allocates or holds, and for what a packer reads, which may end where a file does."""
+        prepare, launch_once = CpuBackend.prepare, CpuBackend.launch_once
+
+        def prepare_guarded(backend, schedule):
+            return prepare(backend, replace(schedule, constants=list(map(self.copy_of, schedule.constants))))
+
+        def launch_guarded(backend, *tiling_and_platform, **tensors):
+            copies = {name: self.copy_of(tensor) for name, tensor in tensors.items()}
+            memory.thread.arenas.clear()
+            launch_once(backend, *tiling_and_platform, **copies)
+            for name, tensor in tensors.items():
+                with_gaps(tensor).copy_(with_gaps(copies[name]))
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(memory, "empty", self.empty)
+            patch.setattr(CpuBackend, "prepare", prepare_guarded)
+            patch.setattr(CpuBackend, "launch_once", launch_guarded)
+            yield
+
     def margins_are_untouched(self):
         return all((margin == self._poison).all() for margin in self._margins)
 
@@ -60,9 +89,7 @@ class GuardedTensors(Tensors):
     pages: Pages = None
 
     def place(self, values):
-        placed = super().place(values)
-        whole = with_gaps(placed)
-        return self.pages.empty(whole.shape, whole.dtype).copy_(whole).as_strided(placed.shape, placed.stride())
+        return self.pages.copy_of(super().place(values))
 
 
 def run_guarded(case):
@@ -79,17 +106,35 @@ def run_guarded(case):
     return bits([results, inputs])
 
 
-@every_group
-@pytest.mark.parametrize(("layout", "dtype"), [("dense", 0), ("dense", -1), ("padded", -1)])
-def test_every_output_is_written_and_nothing_else(group, layout, dtype, monkeypatch):
+def assert_guarded(run):
     """What is left unwritten, or is read from beyond a tensor, differs between the two poisons. 0xff is NaN."""
     runs = []
     for pages in (Pages(at_end=True, poison=0xFF), Pages(at_end=False, poison=0x7B)):
-        monkeypatch.setattr(memory, "empty", pages.empty)
-        cases = group.make(GuardedTensors(group.dtypes[dtype], CPU, layout, pages))
-        runs.append({case.name: run_guarded(case) for case in cases})
+        with pages.in_use():
+            runs.append(run(pages))
         assert pages.margins_are_untouched()
     assert [name for name in runs[0] if runs[0][name] != runs[1][name]] == []
+
+
+def run_group(group, dtype, layout, pages):
+    return {case.name: run_guarded(case) for case in group.make(GuardedTensors(dtype, CPU, layout, pages))}
+
+
+@every_group
+@pytest.mark.parametrize(("layout", "dtype"), [("dense", 0), ("dense", -1), ("padded", -1)])
+def test_every_output_is_written_and_nothing_else(group, layout, dtype):
+    assert_guarded(partial(run_group, group, group.dtypes[dtype], layout))
+
+
+@every_processor_group
+@pytest.mark.parametrize("name", PROCESSOR_NAMES)
+def test_the_same_for_each_format_and_tile(group, name):
+    with on_processor(name):
+        assert_guarded(partial(run_group, group, group.dtypes[0], "dense"))
+
+
+def test_the_same_for_the_kernels_that_no_case_launches():
+    assert_guarded(lambda _: {name: bits(result) for name, result, _ in direct_launches()})
 
 
 def test_a_planted_off_by_one_hits_the_guard():

@@ -12,45 +12,28 @@ from atb_py.check.case import Tensors, groups
 from atb_py.check.compare import worst_error
 from atb_py.graphs.function_graph import FunctionGraph
 from atb_py.graphs.passes import Options
-from atb_py.kernels.cpu import isa
 from atb_py.kernels.cpu.backend import CpuBackend
 from atb_py.kernels.devices import backend_for
 from atb_py.kernels.packing import Wishes
 from atb_py.tiling.processors import Dot
 
 from helpers import as_new_graph, assert_close, bits, block_counts, ints, on_processor, randn
+from processor_cases import (
+    MODES,
+    PROCESSOR_NAMES,
+    activations_on_the_grid,
+    direct_launches,
+    every_processor_group,
+    weights_on_the_grid,
+)
 
-MODES = {
-    "fp32": (torch.float32, Wishes()),
-    "fp16": (torch.float16, Wishes()),
-    "bf16": (torch.bfloat16, Wishes()),
-    "bf16 fast": (torch.bfloat16, Wishes(fast=True)),
-    "12 bits": (torch.bfloat16, Wishes(compress=True)),
-    "12 bits fast": (torch.bfloat16, Wishes(compress=True, fast=True)),
-    "int8": (torch.bfloat16, Wishes(bits=8)),
-    "int8 fast": (torch.bfloat16, Wishes(bits=8, fast=True)),
-}
 every_mode = pytest.mark.parametrize(("dtype", "wishes"), MODES.values(), ids=MODES)
 
 
-@pytest.fixture(scope="module", autouse=True, params=[*(p.name for p in isa.available()), "plain", "plain-amx"])
+@pytest.fixture(scope="module", autouse=True, params=PROCESSOR_NAMES)
 def processor(request):
     with on_processor(request.param) as backend:
         yield backend.processor
-
-
-def weights_on_the_grid(rows, depth):
-    """Values that no format rounds: whole numbers of a unit, with 127 of them somewhere in each group of 32."""
-    counts = torch.randint(-127, 128, (rows, depth), generator=torch.Generator().manual_seed(0))
-    counts[:, ::32] = torch.where(counts[:, ::32] < 0, -127, 127)
-    return counts * 2**-13
-
-
-def activations_on_the_grid(rows, depth):
-    """The same for both int8 and int16: in each group of 32, zeros and one power of two with either sign."""
-    generator = torch.Generator().manual_seed(1)
-    powers = 2.0 ** torch.randint(-2, 2, (rows, depth), generator=generator).repeat_interleave(32, 1)[:, :depth]
-    return torch.randint(-1, 2, (rows, depth), generator=generator) * powers
 
 
 def graph_of(function, wishes):
@@ -127,6 +110,16 @@ def test_cases_in_bfloat16(name):
     [group] = [group for group in groups() if group.name == name]
     cases = map(as_new_graph, group.make(Tensors(torch.bfloat16, torch.device("cpu"))))
     assert [case.name for case in cases if worst_error(case) > 1] == []
+
+
+@every_processor_group
+def test_the_cases_of_processors(group):
+    cases = group.make(Tensors(group.dtypes[0], torch.device("cpu")))
+    assert [case.name for case in cases if worst_error(case) > 1] == []
+
+
+def test_the_kernels_that_no_case_launches():
+    assert [name for name, result, truth in direct_launches() if not result.equal(truth)] == []
 
 
 def test_a_panel_ends_where_its_steps_do():
