@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,6 +12,8 @@ import torch
 from atb_py.errors import expect
 from atb_py.kernels.coded import Coded, Coding
 from atb_py.tiling.base.spec import Shape
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)  # that kernels read
 
 Values = torch.Tensor | Coded
 # Told how many tensors have been read, and how many there are.
@@ -106,6 +109,11 @@ def is_idle(name: str, tensors: Mapping[str, Stored]) -> bool:
     if name.endswith(".bias") and matrix and matrix.is_quantized and tensors[name].is_plain:
         return not tensors[name].tensor().any()
     return bool(_BUFFER.search(name))
+
+
+def warn_of_left_out(names: Sequence[str]) -> None:
+    if names:
+        warnings.warn(f"atb-py leaves out {len(names)} tensors of the checkpoint, such as {names[0]!r}", stacklevel=3)
 
 
 def counted(tensors: Tensors, progress: Progress) -> Tensors:

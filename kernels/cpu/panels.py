@@ -8,6 +8,7 @@ import math
 import torch
 from torch.nn.functional import pad
 
+from atb_py.kernels.cpu.memory import empty
 from atb_py.kernels.schedule import TORCH_DTYPES
 from atb_py.tiling.base.platform import ceil_div
 from atb_py.tiling.base.spec import Shape
@@ -39,7 +40,8 @@ def _lines(values: torch.Tensor, step: int) -> torch.Tensor:
     word = min(step * values.itemsize, 4)
     values = values.contiguous()
     words = (values.clone() if values.storage_offset() % step else values).view(_WORDS[word])
-    lines = torch.unflatten(words, 2, (-1, PANEL)).permute(0, 2, 1, 4, 3).clone(memory_format=torch.contiguous_format)
+    columns = torch.unflatten(words, 2, (-1, PANEL)).permute(0, 2, 1, 4, 3)
+    lines = empty(tuple(columns.shape), columns.dtype).copy_(columns)  # in huge pages, which cost less to touch
     return lines.view(torch.uint8).view(-1, values.shape[3] // step, PANEL * step * values.itemsize)
 
 

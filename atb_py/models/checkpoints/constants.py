@@ -10,10 +10,8 @@ import torch
 
 from atb_py.graphs.ir.constants import CodedConstant, Constant
 from atb_py.kernels.coded import Coding
-from atb_py.models.stored import Stored, Tensors, order_name
+from atb_py.models.stored import FLOATS, Stored, Tensors, order_name
 from atb_py.tiling.base.spec import TensorSpec
-
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 
 _IN_LAYER = re.compile(r"\.\d+\.")
 

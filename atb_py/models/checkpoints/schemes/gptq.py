@@ -10,7 +10,6 @@ from atb_py.errors import expect
 from atb_py.models.checkpoints.patterns import checked, matches
 from atb_py.models.checkpoints.schemes import words
 from atb_py.models.checkpoints.schemes.scheme import (
-    FLOATS,
     Groups,
     Parts,
     Rows,
@@ -21,7 +20,7 @@ from atb_py.models.checkpoints.schemes.scheme import (
     integer_codes,
     transposed,
 )
-from atb_py.models.stored import Stored
+from atb_py.models.stored import FLOATS, Stored
 from atb_py.tiling.base.platform import ceil_div
 
 Bits = Literal[4, 8]
@@ -90,7 +89,7 @@ def word_matrix(
     scales, zeros = parts.take("scales", FLOATS, (groups.count, rows)), None
     if unpack:
         packed = parts.take("qzeros", [torch.int32], (groups.count, ceil_div(rows * bits, 32)))
-        # Symmetric files have zero points too, and a product is faster without.
-        if (unpack(packed.tensor()) != 1 << bits - 1).any():
+        # Symmetric files have zero points too, and a product is faster without. Others mostly show it at once.
+        if any((unpack(some) != 1 << bits - 1).any() for some in (packed.tensor()[:1], packed.tensor())):
             zeros = transposed(changed(packed, scales.shape, torch.uint8, unpack))
     return grouped(module, integer_codes(bits, centred=zeros is None), groups, data, transposed(scales), zeros)

@@ -10,12 +10,11 @@ from torch import Tensor
 from atb_py.errors import AtbError, expect
 from atb_py.kernels.coded import Coded, Codes, Coding
 from atb_py.models.checkpoints.schemes import words
-from atb_py.models.stored import Stored
+from atb_py.models.stored import FLOATS, Stored
 from atb_py.tiling.base.platform import ceil_div, round_up
 from atb_py.tiling.base.spec import DType, Shape
 from atb_py.tiling.factors import Factor, Factors
 
-FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 Rows = Callable[[Tensor | None], Tensor]  # reads a matrix as rows of bytes, with its columns in that order, if any
 _PACKED_SPAN = 32  # a group must be a multiple of this to stay packed
 

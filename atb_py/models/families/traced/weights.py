@@ -2,7 +2,6 @@
 
 import copy
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from atb_py.errors import AtbError, expect, one_line
 from atb_py.models.families.traced.skeleton import Skeleton
-from atb_py.models.stored import Stored, Tensors, are_tied, is_idle, join
+from atb_py.models.stored import Stored, Tensors, are_tied, is_idle, join, warn_of_left_out
 
 _Pieces = dict[str, list[Stored]]  # by the converter's pattern that they matched
 
@@ -145,8 +144,7 @@ def _check_unused(skeleton: Skeleton, found: Tensors, needed: Iterable[str]) -> 
             raise AtbError(f"the checkpoint has a tensor {name}, for which its config has no use")
         if layer.rpartition(".")[0] not in stacks:  # further layers predict further tokens, or have been cut off
             others.append(name)
-    if others:
-        warnings.warn(f"atb-py leaves out {len(others)} tensors of the checkpoint, such as {others[0]!r}", stacklevel=2)
+    warn_of_left_out(others)
 
 
 def _layer_of(name: str) -> str:

@@ -1,13 +1,12 @@
 """A model's weights, checked against its config and cut for one rank. Nothing large is read."""
 
 import re
-import warnings
 from collections.abc import Iterable, Mapping
 
 from atb_py.errors import AtbError
 from atb_py.models.families.written.config import ModelConfig
 from atb_py.models.families.written.sharding import Shard
-from atb_py.models.stored import Stored, Tensors, are_tied, is_idle, join
+from atb_py.models.stored import Stored, Tensors, are_tied, is_idle, join, warn_of_left_out
 from atb_py.tiling.base.spec import Shape
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -114,5 +113,4 @@ def _check_unused(config: ModelConfig, names: Iterable[str]) -> None:
         if layer or name.startswith(("model.embed_tokens.", "model.norm.", "lm_head.")):
             raise AtbError(f"the checkpoint has a tensor {name}, for which its config has no use")
         others.append(name)
-    if others:
-        warnings.warn(f"atb-py leaves out {len(others)} tensors of the checkpoint, such as {others[0]!r}", stacklevel=2)
+    warn_of_left_out(others)
