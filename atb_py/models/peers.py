@@ -16,13 +16,13 @@ from atb_py.ops.collectives.collective import Ranks
 _TIMEOUT = timedelta(minutes=5)  # long enough for a slower rank to read its weights
 
 
-def join(config: Definition, tensor_parallel: int | dist.ProcessGroup, backend: Backend) -> Ranks:
+def join(model: Definition, tensor_parallel: int | dist.ProcessGroup, backend: Backend) -> Ranks:
     """A number stands for the default group. If there is none yet, it is made from torchrun's environment."""
     if isinstance(tensor_parallel, dist.ProcessGroup):
-        config.check_split(tensor_parallel.size())
+        model.check_split(tensor_parallel.size())
         return Ranks.of(tensor_parallel)
     expect(type(tensor_parallel) is int, "tensor_parallel", "an int or a process group", repr(tensor_parallel))
-    config.check_split(tensor_parallel)
+    model.check_split(tensor_parallel)
     if tensor_parallel == 1:
         return Ranks()
     processes = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))

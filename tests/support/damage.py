@@ -3,6 +3,7 @@
 import json
 import math
 import struct
+from copy import deepcopy
 
 import gguf
 
@@ -62,11 +63,11 @@ def damage_json(pick, path, further):
         key = pick.choice([*owner, *further])
         way = pick.randrange(10)
         if key in further and way < 6:
-            owner[key] = json.loads(json.dumps(pick.choice(further[key])))
+            owner[key] = deepcopy(pick.choice(further[key]))
         elif way == 6:
             owner[pick.choice(_WORDS)] = owner.pop(key, {})
         elif way == 7:
-            owner[key] = pick.choice([*_ONLY_IN_JSON, json.loads("[" * 600 + "]" * 600)])
+            owner[key] = pick.choice([*deepcopy(_ONLY_IN_JSON), json.loads("[" * 600 + "]" * 600)])
         elif way == 8:
             owner.pop(key, None)
         else:

@@ -1,1 +1,1 @@
-"""A model's files: its config, and the weights that each rank reads."""
+"""A model's files: finding them, and reading its config, its tensors and its adapters."""

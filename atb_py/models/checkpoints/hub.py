@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from atb_py.errors import AtbError, expect
+from atb_py.errors import AtbError, expect, one_line
 from atb_py.models.checkpoints.config import read_config
 from atb_py.models.checkpoints.files import (
     ADAPTER_CONFIG,
@@ -69,7 +69,7 @@ def from_hub(download: Callable[[str, str | None], Path], name: str, revision: s
     except AtbError:
         raise
     except Exception as error:  # the hub's own errors, and those of whichever HTTP library it uses
-        reason = " ".join(str(error).strip().splitlines()[:3])
+        reason = one_line(" ".join(str(error).strip().splitlines()[:3]))
         raise AtbError(f"{name}: not a folder here, and not to be had from the hub: {reason}") from error
 
 

@@ -57,7 +57,9 @@ def _traced(raw: _Frozen) -> Definition:
     try:
         return FromTransformers(raw)
     except Exception as error:  # transformers' code fails in any way, on a bad config or on our stand-ins
-        raise AtbError(f"model_type {raw['model_type'][:100]!r} cannot be run: {one_line(error)}") from error
+        is_name = isinstance(error, KeyError) and error.args and " " not in str(error.args[0]).strip()
+        reason = f"transformers knows no {error}" if is_name else error
+        raise AtbError(f"model_type {raw['model_type'][:100]!r} cannot be run: {one_line(reason)}") from error
 
 
 def _check_architectures(raw: Mapping[str, Any]) -> None:

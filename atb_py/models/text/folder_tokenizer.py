@@ -50,6 +50,8 @@ def load_tokenizer(folder: Path, hub_name: Name | None) -> Any:
         for path in files:
             _check_text(path)
         raise AtbError(f"{folder}: transformers cannot load its tokenizer: {one_line(error)}") from error
+    if isinstance(several := tokenizer.chat_template, dict):  # all but the default lie in a folder of their own
+        tokenizer.chat_template = {name: str(text).removeprefix("\ufeff") for name, text in several.items()}
     return tokenizer
 
 

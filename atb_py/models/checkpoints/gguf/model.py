@@ -48,7 +48,7 @@ def local_header(path: Path) -> Header:
 
 
 class GgufModel:
-    """All is checked that the headers can tell. No tensor is read, but for a rope's factors."""
+    """Its keys, its vocabulary and its tensors' names are checked. No tensor is read, but for a rope's factors."""
 
     def __init__(self, path: Path, remote_header: Callable[[Path], Header] | None = None) -> None:
         """With `remote_header`, this only judges files that are not here yet."""

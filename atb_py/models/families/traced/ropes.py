@@ -1,4 +1,4 @@
-"""Ropes whose frequencies depend on the sequence's length. transformers takes the batch's longest; we, each token's."""
+"""Ropes whose frequencies depend on the sequence's length. transformers takes the longest of a batch."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from atb_py.models.families.definition import RopeLimit
+from atb_py.models.families.limits import MAX_LENGTH
 
 _UNSTATED = 4096  # tokens
 
@@ -56,8 +57,7 @@ def context_length(config: Any) -> int:
     given = getattr(config, "rope_parameters", None) or {}
     lengths = [stated]
     for rope in [given, *(one for one in given.values() if isinstance(one, dict))]:
-        trained = {"yarn": rope.get("original_max_position_embeddings"), "dynamic": stated}.get(
-            rope.get("rope_type", "")
-        )
-        lengths.append(int((trained or 0) * (rope.get("factor") or 0)))
+        if (kind := rope.get("rope_type")) in ("yarn", "dynamic"):
+            trained = stated if kind == "dynamic" else rope.get("original_max_position_embeddings")
+            lengths.append(min((trained or 0) * (rope.get("factor") or 0), MAX_LENGTH))
     return int(max(lengths))

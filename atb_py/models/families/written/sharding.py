@@ -91,12 +91,12 @@ class Shard:
     def _is_vocabulary(self, name: str) -> bool:
         return self.ranks.size > 1 and _module(name) in _VOCABULARIES
 
-    def _split(self, name: str, rank: int) -> tuple[int, int]:
+    def _split(self, name: str, axes: int) -> tuple[int, int]:
         """The axis that is cut, and into how many pieces."""
         module, size = _module(name), self.ranks.size
         if module in _INWARD:
-            return max(rank - 2, 0), min(size, self.config.kv_heads) if module in ("k_proj", "v_proj") else size
-        return (rank - 1, size) if module in _OUTWARD and rank > 1 else (0, 1)
+            return max(axes - 2, 0), min(size, self.config.kv_heads) if module in ("k_proj", "v_proj") else size
+        return (axes - 1, size) if module in _OUTWARD and axes > 1 else (0, 1)
 
 
 def _module(name: str) -> str:

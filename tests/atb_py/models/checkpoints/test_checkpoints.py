@@ -151,7 +151,7 @@ def test_any_of_several_end_tokens_ends(folder, edit_json, name):
     [
         ({"model_type": "llama9"}, "model_type 'llama9' cannot be run"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"hidden_act": "wiggle"}, "cannot be run: .*wiggle"),
+        ({"hidden_act": "wiggle"}, "cannot be run: transformers knows no 'wiggle'"),
         ({"rope_scaling": {"type": "cubic", "factor": 2}}, "rope_type.*cubic"),
         ({"rope_scaling": {"type": "linear", "factor": float("inf")}}, "factor"),
         ({"rope_parameters": 5, "rope_scaling": {"type": "default"}}, "rope_parameters"),

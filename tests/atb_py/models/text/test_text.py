@@ -120,6 +120,13 @@ def test_tools_that_the_template_drops_are_not_dropped_silently(tiny):
         atb.LLM(tiny[0]).chat("a", tools=[weather], max_new_tokens=1)
 
 
+def test_a_byte_order_mark_in_the_template_for_tools_is_no_part_of_the_prompt(folder):
+    (further := folder / "additional_chat_templates").mkdir()
+    (further / "tool_use.jinja").write_text("{{ messages[0].content }}{{ tools | length }}", "utf-8-sig")
+    text = text_in(folder)
+    assert text.decode(text.encode_chat([{"role": "user", "content": "a"}], [weather], {})) == "a1"
+
+
 @pytest.mark.parametrize("name", ["chat_template.jinja", "tokenizer.json", "tokenizer_config.json", "config.json"])
 def test_a_byte_order_mark_changes_nothing(folder, name):
     def prompt():
