@@ -47,7 +47,12 @@ def poll(ranks: Ranks, device: torch.device, number: int) -> list[int]:
     return ranks.gather(torch.tensor(number, device=device)).tolist() if ranks.size > 1 else [number]
 
 
-def expect_in_step(ranks: Ranks, device: torch.device, work: object) -> None:
+def mark_of(work: object) -> int:
+    """A number that stands for it, and fits int32."""
+    return zlib.crc32(repr(work).encode()) >> 1
+
+
+def expect_same(marks: list[int]) -> None:
     """Ranks that add up the partial results of different tokens would all be wrong, and none would know."""
-    if len(set(poll(ranks, device, zlib.crc32(repr(work).encode())))) > 1:
+    if len(set(marks)) > 1:
         raise AtbError("the ranks were given different tokens; each must make the same calls, in the same order")

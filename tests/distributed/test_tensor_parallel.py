@@ -12,6 +12,9 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 import atb_py as atb
+from atb_py.models.generation.batching import Run
+from atb_py.models.generation.stepping import DeviceStepper
+from atb_py.ops.sampling.choose import Draw
 
 from adapters import save_adapter
 from gguf_files import save_gguf
@@ -124,6 +127,27 @@ def test_a_decoder_splits_stacked_experts_over_a_given_group_and_holds_only_its_
     for logits, held in on_ranks(2, work):
         assert_close(logits, model(torch.tensor([PROMPT])).logits[:, -1], atol=1e-4, rtol=1e-4)
         assert 0.5 < held / sum(weight.nbytes for weight in model.parameters()) < 0.55
+
+
+def test_an_accelerators_ranks_compare_their_tokens_within_a_decode_step(on_ranks, models):
+    """Its stepper serves the CPU too. Only the first step of a size compares them beforehand."""
+    folder, model = models["llama"]
+
+    def work(rank):
+        llm = atb.LLM(folder, tensor_parallel=2)
+        stepper = DeviceStepper(llm.decoder, llm._pool)
+
+        def step(*tokens):
+            return stepper([Run.example(llm._pool.layout, [token])._replace(draw=Draw()) for token in tokens])
+
+        with refused("the ranks were given different tokens"):
+            step(*[5] * (1 + rank))
+        first = step(5)
+        with refused("the ranks were given different tokens"):
+            step(5 + rank)
+        return [*first, *step(7)]
+
+    assert on_ranks(2, work) == [model(torch.tensor([[5], [7]])).logits[:, 0].argmax(1).tolist()] * 2
 
 
 def test_ranks_stay_in_step(on_ranks, models):

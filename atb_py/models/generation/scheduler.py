@@ -11,7 +11,6 @@ from atb_py.models.generation.drafting import Drafter, Drafts
 from atb_py.models.generation.interrupts import uninterrupted
 from atb_py.models.generation.request import Request
 from atb_py.models.generation.stepping import Outcome, Stepper
-from atb_py.models.peers import expect_in_step
 
 # A request's share of a step: its next tokens, and then each drafted token as a run of its own, to get its logits.
 _Work = dict[Request, list[Run]]
@@ -120,11 +119,7 @@ class Scheduler:
         return limit.length if limit and limit.switches and not request.scaled_for else request.limit
 
     def _prepare(self, work: _Work) -> LoraBatch | None:
-        """Makes sure that every rank has the same work, and gives its adapters."""
-        decoder = self._stepper.decoder
-        if decoder._ranks.size > 1:
-            same = [(bool(request.adapter), run.start, run.tokens) for request, runs in work.items() for run in runs]
-            expect_in_step(decoder._ranks, decoder.device, same)
+        """Gives the adapters of its tokens."""
         counts = [runs[-1].end - runs[0].start for runs in work.values()]
         lora = self._adapters.batch([request.adapter for request in work], counts)
         if self._pool.units.rows:

@@ -1,6 +1,8 @@
 """A decode step, from token ids to sampled ids, is one device graph, and the host waits only for its result."""
 
+import gc
 import json
+import weakref
 
 import pytest
 import torch
@@ -70,13 +72,29 @@ def test_logprobs_wait_for_the_logits_too(waits_in_a_step):
     assert waits_in_a_step("llama", {"logprobs": 1}) == {"tolist": 1, "cpu": 1, "numpy": 1}
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_collectives_are_captured(waits_in_a_step, family):
-    """The other wait is before the step, when the ranks compare their tokens."""
+@pytest.mark.parametrize("quantize", [None, "int8", "int4"])
+@pytest.mark.parametrize("family", WRITTEN)
+def test_collectives_are_captured_and_add_no_wait(waits_in_a_step, family, quantize):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
     try:
-        assert waits_in_a_step(family, {}, tensor_parallel=2) == {"tolist": 2}
+        assert waits_in_a_step(family, {}, quantize=quantize, tensor_parallel=2) == {"tolist": 1}
     finally:
         dist.destroy_process_group()
+
+
+def test_dropping_an_llm_frees_the_devices_memory_at_once(vendor, monkeypatch, tmp_path):
+    monkeypatch.setattr(KernelLaunch, "__call__", lambda *_: None)
+    monkeypatch.setattr(torch, "empty", torch.zeros)
+    save(tmp_path, {"model_type": "llama", **SIZES})
+    llm = atb.LLM(tmp_path, quantize="int8")
+    llm.generate([[1, 2, 3]], max_new_tokens=3)
+    llm.decoder._weight_bytes = 1 << 30  # a model that is worth a collection
+    held = [*map(weakref.ref, [*llm._stepper.plan()._schedule.constants, llm._pool._buffer, vendor.graphs.pop()])]
+    gc.disable()
+    try:
+        del llm
+        assert all(part() is None for part in held)
+    finally:
+        gc.enable()
