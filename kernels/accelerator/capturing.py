@@ -1,10 +1,12 @@
 """Device graphs: which plans one may hold, and the memory that they share."""
 
 import atexit
+import gc
 import threading
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -35,6 +37,18 @@ def _replay(replaying: Replaying, graph: Any, _pool: _Pool) -> None:
     replaying.replay(graph)
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """One could destroy an earlier device graph, which is not allowed during a capture, and spoils it."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class Capturer:
     def __init__(self, device: torch.device, vendor: Vendor, *, warns: bool) -> None:
         self._device, self._vendor, self._warns = device, vendor, warns
@@ -60,7 +74,7 @@ class Capturer:
 
     def _captured(self, run: _Run, replaying: Replaying) -> _Run:
         runtime, graph = self._vendor.runtime, self._vendor.new_graph()
-        with self._lock, runtime.device(self._device), replaying.capturing() as options:
+        with self._lock, _without_collections(), runtime.device(self._device), replaying.capturing() as options:
             pool = self._pools.get(stream := runtime.current_stream()) or _Pool(runtime.Stream())
             handle = pool.first and pool.first.pool()
             try:  # other threads may go on using the device

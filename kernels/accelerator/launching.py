@@ -61,10 +61,10 @@ class KernelLaunch:
         return self.variant, *[pointer % POINTER_ALIGNMENT == 0 for pointer in pointers]
 
     def _by_name(self, frame: Frame) -> None:
-        """Even an idle launch comes here once, and so compiles its kernel before a later size needs it."""
+        """An idle launch comes here once too, and only compiles its kernel, before a later size needs it."""
         call = self._call
         tensors = {name: _pointer(frame, operand) for name, operand in self._operands.items()}
-        kernel = call.function[(max(call.programs, 1),)](**tensors, **call.constants)
+        kernel = call.function.run(grid=(call.programs,), warmup=not call.programs, **tensors, **call.constants)
         _compiled[self._key([tensor.data_ptr() for tensor in tensors.values()])] = kernel
         self._run = self._shortcut([frame.pointers[x.number] for x in self._operands.values()]) or self._by_name
 

@@ -31,6 +31,12 @@ def launched(monkeypatch):
     return launches
 
 
+def test_a_launch_with_no_blocks_runs_no_program(launched):
+    """One of attention's would take itself for the first block."""
+    q = randn(0, 2, 3, 16)
+    assert launched(lambda: atb.attention(q, q, q))[0] == []
+
+
 def test_each_variant_is_looked_up_once(launched):
     gamma, memory, out = randn(64), randn(1 + 300 * 64), randn(300, 64)
     graph = atb.graph(lambda x: atb.softmax(atb.rms_norm(x, gamma)))
