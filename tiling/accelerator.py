@@ -18,7 +18,9 @@ ASCEND_910B = Platform("npu", 40, 192 << 10, cube_cores=20)
 
 _CUDA_TILE = 2048  # values: 16 to each thread of four warps
 _CUDA_VECTOR = 8  # 16-bit values in the widest load
+_CUDA_REGISTERS = 255  # that a thread may have, in a block of up to eight warps
 _ASCEND_ALIGNMENT = 32  # bytes, of each row in the unified buffer
+_TRANSPOSED_COLUMNS = 64  # of a tile that is read down and written across, so that both meet whole cache lines
 _MIN_WIDTH = 8  # narrower rows are joined where they can be
 
 
@@ -38,6 +40,11 @@ def capacity(platform: Platform, arrays: int) -> int:
     if platform.kind == "cuda":
         return _CUDA_TILE
     return power_of_two(platform.local_bytes // (4 * arrays) + 1) // 2
+
+
+def without_spills(platform: Platform) -> dict[str, int]:
+    """For the variant of a kernel that CUDA's assembler would spill a few values of, to fit one more block on an SM."""
+    return {"maxnreg": _CUDA_REGISTERS} if platform.kind == "cuda" else {}
 
 
 def _padded(platform: Platform, width: int, itemsize: int = 2) -> int:
@@ -64,6 +71,15 @@ def alignment(platform: Platform, *specs: TensorSpec | None) -> int:
     """
     numbers = [n for spec in specs if spec for n in (spec.shape[-1], *spec.strides[:-1])]
     return math.gcd(_CUDA_VECTOR, *numbers) if platform.kind == "cuda" else 1
+
+
+def flat_variant(platform: Platform) -> dict[str, int]:
+    """ALIGN and PARTS, with which `part_of_span` moves whole vectors of a run whose length may be any number.
+
+    >>> flat_variant(Platform("cuda", 132, 228 << 10))
+    {'ALIGN': 8, 'PARTS': 2}
+    """
+    return {"ALIGN": _CUDA_VECTOR, "PARTS": 2} if platform.kind == "cuda" else {"ALIGN": 1, "PARTS": 1}
 
 
 def head_tile(platform: Platform, *specs: TensorSpec | None) -> dict[str, int]:
@@ -93,20 +109,46 @@ def strided_tiles(
     narrow = specs[0].rank < 2 or specs[0].shape[-1] < _MIN_WIDTH
     specs = merge_axes(*specs) if narrow else specs
     flat = specs[0].rank == 1  # its length may be a count of tokens, and so must decide nothing
+    specs = _as_planes(platform, specs)
+    *outer, count, width = specs[0].shape
+    steps = [_step(platform, spec) for spec in specs]
+    steps[0] = "n" if steps[0] == "0" else steps[0]  # the output is never broadcast, but may be empty
+    across = [spec for spec, step in zip(specs, steps, strict=True) if step == "1"]
+    down = [_swapped(spec, -1) for spec, step in zip(specs, steps, strict=True) if step == "t"]
+    if platform.kind == "npu" and "n" in steps:
+        arrays *= 8  # each value of a strided row takes an aligned place of its own
+    widest = min(width, _TRANSPOSED_COLUMNS) if down else width
+    rows, columns = (1, capacity(platform, arrays)) if flat else tile_shape(platform, widest, arrays, itemsize=1)
+    variant: dict[str, Any] = {"ROWS": rows, "COLUMNS": columns, "ALIGN": 1, "PARTS": 1}
+    if across:
+        variant |= flat_variant(platform) if flat else {"ALIGN": alignment(platform, *across)}
+    variant["ROW_ALIGN"] = alignment(platform, *down) if down else 1
+    blocks = math.prod(outer) * ceil_div(count, rows) * ceil_div(width, columns)
+    return specs, blocks, variant | {f"STEP_{i}": step for i, step in enumerate(steps)}
+
+
+def _as_planes(platform: Platform, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+    """With the leading axes merged. On CUDA, the rows are the axis along which a transposed tensor lies."""
     leading = merge_axes(*(TensorSpec(spec.shape[:-1], spec.dtype, spec.strides[:-1]) for spec in specs))
     if leading[0].numel == 1:  # the stride of a lone row must not spoil the alignment
         leading = [TensorSpec((1,), spec.dtype, (0,)) for spec in specs]
-    specs = [
+    planes = [
         TensorSpec((*front.shape, spec.shape[-1]), spec.dtype, (*front.strides, spec.strides[-1]))
         for front, spec in zip(leading, specs, strict=True)
     ]
-    *outer, count, width = specs[0].shape
-    steps = [{0: "0", 1: "1"}.get(spec.strides[-1], "n") for spec in specs]
-    steps[0] = "n" if steps[0] == "0" else steps[0]  # the output is never broadcast, but may be empty
-    if platform.kind == "npu" and "n" in steps:
-        arrays *= 8  # each value of a strided row takes an aligned place of its own
-    rows, columns = (1, capacity(platform, arrays)) if flat else tile_shape(platform, width, arrays, itemsize=1)
-    align = 1 if flat else alignment(platform, *(spec for spec in specs if spec.strides[-1] == 1))
-    blocks = math.prod(outer) * ceil_div(count, rows) * ceil_div(width, columns)
-    variant = {"ROWS": rows, "COLUMNS": columns, "ALIGN": align if "1" in steps else 1}
-    return specs, blocks, variant | {f"STEP_{i}": step for i, step in enumerate(steps)}
+    axes = [spec.strides.index(1) for spec in planes if spec.strides[-1] > 1 and 1 in spec.strides]
+    return [_swapped(spec, axes[0]) for spec in planes] if axes and platform.kind == "cuda" else planes
+
+
+def _swapped(spec: TensorSpec, axis: int) -> TensorSpec:
+    """That axis changes places with the rows."""
+    shape, strides = list(spec.shape), list(spec.strides)
+    for numbers in (shape, strides):
+        numbers[axis], numbers[-2] = numbers[-2], numbers[axis]
+    return TensorSpec(shape, spec.dtype, strides)
+
+
+def _step(platform: Platform, spec: TensorSpec) -> str:
+    """How a tile lies in it, in the words of `tile_of`."""
+    transposed = platform.kind == "cuda" and spec.strides[-2] == 1
+    return {0: "0", 1: "1"}.get(spec.strides[-1], "t" if transposed else "n")

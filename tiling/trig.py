@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.extend.tiling import Platform, RangeTiling, Scratch, TensorSpec, capacity, ceil_div
+from atb_py.extend.tiling import Platform, RangeTiling, Scratch, TensorSpec, capacity, ceil_div, flat_variant
 
 _TILE = 2048
 
@@ -22,4 +22,4 @@ class TrigTiling(RangeTiling):
 
     def tile_accelerator(self, platform: Platform) -> Self:
         columns = capacity(platform, arrays=24) // 2  # the reduction of an angle takes many registers
-        return self.with_variant(ceil_div(self.x.numel, columns), COLUMNS=columns)
+        return self.with_variant(ceil_div(self.x.numel, columns), COLUMNS=columns, **flat_variant(platform))

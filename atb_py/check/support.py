@@ -14,6 +14,7 @@ from atb_py.compat.refused import RefusedParam
 from atb_py.graphs.ir.signature import spec_of
 from atb_py.graphs.operation import Operation
 from atb_py.kernels import triton
+from atb_py.kernels.accelerator.cuda_lowerings import CUDA_LOWERINGS
 from atb_py.kernels.devices import backend_for
 from atb_py.ops.base.op import Op, ViewOp
 from atb_py.ops.base.param import Fields, Param
@@ -43,7 +44,8 @@ class Mode:
     ops: tuple[type[Op], ...]  # without the views and the constants
 
     def way(self, device: str) -> str:
-        has_kernel = backend_for(_CPU).has_kernel if device == "cpu" else triton.modules().__contains__
+        names = {*triton.modules(), *(CUDA_LOWERINGS if device == "cuda" else ())}
+        has_kernel = backend_for(_CPU).has_kernel if device == "cpu" else names.__contains__
         if not all(op.kernel and has_kernel(op.kernel.kernel) for op in self.ops):
             return "torch"
         return "kernel" if len(self.ops) == 1 else "composed"

@@ -1,6 +1,6 @@
 """What a tiling needs. It imports the standard library alone, as a build must run it."""
 
-from atb_py.tiling.accelerator import alignment, capacity, head_tile, rotation_variant, tile_shape
+from atb_py.tiling.accelerator import alignment, capacity, flat_variant, head_tile, rotation_variant, tile_shape
 from atb_py.tiling.base.heads import HeadNorm, NormKind
 from atb_py.tiling.base.platform import Platform, ceil_div, power_of_two, round_up
 from atb_py.tiling.base.spec import DType, TensorSpec
@@ -24,6 +24,7 @@ __all__ = [
     "alignment",
     "capacity",
     "ceil_div",
+    "flat_variant",
     "head_tile",
     "power_of_two",
     "rotation_variant",

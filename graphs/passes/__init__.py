@@ -37,6 +37,7 @@ from atb_py.graphs.passes.rewriting import Report, Rule, Target, apply_rule
 from atb_py.graphs.passes.skip_padding import skip_padding
 from atb_py.graphs.tracing.tracer import MAX_NODES
 from atb_py.kernels.packing import Wishes
+from atb_py.ops.linear.packed_linear import Embedding
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def optimize(graph: Graph, target: Target, symbols: Symbols, options: Options) -
 
     remove_idle(graph)
     apply(*[narrow_weights] * target.backend.own_products)
-    if target.backend.own_products:
+    if target.backend.has_kernel(Embedding.kernel.kernel):
         apply_rule(graph, pack_weights.embedding(target.backend, options.weights), target, symbols, report)
     if options.fuse:
         remove_repeated(graph)

@@ -90,12 +90,13 @@ def _embed(backend: Backend, wishes: Wishes, node: Node, rewrite: Rewrite) -> No
     user = node.outputs[0].only_user
     if user and user.op == cast(DType.FLOAT32):
         rewrite.take(user)
-    elif table.dtype == DType.FLOAT32 and (
-        packing.format.span or any(isinstance(other.op, Linear) for other in table.users)
+    elif packing.format.span or (
+        table.dtype == DType.FLOAT32 and any(isinstance(other.op, Linear) for other in table.users)
     ):
         user = node
     else:
         return
     rows, width = table.shape
     op = Embedding(rows, width, packing.format, packing.decoding)
-    rewrite.replace(user.outputs, rewrite.emit(op, _value(constant, packing, packing.weight), indices))
+    values, dtype = rewrite.emit(op, _value(constant, packing, packing.weight), indices), user.outputs[0].dtype
+    rewrite.replace(user.outputs, values if dtype == DType.FLOAT32 else rewrite.emit(cast(dtype), *values))

@@ -10,10 +10,11 @@ import torch
 
 from atb_py.errors import expect
 from atb_py.kernels.accelerator.capturing import Capturer
+from atb_py.kernels.accelerator.cuda_lowerings import CUDA_LOWERINGS
 from atb_py.kernels.accelerator.executable import DeviceExecutable
 from atb_py.kernels.accelerator.own_products import lower_own_product, needs_own_product
 from atb_py.kernels.accelerator.products import is_plain, lower_product
-from atb_py.kernels.accelerator.quantizing import coded_rows, int4_rows, int8_rows
+from atb_py.kernels.accelerator.quantizing import coded_rows, grouped_rows, int8_rows
 from atb_py.kernels.accelerator.vendor import Vendor
 from atb_py.kernels.backend import Backend
 from atb_py.kernels.coded import Coding
@@ -46,6 +47,7 @@ class AcceleratorBackend(Backend):
         self._capturer = Capturer(device, vendor, warns=bool(self._names or vendor.lowerings))
         # Ascend's compiler ignores the mask of gathered rows, and has no registers to unpack in.
         self._unpacks = ProductTiling.kernel in self._names and self._platform.kind == "cuda"
+        self._lowerings = {**vendor.lowerings, **(CUDA_LOWERINGS if self._unpacks else {})}
         if not self._names:
             ops = "the ops that the vendor's library lacks" if vendor.lowerings else "ops"
             message = f"atb-py: Triton is missing, so {ops} on {device} run their slow torch references"
@@ -55,15 +57,13 @@ class AcceleratorBackend(Backend):
         return self._platform
 
     def has_kernel(self, name: str) -> bool:
-        return (
-            name in self._names or name in self.vendor.lowerings or name == LinearTiling.kernel
-        )  # which lowers to the vendor's library
+        return name in self._names or name in self._lowerings or name == LinearTiling.kernel
 
     def supports(self, tiling: Tiling) -> bool:
         return tiling.kernel in self._names and kernel_named(tiling.kernel).supports(tiling)
 
     def expand(self, tiling: Tiling, emit: Lowering) -> bool:
-        if (lower := self.vendor.lowerings.get(tiling.kernel)) and lower(emit, tiling):
+        if (lower := self._lowerings.get(tiling.kernel)) and lower(emit, tiling):
             return True
         if not isinstance(tiling, LinearTiling):
             return False
@@ -78,9 +78,10 @@ class AcceleratorBackend(Backend):
     def packing(self, weight: TensorSpec, x: DType, wishes: Wishes, *, gated: bool) -> Packing | None:
         if packing := self.vendor.packing(weight, x, wishes, self.device):
             return packing
+        if self._unpacks and wishes.bits == 4:
+            return grouped_rows(weight, 8 if wishes.least_bits > 4 else 4, self.device)
         if self._unpacks and wishes.bits:
-            in_4_bits = wishes.bits == 4 and wishes.least_bits <= 4
-            return int4_rows(weight, self.device) if in_4_bits else int8_rows(weight, x)
+            return int8_rows(weight, x)
         expect(wishes.bits != 4, "quantize", f"'int8' or None on {self.description}", "'int4'")
         if wishes.bits and weight.rank > 2:
             warnings.warn(f"atb-py: experts are not quantized on {self.description}", stacklevel=1)
@@ -107,7 +108,15 @@ class AcceleratorBackend(Backend):
             start = int(tensor.storage_offset()) * tensor.itemsize
             whole = views[0].new_empty(0).set_(tensor.untyped_storage(), start, (size,), (1,))
             views.append(whole[:: size // _SAMPLES | 1])
-        return lambda: torch.cat(views).cpu().numpy().tobytes()
+        last = b""
+
+        def sample() -> bytes:
+            nonlocal last
+            if not self.vendor.runtime.is_current_stream_capturing():  # within which nothing may wait
+                last = torch.cat(views).cpu().numpy().tobytes()
+            return last
+
+        return sample
 
     def memory_size(self) -> int:
         with self.vendor.runtime.device(self.device):

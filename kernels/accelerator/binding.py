@@ -9,7 +9,7 @@ from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import DType
 from atb_py.tiling.base.struct import Tiling
 
-_OPTIONS = ("num_warps", "num_stages")  # a variant's entries for the compiler
+_OPTIONS = ("num_warps", "num_stages", "maxnreg", "enable_fp_fusion")  # the constants that are for the compiler
 
 
 class Pointer(NamedTuple):
@@ -28,7 +28,8 @@ class Call(NamedTuple):
 
 def bind(tiling: Tiling, kernel: Kernel, platform: Platform) -> Sequence[Call]:
     pointers: dict[str, Pointer] = {}
-    constants = dict(tiling.variant)
+    # Unless it is asked for fused multiply-adds, Triton 3.9 warns, and later ones leave them out.
+    constants = dict(tiling.variant, enable_fp_fusion=True) if platform.kind == "cuda" else dict(tiling.variant)
     for operand, (name, spec, indices) in enumerate(tiling.operands()):
         if spec:
             pointers[name] = Pointer(operand, _seen_as(spec.dtype, kernel, indices=indices))

@@ -4,13 +4,15 @@ from typing import Any
 
 from atb_py.kernels.lowering import Lowering
 from atb_py.tiling.base.platform import ceil_div
-from atb_py.tiling.base.spec import FLOATS, DType, TensorSpec
+from atb_py.tiling.base.spec import FLOATS, DType, Shape, TensorSpec
 from atb_py.tiling.base.struct import changed
 from atb_py.tiling.base.view import View
 from atb_py.tiling.experts.expert_tiles import ExpertTilesTiling
-from atb_py.tiling.formats import PANEL
+from atb_py.tiling.factors import Decoding
+from atb_py.tiling.formats import PANEL, Format
 from atb_py.tiling.linear.linear import LinearTiling
-from atb_py.tiling.linear.product import ProductTiling, planes
+from atb_py.tiling.linear.product import ProductTiling
+from atb_py.tiling.linear.weight_fields import planes
 
 _SHARED = ("x", "bias", "residual", "out", "format", "decoding", "activation", "gated")
 _KNOWN = (*_SHARED, "weight", "scales", "experts", "depth", "matrices", "fast")
@@ -46,9 +48,14 @@ def _weight(emit: Lowering, tiling: LinearTiling) -> dict[str, View]:
     if not format.span:
         size = format.panel_bytes(tiling.depth) // weight.dtype.itemsize
         return {"weight": emit.reshape(weight, matrices, ceil_div(rows, PANEL), size)}
-    views = {}
-    for name, plane in zip(_PLANES, planes(matrices * rows, tiling.depth, format, tiling.decoding), strict=True):
+    return coded_views(emit, weight, (matrices, rows, tiling.depth), format, tiling.decoding)
+
+
+def coded_views(emit: Lowering, packed: View, shape: Shape, format: Format, decoding: Decoding) -> dict[str, View]:
+    """The codes and the factors within a packed weight's bytes, under their names in WeightFields."""
+    (matrices, rows, depth), views = shape, {}
+    for name, plane in zip(_PLANES, planes(matrices * rows, depth, format, decoding), strict=True):
         if plane:
             spec, start = plane
-            views[name] = View(spec, weight.buffer, (weight.offset + start) // spec.dtype.itemsize)
+            views[name] = View(spec, packed.buffer, (packed.offset + start) // spec.dtype.itemsize)
     return views | {"weight": emit.reshape(views["weight"], matrices, rows, views["weight"].shape[1])}

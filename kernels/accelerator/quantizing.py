@@ -16,11 +16,11 @@ from atb_py.kernels.schedule import TORCH_DTYPES, tensor_at
 from atb_py.tiling.base.spec import DType, TensorSpec
 from atb_py.tiling.factors import Decoding, Factor, Factors
 from atb_py.tiling.formats import GROUP, Format
-from atb_py.tiling.linear.product import CODES, planes
+from atb_py.tiling.linear.weight_fields import CODES, planes
 
 _ROWS = 1024
 _LARGEST = 127
-_INT4 = Target(Format.CODES4, Decoding(Factors(Factor(DType.FLOAT16, GROUP))))
+_BY_GROUP = Decoding(Factors(Factor(DType.FLOAT16, GROUP)))
 
 # From a weight and some of its rows: their codes, and then each of their factors or None.
 _Reader = Callable[[Any, slice], Sequence[Any]]
@@ -51,18 +51,26 @@ def _rounded(values: Tensor, scales: Tensor, lowest: int = -_LARGEST, highest: i
 
 
 def to_int4(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Numbers from -8 to 7, and a scale in that dtype for each group. As on CPU, a group's extreme gets the lowest."""
-    groups = pad(rows.float(), (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
-    scales = (groups.gather(2, groups.abs().argmax(2, keepdim=True))[..., 0] / -8).to(dtype)
-    return _rounded(groups, scales, -8, 7).flatten(1), scales
+    """Numbers from -8 to 7, and a scale in that dtype for each group."""
+    return _by_groups(rows, dtype, 4)
 
 
-def int4_rows(weight: TensorSpec, device: torch.device) -> Packing:
+def _by_groups(rows: Tensor, dtype: torch.dtype, bits: int) -> tuple[Tensor, Tensor]:
+    """As on CPU, a group's extreme gets the lowest number."""
+    groups, lowest = pad(rows.float(), (0, -rows.shape[1] % GROUP)).unflatten(1, (-1, GROUP)), -(1 << bits - 1)
+    scales = (groups.gather(2, groups.abs().argmax(2, keepdim=True))[..., 0] / lowest).to(dtype)
+    return _rounded(groups, scales, lowest, -lowest - 1).flatten(1), scales
+
+
+def grouped_rows(weight: TensorSpec, bits: int, device: torch.device) -> Packing:
+    """In 4 or 8 bits, with a scale for each group."""
+
     def read(values: Tensor, rows: slice) -> list[Tensor | None]:
-        numbers, scales = to_int4(values[rows].to(device), torch.float16)
-        return [numbers + 8, scales, None, None, None]
+        numbers, scales = _by_groups(values[rows].to(device), torch.float16, bits)
+        return [numbers + 8 if bits == 4 else numbers, scales, None, None, None]
 
-    return _packing("int4 rows", weight, _INT4, device, lambda values: values.flatten(0, -2), read)
+    target = Target(Format.CODES4 if bits == 4 else Format.CODES8, _BY_GROUP)
+    return _packing(f"{bits}-bit groups", weight, target, device, lambda values: values.flatten(0, -2), read)
 
 
 def coded_rows(weight: TensorSpec, coding: Coding, device: torch.device) -> Packing | None:

@@ -134,6 +134,17 @@ def quantized_product(kind, depth):
     return lambda x: atb.linear(x, weight), [meta(BF16, 300, depth)]
 
 
+def quantized_embedding(kind):
+    weight, _ = quantized(kind, 64, 4096)
+    return lambda ids: atb.gather(weight, ids), [ints(300)]
+
+
+def sampling(kind, last):
+    param = atb.TopkToppSamplingParam(kind, log_probs_size=20)
+    return param, [meta(FP16, 16, 151936), ints(16, 1), meta(FP16, 16, 1), last]
+
+
+CUDA_KERNELS = {"expert_tiles", "product", "coded_rows", "scatter", "shortlist", "ranked_draw"}
 CUDA_ONLY = {
     "experts": (
         partial(atb.grouped_linear, swiglu=True, limit=7.0),
@@ -141,6 +152,13 @@ CUDA_ONLY = {
     ),
     "product by 4 bits": quantized_product("4 bits", 4096),
     "product by 6 bits": quantized_product("6 bits", 4096),
+    "product by e4m3": quantized_product("e4m3", 4096),
+    "embedding in 4 bits": quantized_embedding("4 bits"),
+    "embedding in 6 bits": quantized_embedding("6 bits"),
+    "index add": (atb.IndexAddParam(1), [meta(BF16, 300, 4096), ints(900), meta(BF16, 900, 4096), meta(BF16, 1)]),
+    "scatter": (atb.ScatterElementsV2Param(), [meta(BF16, 16, 151936), ints(16, 50), meta(BF16, 16, 50)]),
+    "sampling by a uniform number": sampling(3, meta(FP32, 16, 1)),
+    "sampling by noise": sampling(4, meta(FP16, 16, 151936)),
 }
 WORKLOADS = {
     **({} if ON_ASCEND else CUDA_ONLY),
@@ -181,6 +199,9 @@ WORKLOADS = {
     "unpad": (atb.UnpadParam(), [meta(torch.int64, 64, 4096), ints(64, 1), meta(torch.int64, 1, 1), ints(64, 1)]),
     "chain": (chain, [meta(BF16, 300, 4096), meta(BF16, 4096), meta(FP32, 300, 1)]),
     "choices": (lambda x, y: torch.where(x > y, x.erf(), x.clamp(-1, 1)), [meta(BF16, 300, 4096)] * 2),
+    "flat chain": (lambda x, y: (x * y).tanh(), [meta(BF16, 300_001)] * 2),
+    "flat copy": (lambda x, y: torch.cat([x, y]), [meta(BF16, 300_001)] * 2),
+    "sum with a transpose": (lambda x, y: x + y.permute(2, 1, 0), [meta(BF16, 96, 5, 4096), meta(BF16, 4096, 5, 96)]),
     "widest chain": (chain, [meta(FP32, 300, 4096)] * MAX_INPUTS),
     "choice of tokens": (lambda *tensors: record(Choose(), *tensors), [meta(BF16, 16, 151936), meta(FP32, 16, 5)]),
     "transposes": (lambda x: (x.transpose(1, 2), x.transpose(2, 3)), [meta(BF16, 2, 300, 24, 128)]),

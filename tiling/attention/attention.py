@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Self
 
-from atb_py.tiling.accelerator import alignment
+from atb_py.tiling.accelerator import alignment, without_spills
 from atb_py.tiling.attention.device_tiles import (
     DeviceTile,
     HeadParts,
@@ -276,6 +276,7 @@ class AttentionTiling(Tiling):
             SQRT_DISTANCE=self.scoring.sqrt_distance,
             num_warps=warps,
             num_stages=stages,
+            **{} if self.is_narrow else without_spills(platform),
         )
 
     def _device_tile(self, platform: Platform) -> DeviceTile:

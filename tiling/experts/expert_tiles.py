@@ -6,7 +6,7 @@ A block takes one expert, and the last block takes the ids that are out of range
 from dataclasses import dataclass
 from typing import Self
 
-from atb_py.tiling.accelerator import capacity
+from atb_py.tiling.accelerator import capacity, without_spills
 from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import Tiling, changed
@@ -34,4 +34,5 @@ class ExpertTilesTiling(Tiling):
 
     def tile_accelerator(self, platform: Platform) -> Self:
         tiled = changed(self, rows=tile_rows(self.experts.numel, self.matrices))
-        return tiled.with_variant(self.matrices + 1 if self.experts.numel else 0, COLUMNS=capacity(platform, 8) // 2)
+        blocks = self.matrices + 1 if self.experts.numel else 0
+        return tiled.with_variant(blocks, COLUMNS=capacity(platform, 8) // 2, **without_spills(platform))

@@ -1,10 +1,11 @@
 """Route: a block takes a run of tokens."""
 
+import math
 from dataclasses import dataclass
 from enum import IntEnum, auto
 from typing import Self
 
-from atb_py.tiling.accelerator import tile_shape
+from atb_py.tiling.accelerator import alignment, tile_shape
 from atb_py.tiling.base.platform import Platform, power_of_two
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import OptionalIndices, RangeTiling, Scratch
@@ -74,5 +75,6 @@ class RouteTiling(RangeTiling):
             CHOICES=tile_shape(platform, self.experts.shape[1], arrays=1)[1],
             SCORES=self.scores.name,
             BY_LOGITS=self.by_logits,
+            ALIGN=math.gcd(alignment(platform, self.logits), count // groups),
             num_warps=1 if count <= 256 else 4,
         )

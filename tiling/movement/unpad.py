@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
+from atb_py.tiling.accelerator import flat_variant, without_spills
 from atb_py.tiling.base.platform import Platform
 from atb_py.tiling.base.spec import TensorSpec
 from atb_py.tiling.base.struct import Indices, RangeTiling
@@ -23,4 +24,6 @@ class UnpadTiling(RangeTiling):
         return self.split(platform, batch, length)
 
     def tile_accelerator(self, platform: Platform) -> Self:
-        return self.with_variant(self.input_ids.shape[0], COLUMNS=512)
+        return self.with_variant(
+            self.input_ids.shape[0], COLUMNS=512, **flat_variant(platform), **without_spills(platform)
+        )

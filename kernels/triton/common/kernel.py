@@ -6,7 +6,7 @@ from types import ModuleType
 from typing import Any
 
 from atb_py.tiling.base.spec import FLOATS, TensorSpec
-from atb_py.tiling.base.struct import TENSOR_WORDS, Tiling, layout
+from atb_py.tiling.base.struct import TENSOR_WORDS, Tiling, fingerprint, layout
 
 MAX_HEAD = 1024  # a tile holds whole heads
 
@@ -56,9 +56,8 @@ class Kernel:
     def functions(self, tiling: Tiling) -> list[Any]:
         functions = [self.run if hasattr(self.run, "arg_names") else self.run(tiling), *filter(None, [self.finish])]
         # Triton's cache on disk knows a function by its source, which does not show where the fields lie.
-        stamp = repr(layout(type(tiling))) if any(_unstamped(function) for function in functions) else ""
         for function in filter(_unstamped, functions):
-            function.hash, function.stamped = function.cache_key + stamp, True
+            function.hash, function.stamped = f"{function.cache_key} {fingerprint(type(tiling))}", True
         return functions
 
 

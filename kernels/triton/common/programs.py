@@ -16,13 +16,14 @@ from atb_py.tiling.elementwise.elementwise import Instruction, Opcode
 _INSTRUCTION = offsets(Instruction, "constant integer")
 _SCOPE = {**vars(tiles), **vars(strided), **vars(functions), "tl": tl, "__name__": __name__}
 
+# On CUDA, `/` and `tl.sqrt` are approximate, and a cast to an integer would show it: 41 / 41 is then less than 1.
 _FORMULAS = {
     Opcode.COPY: "{a}",
     Opcode.ROUND_FLOAT16: "{a}.to(tl.float16)",
     Opcode.ROUND_BFLOAT16: "{a}.to(tl.bfloat16)",
     Opcode.NEG: "{a} * -1",
     Opcode.ABS: "tl.abs({a})",
-    Opcode.SQRT: "tl.sqrt({a})",
+    Opcode.SQRT: "tl.sqrt_rn({a})",
     Opcode.RSQRT: "tl.rsqrt({a})",
     Opcode.EXP: "tl.exp({a})",
     Opcode.LOG: "log({a})",
@@ -40,7 +41,7 @@ _FORMULAS = {
     Opcode.ADD: "{a} + {b}",
     Opcode.SUB: "{a} - {b}",
     Opcode.MUL: "{a} * {b}",
-    Opcode.DIV: "{a} / {b}",
+    Opcode.DIV: "tl.div_rn({a}, {b})",
     Opcode.LESS: "{a} < {b}",
     Opcode.GREATER: "{a} > {b}",
     Opcode.EQUAL: "{a} == {b}",

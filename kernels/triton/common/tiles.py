@@ -96,6 +96,20 @@ def span(first, end, SIZE: tl.constexpr):
 
 
 @triton.jit
+def part_of_span(first, end, SIZE: tl.constexpr, ALIGN: tl.constexpr, PART: tl.constexpr):
+    """A `span` whose end may be any number. Part 0 is its whole vectors of ALIGN, and part 1 the few values left.
+
+    >>> places, inside = part_of_span(first, count, COLUMNS, ALIGN, part)  # needs a kernel around it
+    """
+    whole = end // ALIGN * ALIGN
+    if PART == 0:
+        places, inside = span(first, whole, SIZE)
+    else:
+        places, inside = span(whole, tl.minimum(end, first + SIZE), ALIGN)
+    return places, inside
+
+
+@triton.jit
 def row_span(first, end, SIZE: tl.constexpr):
     """As `span`, shaped [SIZE, 1].
 

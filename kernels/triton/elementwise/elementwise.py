@@ -10,12 +10,16 @@ T = offsets(ElementwiseTiling, "out inputs program integers")
 _WRAPPING = (Opcode.CONSTANT, Opcode.COPY, Opcode.NEG, Opcode.ADD, Opcode.SUB, Opcode.MUL)
 
 _TEMPLATE = """\
-def elementwise(out, {inputs}, t, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ALIGN: tl.constexpr, {steps}):
+def elementwise(
+    out, {inputs}, t, ROWS: tl.constexpr, COLUMNS: tl.constexpr, ALIGN: tl.constexpr, ROW_ALIGN: tl.constexpr,
+    PARTS: tl.constexpr, {steps}
+):
     for block in range(tl.program_id(0), blocks(t), tl.num_programs(0)):
-        plane, rows, columns, in_rows, in_columns = locate(t, block, T.out, ROWS, COLUMNS, ALIGN)
-        inside = in_rows & in_columns
-        {body}
-        write(tile_of(out, t, plane, rows, columns, T.out, STEP_0, ALIGN), {result}, inside)
+        for part in tl.static_range(PARTS):
+            plane, rows, columns, in_rows, in_columns = locate(t, block, T.out, ROWS, COLUMNS, ALIGN, ROW_ALIGN, part)
+            inside = in_rows & in_columns
+            {body}
+            write(tile_of(out, t, plane, rows, columns, T.out, STEP_0, ALIGN, ROW_ALIGN), {result}, inside)
 """
 
 
@@ -30,7 +34,7 @@ def _register(tiling: ElementwiseTiling) -> str:
 def _source(tiling: ElementwiseTiling) -> str:
     count = len(tiling.inputs)
     values = [
-        f"tl.load(tile_of(inputs_{i}, t, plane, rows, columns, T.inputs_{i}, STEP_{i + 1}, ALIGN), "
+        f"tl.load(tile_of(inputs_{i}, t, plane, rows, columns, T.inputs_{i}, STEP_{i + 1}, ALIGN, ROW_ALIGN), "
         f"in_rows if STEP_{i + 1} == '0' else inside)"
         for i in range(count)
     ]
@@ -39,7 +43,7 @@ def _source(tiling: ElementwiseTiling) -> str:
     return _TEMPLATE.format(
         inputs=", ".join(f"inputs_{i}" for i in range(count)),
         steps=", ".join(f"STEP_{i}: tl.constexpr" for i in range(count + 1)),
-        body="\n        ".join(lines),
+        body="\n            ".join(lines),
         result=f"tl.where({last} == 0, 0, 1)" if tiling.out.dtype == DType.BOOL else last,
     )
 

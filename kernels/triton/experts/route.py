@@ -45,24 +45,16 @@ def _within_best_groups(keys, ids, groups, in_groups, t):
 
 @triton.jit
 def route(
-    logits,
-    bias,
-    weights,
-    experts,
-    t,
-    GROUPS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    CHOICES: tl.constexpr,
-    SCORES: tl.constexpr,
-    BY_LOGITS: tl.constexpr,
-):
+    logits, bias, weights, experts, t, GROUPS: tl.constexpr, COLUMNS: tl.constexpr, CHOICES: tl.constexpr,
+    SCORES: tl.constexpr, BY_LOGITS: tl.constexpr, ALIGN: tl.constexpr,
+):  # fmt: skip
     count = tl.load(t + T.groups + _GROUPS.count).to(tl.int32) if GROUPS > 1 else 1
-    width, k = size(t, T.logits, 1).to(tl.int32) // count, size(t, T.experts, 1)
+    width, k = size(t, T.logits, 1).to(tl.int32) // count // ALIGN * ALIGN, size(t, T.experts, 1)
     for token in range(tl.program_id(0), blocks(t), tl.num_programs(0)):
         groups, columns = tl.arange(0, GROUPS)[:, None], tl.arange(0, COLUMNS)[None, :]
         in_groups = groups < count
         places, inside = groups * width + columns, in_groups & (columns < width)
-        given = read(at(logits, t, T.logits, 1, token) + places, inside)
+        given = read(at(logits, t, T.logits, ALIGN, token) + places, inside)
         scores = _scores(given, inside, SCORES)
 
         choice = given if BY_LOGITS else scores
@@ -76,10 +68,8 @@ def route(
         chosen, shares = tl.zeros((CHOICES,), tl.int32), tl.zeros((CHOICES,), tl.float32)
         for i in range(k.to(tl.int32)):
             best, here = first_best(keys, ids), tl.arange(0, CHOICES) == i
-            chosen, shares = (
-                tl.where(here, best, chosen),
-                tl.where(here, _total(tl.where(ids == best, scores, 0.0)), shares),
-            )
+            chosen = tl.where(here, best, chosen)
+            shares = tl.where(here, _total(tl.where(ids == best, scores, 0.0)), shares)
             keys = tl.where(ids == best, OUT, keys)
 
         total = tl.sum(shares, 0) + real(t, T.normalizing + _NORMALIZING.added)

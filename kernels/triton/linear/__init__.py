@@ -1,1 +1,1 @@
-"""The matrix products that no library has: by experts, and by quantized weights."""
+"""The matrix products that no library has: by experts, and by quantized weights. Also rows of such a weight."""

@@ -46,31 +46,11 @@ def _finished(sums, column_scales, bias, t, matrix, weight_rows):
 
 
 def product(
-    x,
-    weight,
-    scales,
-    fine_scales,
-    mins,
-    fine_mins,
-    column_scales,
-    bias,
-    residual,
-    order,
-    tiles,
-    out,
-    t,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    KIND: tl.constexpr,
-    STEP: tl.constexpr,
-    SPAN: tl.constexpr,
-    GATED: tl.constexpr,
-    WIDE: tl.constexpr,
-    ALIGN: tl.constexpr,
-    WEIGHT_ALIGN: tl.constexpr,
-    SPANS_ALIGN: tl.constexpr,
-):
+    x, weight, scales, fine_scales, mins, fine_mins, column_scales, bias, residual, order, tiles, out, t,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, KIND: tl.constexpr, STEP: tl.constexpr,
+    SPAN: tl.constexpr, GATED: tl.constexpr, WIDE: tl.constexpr,
+    ALIGN: tl.constexpr, WEIGHT_ALIGN: tl.constexpr, SPANS_ALIGN: tl.constexpr,
+):  # fmt: skip
     dtype: tl.constexpr = tl.float32 if WIDE else x.dtype.element_ty
     depth, width = size(t, T.x, 2, ALIGN).to(tl.int32), size(t, T.out, 2, ALIGN)
     choices, matrices = size(t, T.x, 1).to(tl.int32), size(t, T.weight, 0)

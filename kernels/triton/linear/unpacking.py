@@ -6,9 +6,9 @@ from atb_py.kernels.triton.common.kernel import offsets
 from atb_py.kernels.triton.common.tiles import at, size
 from atb_py.tiling.factors import Decoding, Factor, Factors
 from atb_py.tiling.formats import PANEL
-from atb_py.tiling.linear.product import ProductTiling
+from atb_py.tiling.linear.coded_rows import CodedRowsTiling
 
-T = offsets(ProductTiling, "weight scales fine_scales mins fine_mins decoding")
+T = offsets(CodedRowsTiling, "weight scales fine_scales mins fine_mins decoding")  # as in any tiling with WeightFields
 _DECODING = offsets(Decoding, "factors shift table_low table_high")
 _FACTORS = offsets(Factors, "scales fine_scales mins fine_mins")
 _SPANS = tl.constexpr(T.decoding + _DECODING.factors + offsets(Factor, "span").span)

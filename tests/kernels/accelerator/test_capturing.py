@@ -1,5 +1,7 @@
 """Which plans become device graphs, and the memory that those share."""
 
+import gc
+
 import pytest
 import torch
 
@@ -53,6 +55,21 @@ def test_a_plan_that_cannot_be_captured_says_why_once(vendor):
     x.copy_(2 * torch.eye(4))
     assert_close(replays[0](), torch.eye(4) / 2)
     assert (len(warned), vendor.graphs) == (1, [])
+
+
+def test_nothing_is_collected_during_a_capture(vendor):
+    seen, capturer = [], backend_for(CPU)._capturer
+    capturer.repeater(atb.graph(product).setup([randn(2, 16)])._schedule, lambda: seen.append(gc.isenabled()))
+    assert (seen, gc.isenabled()) == ([False], True)
+
+
+def test_a_module_does_not_read_its_weights_back_within_a_callers_capture(vendor, monkeypatch):
+    graph, x = atb.graph(torch.nn.Linear(16, 8).requires_grad_(False)), randn(2, 16)
+    graph(x)
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda _: pytest.fail("it waits for the device"))
+    with vendor.runtime.graph(captured := vendor.new_graph()):
+        graph(x)
+    assert len(captured.runs) == 1
 
 
 def test_a_failed_capture_says_so_and_the_plan_still_runs(vendor, monkeypatch):

@@ -8,34 +8,38 @@ import re
 import pytest
 from cubins import GPUS, compiled, due_calls
 
+from atb_py.tiling.base.struct import fingerprint
+from atb_py.tiling.trig import TrigTiling
+
 from extending import new_op_installed
-from model_launches import BF16, WORKLOADS, calls, meta
+from model_launches import BF16, FP32, WORKLOADS, calls, meta
 from simulated import ON_ASCEND
 
 pytestmark = pytest.mark.skipif(ON_ASCEND, reason="needs upstream Triton")
 
 _LOAD_BYTES = {"b8": 1, "b16": 2, "b32": 4, "v2.b16": 4, "v2.b32": 8}  # b64 is left out, as it reads the tiling
-# With registers to spare, the assembler may still choose to spill a few values, so that one more block fits an SM.
-_TRADED_BYTES = 16
+_READ_LISTS = ("expert_tiles", "claim_rows", "rank_shortlist", "ranked_draw")  # of ids or candidates, and not rows
 
 
 def reads_rows(call):
-    """A flat kernel does not know its length to be a multiple of anything, and a strided one cannot read vectors."""
-    steps = [value for name, value in call.constants.items() if name.startswith("STEP_")]
-    return "ALIGN" in call.constants and not (steps and (call.constants["ALIGN"] == 1 or "n" in steps))
+    """A scatter of single values has rows of one."""
+    return call.function.__name__ not in _READ_LISTS and call.constants.get("COLUMNS") != 1
 
 
 def loads_are_wide(ptx):
-    """Most bytes come 128 bits at a time. The rest are indices, and values that a whole row shares."""
-    loads = re.findall(r"ld\.global\.(?:\S+\.)??((?:v\d\.)?b\d+)\s", ptx)
+    """Most bytes come 128 bits at a time. The rest are indices, and values that a whole row shares.
+
+    Only the tables of CUDA's own functions are read as `.nc`.
+    """
+    loads = re.findall(r"ld\.global\.(?!nc\.)(?:\S+\.)??((?:v\d\.)?b\d+)\s", ptx)
     wide = loads.count("v4.b32") + loads.count("v2.b64") + len(re.findall(r"cp\.async\.cg\.", ptx))
-    return 16 * wide > sum(_LOAD_BYTES.get(load, 0) for load in loads)
+    return 16 * wide >= sum(_LOAD_BYTES.get(load, 0) for load in loads)
 
 
 def faults(call, gpu):
     cubin = compiled(call, gpu)
     checks = {
-        f"spills {cubin.spilled} bytes": cubin.spilled > (0 if cubin.registers == 255 else _TRADED_BYTES),
+        f"spills {cubin.spilled} bytes": cubin.spilled,
         f"takes {cubin.shared} bytes of shared memory": cubin.shared > GPUS[gpu].local_bytes,
         "has narrow loads": reads_rows(call) and not loads_are_wide(cubin.ptx),
     }
@@ -66,10 +70,17 @@ def test_decode_leaves_room_for_three_blocks_on_an_sm():
     assert cubin.resident_warps(90) >= 3 * cubin.warps
 
 
-@pytest.mark.parametrize("name", ["rows of 4096", "norm rope concat of 128", "colwise mul", "rope matrix of 128"])
+@pytest.mark.parametrize(
+    "name", ["rows of 4096", "norm rope concat of 128", "colwise mul", "rope matrix of 128", "trig", "transposes"]
+)
 def test_rows_are_stored_as_whole_vectors(name):
     for call in filter(reads_rows, calls(*WORKLOADS[name])):
         assert "st.global.v4" in compiled(call, 90).ptx, call.function.__name__
+
+
+def test_a_quotient_and_a_root_are_rounded_as_ieee_asks():
+    [call] = calls(lambda x, y: (x.sqrt() / y).int(), [meta(FP32, 100)] * 2)
+    assert set(re.findall(r"\b(?:div|sqrt)\.(\w+)\.(?:ftz\.)?f32", compiled(call, 90).ptx)) == {"rn"}
 
 
 def test_the_kernel_of_new_op_compiles(monkeypatch, tmp_path):
@@ -80,4 +91,4 @@ def test_the_kernel_of_new_op_compiles(monkeypatch, tmp_path):
 
 def test_the_cache_on_disk_knows_the_layout_of_the_tiling():
     [call] = calls(*WORKLOADS["trig"])
-    assert "offset=" in call.function.cache_key
+    assert str(fingerprint(TrigTiling)) in call.function.cache_key

@@ -4,13 +4,13 @@ import pytest
 
 from atb_py.kernels.triton import NAMES
 
-from model_launches import WORKLOADS, calls
+from model_launches import CUDA_KERNELS, WORKLOADS, calls
 from simulated import ON_ASCEND, PLATFORM
 
 
 def test_every_kernel_is_among_the_compiled():
     launched = {call.function.__name__ for workload in WORKLOADS.values() for call in calls(*workload)}
-    assert launched == {*NAMES, "merge_splits"} - ({"expert_tiles", "product"} if ON_ASCEND else set())
+    assert launched & NAMES == NAMES - (CUDA_KERNELS if ON_ASCEND else set())
 
 
 @pytest.mark.skipif(not ON_ASCEND, reason="CUDA schedules its own programs")

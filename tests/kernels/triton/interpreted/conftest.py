@@ -12,6 +12,7 @@ from triton.runtime.interpreter import GridExecutor, InterpretedFunction, Interp
 
 _cast, _dot, _launch = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot, GridExecutor.__call__
 _load, _store = InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store
+_atomic = InterpreterBuilder.create_atomic_rmw
 _storages = []
 _PURE = {"size", "stride", "rank", "real", "blocks", "clamp", "span", "row_span", "column_span"}
 _known = {}  # their results, within one launch
@@ -55,6 +56,11 @@ def _strict_store(builder, pointers, values, mask, *rest):
     return _store(builder, pointers, values, mask, *rest)
 
 
+def _strict_atomic(builder, operation, pointers, values, mask, *rest):
+    _check_bounds(pointers, mask)
+    return _atomic(builder, operation, pointers, values, mask, *rest)
+
+
 def _launch_within_bounds(executor, **arguments):
     storages = [value.untyped_storage() for value in arguments.values() if isinstance(value, torch.Tensor)]
     _storages[:] = [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
@@ -90,5 +96,6 @@ InterpreterBuilder.cast_impl = _cast_rounding
 InterpreterBuilder.create_dot = lambda builder, a, b, *rest: _dot(builder, _widened(a), _widened(b), *rest)
 InterpreterBuilder.create_gather = _gather  # triton-ascend compiles it, but does not interpret it
 InterpreterBuilder.create_masked_load, InterpreterBuilder.create_masked_store = _strict_load, _strict_store
+InterpreterBuilder.create_atomic_rmw = _strict_atomic
 GridExecutor.__call__ = _launch_within_bounds
 InterpretedFunction.__call__ = _call_helper

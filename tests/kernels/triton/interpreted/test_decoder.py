@@ -7,6 +7,9 @@ import transformers
 import atb_py as atb
 from atb_py.kernels.accelerator.launching import KernelLaunch
 
+from helpers import randn
+from simulated import ON_ASCEND
+
 SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 16}
 PROMPTS = [[5, 9, 2, 77, 31], [8], [40, 41, 42]]
 
@@ -49,6 +52,18 @@ def test_greedy_tokens_are_those_of_transformers(tmp_path, vendor):
 def test_logits_are_those_of_transformers(tmp_path, options, tolerance):
     truth = saved(tmp_path, "qwen2").double()(torch.tensor(PROMPTS[:1])).logits[0]
     assert (load(tmp_path, **options).logits(PROMPTS[0]) - truth).norm() < tolerance * truth.norm()
+
+
+@pytest.mark.skipif(ON_ASCEND, reason="its 4 bits need torch_npu")
+def test_in_4_bits_a_tied_embedding_is_held_once_and_in_8(tmp_path):
+    model = saved(tmp_path, "llama", tie_word_embeddings=True)
+    llm, table = load(tmp_path, dtype="bfloat16", quantize="int4"), model.lm_head.weight
+    sizes = [tensor.nbytes for tensor in llm._stepper.plan()._schedule.constants]
+    assert (sizes.count(table.numel() * 17 // 16), sizes.count(2 * table.numel())) == (1, 0)
+    assert "coded_rows" in launches(llm)
+    hidden = randn(2, 64).bfloat16()
+    truth = model.lm_head(model.model.norm(hidden.float()))
+    assert (llm.decoder.head(hidden) - truth).norm() < 0.015 * truth.norm()
 
 
 def test_a_layer_is_four_products_and_five_kernels(tmp_path):

@@ -34,6 +34,15 @@ def test_a_files_codes_are_never_widened(kind):
     assert weight.held is None
 
 
+@every_kind
+def test_an_embedding_reads_its_rows_from_the_codes(kind):
+    weight, values = quantized(kind, 20, 1064)
+    graph, ids = graph_of(lambda ids: atb.gather(weight, ids)), ints([19, 0, 7, 20, -1])
+    assert_close(graph(ids), torch.cat([values[ids[:3]], torch.zeros(2, 1064)]))
+    assert kernels(graph, ids) == ["coded_rows"]
+    assert weight.held is None
+
+
 @pytest.mark.parametrize("tokens", [3, 70])
 def test_coded_experts_with_a_bias_and_a_gate_that_alternates(tokens):
     (weight, values), bias = quantized("4 bits, with zero points", 2, 72, 104), randn(2, 72)
