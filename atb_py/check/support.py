@@ -31,7 +31,7 @@ CAVEAT = "On cuda and npu, a mode or size that a kernel does not know runs in to
 
 _CPU = torch.device("cpu")
 # Triton's attention knows none of their modes, which cannot be asked of it without Triton.
-_CPU_ATTENTION = ("MultiLatentAttention", "RazorFusionAttention", "RingMLA")
+_CPU_ATTENTION = ("RazorFusionAttention", "RingMLA")
 
 
 @dataclass(frozen=True)

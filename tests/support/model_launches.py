@@ -155,13 +155,12 @@ CUDA_ONLY = {
     "product by e4m3": quantized_product("e4m3", 4096),
     "embedding in 4 bits": quantized_embedding("4 bits"),
     "embedding in 6 bits": quantized_embedding("6 bits"),
-    "index add": (atb.IndexAddParam(1), [meta(BF16, 300, 4096), ints(900), meta(BF16, 900, 4096), meta(BF16, 1)]),
     "scatter": (atb.ScatterElementsV2Param(), [meta(BF16, 16, 151936), ints(16, 50), meta(BF16, 16, 50)]),
+    "index add": (atb.IndexAddParam(1), [meta(BF16, 300, 4096), ints(900), meta(BF16, 900, 4096), meta(BF16, 1)]),
     "sampling by a uniform number": sampling(3, meta(FP32, 16, 1)),
     "sampling by noise": sampling(4, meta(FP16, 16, 151936)),
 }
 WORKLOADS = {
-    **({} if ON_ASCEND else CUDA_ONLY),
     "routing": (routing, [meta(BF16, 300, 256), meta(FP32, 256), meta(FP32, 300, 8, 7168)]),
     "attention, 9/3 heads of 64": attention_block(BF16, 9, 3, 64, 32),
     "attention, 32/32 heads of 80": attention_block(FP16, 32, 32, 80, 16),
@@ -205,6 +204,7 @@ WORKLOADS = {
     "widest chain": (chain, [meta(FP32, 300, 4096)] * MAX_INPUTS),
     "choice of tokens": (lambda *tensors: record(Choose(), *tensors), [meta(BF16, 16, 151936), meta(FP32, 16, 5)]),
     "transposes": (lambda x: (x.transpose(1, 2), x.transpose(2, 3)), [meta(BF16, 2, 300, 24, 128)]),
+    **({} if ON_ASCEND else CUDA_ONLY),
 }
 
 
