@@ -48,10 +48,17 @@ class _Watch:
 @contextmanager
 def _as_if_compiling() -> Iterator[None]:
     """As under torch.export, libraries then leave out their shortcuts that look at values, and nothing is compiled."""
+    session = getattr(torch.compiler, "_compile_session_context", _flagged_as_compiling)
+    with session(), torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
+        yield
+
+
+@contextmanager
+def _flagged_as_compiling() -> Iterator[None]:
+    """For an older torch, which has only the flag."""
     before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
     try:
-        with torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext():
-            yield
+        yield
     finally:
         torch.compiler._is_compiling_flag = before
 
