@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 CXX_SOURCES := $(shell find kernels tests -name '*.cpp' -o -name '*.h')
 
 .PHONY: setup demo bench test test-install test-triton test-ascend test-safety test-sanitize test-aarch64
-.PHONY: serve test-vllm bench-peers bench-serve docs lint format
+.PHONY: test-torch serve test-vllm bench-peers bench-serve docs lint format
 
 setup: $(VENV)/.built
 
@@ -45,6 +45,15 @@ test: setup
 
 test-install: $(VENV)/.installed
 	$(BIN)/pytest -q tests/install/check.py
+
+# Another release of torch, laid over $(VENV). It is not in CI, as its CUDA build takes 6 GB.
+TORCH ?= 2.9.1
+.venv-torch-%/.installed: | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts --target $(@D) torch==$*
+	touch $@
+
+test-torch: setup .venv-torch-$(TORCH)/.installed
+	PYTHONPATH=.venv-torch-$(TORCH) $(BIN)/pytest -q tests/graphs tests/atb_py/calls tests/atb_py/integrations tests/released
 
 test-safety: setup
 	$(BIN)/pytest -q tests/safety/test_*.py

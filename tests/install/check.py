@@ -94,6 +94,25 @@ def test_generate_runs_from_the_base_install(venv, tmp_path):
     assert "Paris" in run(venv / "bin/atb", "generate", "HuggingFaceTB/SmolLM2-135M-Instruct", question, cwd=tmp_path)
 
 
+def test_a_git_url_gives_the_same_package(dist, venv, tmp_path):
+    """Unlike the sdist, a clone has the links in atb_py. One unoptimized library is enough to see that it runs."""
+    clone, target = tmp_path / "clone", tmp_path / "target"
+    for folder in ("atb_py", "licenses", *FOLDERS):
+        shutil.copytree(ROOT / folder, clone / folder, symlinks=True)
+    for name in (".gitignore", "CMakeLists.txt", "LICENSE", "README.md", "pyproject.toml"):
+        shutil.copy(ROOT / name, clone)
+    for command in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m test"):
+        run("git", *command.split(), cwd=clone)
+    defines = ("ATB_ISAS=native", "ATB_OPTIMIZE=-O0", "CMAKE_UNITY_BUILD=ON", "CMAKE_UNITY_BUILD_BATCH_SIZE=20")
+    settings = [f"--config-settings=cmake.define.{pair}" for pair in defines]
+    pip(venv, "install", "--no-compile", "--no-deps", "--target", target, *settings, f"git+{clone.as_uri()}")
+    with zipfile.ZipFile(*dist.glob("*.whl")) as wheel:
+        expected = {name for name in wheel.namelist() if name.endswith(".py")}
+    assert {str(path.relative_to(target)) for path in target.rglob("*.py")} == expected
+    source = (ROOT / "examples/five_operators.py").read_text() + "print(atb.__file__)"
+    assert str(target) in run(venv / "bin/python", "-c", source, cwd=target)
+
+
 @pytest.fixture
 def package(venv, tmp_path):
     """What `atb new-op` writes, not yet installed."""
