@@ -99,7 +99,7 @@ def _odd_name(pick, name, others):
 
 def _damage_tensors(pick, tensors, kinds):
     """A tensor is its kind, its shape and its bytes, which are later repeated or cut to fit."""
-    for _ in range(pick.choice([1, 1, 2])):
+    for _ in range(min(pick.choice([1, 1, 2]), len(tensors))):
         name = pick.choice(list(tensors))
         (kind, shape, data), way = tensors[name], pick.randrange(8)
         if way < 2:

@@ -226,7 +226,9 @@ class Readers:
             damage_json(pick, folder / "adapter_config.json", _ADAPTER_KEYS)
         else:
             damage_safetensors(pick, folder / "adapter_model.safetensors")
-        assert not _load(folder).logits(PROMPT)[0].isnan().all()
+        llm = _load(folder)
+        largest = max(x.abs().max() for pair in llm._adapters.default.matrices.values() for x in pair)
+        assert llm.logits(PROMPT).isfinite().all() or largest > 1e9  # whose products overflow
 
     def _gguf(self, pick):
         family, kinds = pick.choice([("llama", "Q4_0"), ("qwen3_moe", "Q5_1"), ("mixtral", "Q8_0"), ("qwen3", "Q4_K")])

@@ -22,8 +22,8 @@ _MAX_NAME = 1024
 
 def weights_names(folder: Path) -> list[str]:
     """The files that may hold or index the weights. The first that exists counts."""
-    named = read_json(folder / "config.json").get("transformers_weights")
-    return [WEIGHTS, INDEX] if named is None else [_inside("config.json: transformers_weights", named)]
+    named = read_json(config := folder / "config.json").get("transformers_weights")
+    return [WEIGHTS, INDEX] if named is None else [_inside(f"{config}: transformers_weights", named)]
 
 
 def is_index(name: str) -> bool:

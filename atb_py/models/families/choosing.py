@@ -68,4 +68,9 @@ def _check_architectures(raw: Mapping[str, Any]) -> None:
     expect(isinstance(names, list | tuple), "architectures", "a list of names", reprlib.repr(names))
     for name in names:
         writes = str(name).endswith(("CausalLM", "Model", "ConditionalGeneration", "Decoder"))
-        expect(writes, "architectures", f"the causal language model of {raw['model_type']}", repr(name)[:200])
+        expect(
+            writes,
+            "architectures",
+            f"the causal language model of {one_line(raw['model_type'], 100)}",
+            repr(name)[:200],
+        )

@@ -1,5 +1,6 @@
 """Ropes whose frequencies depend on the sequence's length. transformers takes the longest of a batch."""
 
+import reprlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from atb_py.errors import expect
 from atb_py.models.families.definition import RopeLimit
 from atb_py.models.families.limits import MAX_LENGTH
 
@@ -54,6 +56,9 @@ def _stretched(name: str, module: Any) -> Iterator[Stretched]:
 def context_length(config: Any) -> int:
     """A scaled rope may serve more positions than max_position_embeddings says."""
     stated = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", _UNSTATED)
+    expect(
+        isinstance(stated, int) and stated > 0, "max_position_embeddings", "an integer above 0", reprlib.repr(stated)
+    )
     given = getattr(config, "rope_parameters", None) or {}
     lengths = [stated]
     for rope in [given, *(one for one in given.values() if isinstance(one, dict))]:

@@ -19,8 +19,11 @@ def readers(tmp_path_factory):
 
 @pytest.mark.parametrize("reader", NAMES)
 def test_damage_gives_a_right_load_or_a_clear_refusal(readers, reader):
-    @settings(seeded, max_examples=3 if reader in SLOW else 12)
-    @given(st.integers(0, 10**9))
+    count = 3 if reader in SLOW else 12
+
+    # hypothesis favours numbers that it finds in the source, so in a wide range any edit would change the cases.
+    @settings(seeded, max_examples=count)
+    @given(st.integers(0, 2 * count))
     def load(seed):
         note(f"python tests/fuzz_files.py {reader} {seed}")
         readers.outcome(reader, random.Random(seed))

@@ -167,6 +167,7 @@ def test_an_adapter_applies_to_a_traced_family(tmp_path):
         ("olmo2", {"attn_logit_softcapping": 30.0}, "attn_logit_softcapping: 30.0 is not supported"),
         ("olmo2", {"partial_rotary_factor": 0.5}, "partial_rotary_factor: 0.5 is not supported"),
         ("gemma3_text", rope("linear", factor=8.0), "the rope's factor"),
+        ("olmo2", {"max_position_embeddings": -1}, "max_position_embeddings: expected an integer above 0"),
         ("olmo2", {"sliding_window": 8}, "sliding_window"),
         ("olmo2", {"hidden_size": "wide"}, "hidden_size"),
         ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
