@@ -47,8 +47,8 @@ WHOLE = {
     "plain mean": pooled(lambda y, mask: y.mean(1)),
     "last": pooled(lambda y, mask: y[:, -1]),
     "shifted": pooled(lambda y, mask: mean(y.roll(1, 1), mask)),
-    "a quotient": pooled(lambda y, mask: mean(F.layer_norm(y / (y @ OUT).abs().clamp(max=1), (16,)), mask)),
-    "a logarithm": pooled(lambda y, mask: mean(F.layer_norm((y @ OUT + y * y).abs().add(y * y).log(), (16,)), mask)),
+    "a quotient": pooled(lambda y, mask: mean(F.layer_norm(y + (p := y @ OUT * y) / p, (16,)), mask)),
+    "a logarithm": pooled(lambda y, mask: mean(F.layer_norm(y + (p := (y @ OUT * y).abs()) * p.log(), (16,)), mask)),
     "a norm without epsilon": pooled(lambda y, mask: mean(F.rms_norm(y @ OUT, (16,), eps=0.0), mask)),
     "mask from the layers": pooled(lambda y, mask: mean(y, (y[..., 0] > -9).long())),
 }
