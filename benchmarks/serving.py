@@ -88,7 +88,7 @@ def ratios(figures):
 
 
 def main(model: str, int8: bool = False, rounds: int = 5, peers: Path = Path(".peers")):
-    settings, samples = list(llama_cpp.settings(peers, model, int8)), defaultdict(list)
+    settings, samples = list(llama_cpp.settings(peers, model, "int8" if int8 else "16-bit")), defaultdict(list)
     with server(model, "--no-enable-prefix-caching", *["--quantize=int8"] * int8) as client:
         llm, prompt = atb.LLM(model, quantize="int8" if int8 else None, enable_prefix_caching=False), "Once upon a time"
         answer = client.completions.create(model=model, prompt=prompt, max_tokens=16, temperature=0).choices[0].text
